@@ -1,0 +1,37 @@
+cmake_minimum_required(VERSION 3.25)
+project(fsdp VERSION 0.1.0 LANGUAGES CXX
+        DESCRIPTION "Fully sharded data-parallel training for LibTorch")
+
+option(FSDP_BUILD_TOOLS "Build the fsdp-run launcher" ON)
+option(FSDP_BUILD_EXAMPLES "Build the examples and the benchmark" ${PROJECT_IS_TOP_LEVEL})
+option(FSDP_BUILD_TESTS "Build the tests" OFF)
+option(FSDP_WERROR "Treat warnings in this project's code as errors" OFF)
+
+if(PROJECT_IS_TOP_LEVEL AND NOT CMAKE_BUILD_TYPE AND NOT CMAKE_CONFIGURATION_TYPES)
+  set(CMAKE_BUILD_TYPE Release CACHE STRING "" FORCE)
+endif()
+set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
+set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
+set(CMAKE_LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/lib)
+
+include(GNUInstallDirs)
+# We compile no CUDA code, and without a GPU LibTorch would guess architectures that nvcc has dropped.
+if(NOT DEFINED TORCH_CUDA_ARCH_LIST AND NOT DEFINED ENV{TORCH_CUDA_ARCH_LIST})
+  set(TORCH_CUDA_ARCH_LIST 8.0)
+endif()
+include(cmake/FindLibTorch.cmake)
+include(cmake/Targets.cmake)
+
+add_subdirectory(csrc)
+if(FSDP_BUILD_TOOLS OR FSDP_BUILD_TESTS)
+  add_subdirectory(tools/run)
+endif()
+if(FSDP_BUILD_EXAMPLES OR FSDP_BUILD_TESTS)
+  add_subdirectory(examples)
+  add_subdirectory(tools/bench)
+endif()
+if(FSDP_BUILD_TESTS)
+  enable_testing()
+  add_subdirectory(test)
+endif()
+include(cmake/Package.cmake)

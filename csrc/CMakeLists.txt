@@ -1,0 +1,39 @@
+# Shared, because a process can register the dispatcher's fallback only once.
+file(GLOB_RECURSE sources CONFIGURE_DEPENDS *.cpp)
+list(FILTER sources EXCLUDE REGEX "compat/(no_)?nccl.cpp$")
+add_library(fsdp SHARED ${sources})
+add_library(fsdp::fsdp ALIAS fsdp)
+fsdp_set_options(fsdp)
+target_compile_features(fsdp PUBLIC cxx_std_20)
+target_include_directories(fsdp
+  PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>
+         $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>
+  PRIVATE ${CMAKE_CURRENT_SOURCE_DIR} compat/gloo_stubs)
+target_link_libraries(fsdp PUBLIC fsdp::torch)
+target_link_options(fsdp PRIVATE LINKER:--no-undefined)
+set_target_properties(fsdp PROPERTIES INSTALL_RPATH_USE_LINK_PATH ON)
+
+set(torch_cuda_definitions "")
+if(TARGET torch_cuda)
+  get_target_property(torch_cuda_definitions torch_cuda INTERFACE_COMPILE_DEFINITIONS)
+endif()
+if("USE_C10D_NCCL" IN_LIST torch_cuda_definitions)
+  # The size of the group's options depends on NCCL's version, so LibTorch's own copy comes first:
+  # pip puts it beside the torch package, conda in the prefix.
+  find_path(FSDP_NCCL_INCLUDE_DIR nccl.h REQUIRED NO_CMAKE_PATH
+            HINTS ${FSDP_TORCH_PREFIX}/../nvidia/nccl/include ${FSDP_TORCH_PREFIX}/include
+                  ${CUDAToolkit_INCLUDE_DIRS})
+  target_sources(fsdp PRIVATE compat/nccl.cpp)
+  set_source_files_properties(compat/nccl.cpp PROPERTIES SKIP_PRECOMPILE_HEADERS ON
+                              INCLUDE_DIRECTORIES ${FSDP_NCCL_INCLUDE_DIR})
+else()
+  target_sources(fsdp PRIVATE compat/no_nccl.cpp)
+endif()
+
+target_precompile_headers(fsdp PRIVATE <torch/nn/module.h> <fmt/format.h>
+  <ATen/core/dispatch/Dispatcher.h> <torch/csrc/distributed/c10d/Backend.hpp>)
+file(GLOB without_torch layout/*.cpp schedule/*.cpp comm/launch_env.cpp)
+set_source_files_properties(${without_torch} compat/linked_leaves.cpp
+                            PROPERTIES SKIP_PRECOMPILE_HEADERS ON)
+
+install(TARGETS fsdp EXPORT fsdpTargets)

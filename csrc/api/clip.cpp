@@ -1,0 +1,82 @@
+#include <ATen/ops/_foreach_mul.h>
+#include <ATen/ops/_foreach_norm.h>
+#include <ATen/ops/cat.h>
+#include <ATen/ops/stack.h>
+#include <ATen/ops/zeros.h>
+#include <fsdp/clip.h>
+
+#include <cmath>
+#include <map>
+
+#include "runtime/meeting.h"
+#include "runtime/sharded_parameters.h"
+#include "support/fail.h"
+
+namespace fsdp {
+namespace {
+
+// Keeps the scale finite for a zero norm. It is the stock function's, so the weights come out
+// alike.
+constexpr double kEpsilon = 1e-6;
+
+using ByDtype = std::map<at::ScalarType, detail::Tensors>;
+
+// The norms of this rank's gradients, in one vector of doubles that is never empty.
+at::Tensor local_norms(const ByDtype& gradients, double norm_type, c10::Device device) {
+  detail::Tensors norms{at::zeros({1}, at::TensorOptions(device).dtype(at::kDouble))};
+  for (const auto& [dtype, tensors] : gradients) {
+    const auto wide = c10::isReducedFloatingType(dtype) ? std::optional(at::kFloat) : std::nullopt;
+    norms.push_back(at::stack(at::_foreach_norm(tensors, norm_type, wide)).to(at::kDouble));
+  }
+  return at::cat(norms);
+}
+
+at::Tensor total_norm(detail::Meeting& meeting, const at::Tensor& norms, double norm_type) {
+  if (std::isinf(norm_type)) {
+    // A backend's maximum may drop a NaN, so that travels as a flag.
+    const at::Tensor both = at::stack({norms.max(), norms.isnan().any().to(at::kDouble)});
+    meeting.all_reduce(both, c10d::ReduceOp::MAX);
+    return both[0].masked_fill(both[1].gt(0), std::nan(""));
+  }
+  const at::Tensor sum = norms.pow(norm_type).sum(0, /*keepdim=*/true);
+  meeting.all_reduce(sum, c10d::ReduceOp::SUM);
+  return sum[0].pow(1 / norm_type);
+}
+
+}  // namespace
+
+at::Tensor clip_grad_norm(ModuleRef module, double max_norm, double norm_type) {
+  if (!(max_norm >= 0) || !(norm_type > 0)) {
+    detail::fail(
+        "clip_grad_norm: max_norm is {} and norm_type {}; expected max_norm >= 0 and "
+        "norm_type > 0",
+        max_norm, norm_type);
+  }
+  const auto parameters = detail::sharded_parameters(*module, "clip_grad_norm");
+  detail::Engine& engine = *parameters.engine;
+  detail::Meeting meeting(
+      engine, fmt::format("calling clip_grad_norm\nmax_norm {} and norm_type {}{}", max_norm,
+                          norm_type, parameters.description));
+  ByDtype scaled;
+  ByDtype counted;
+  at::ScalarType result_dtype = at::kFloat;
+  for (const auto& [tensor, managed] : parameters.entries) {
+    const at::Tensor& gradient = tensor.grad();
+    result_dtype = tensor.scalar_type() == at::kDouble ? at::kDouble : result_dtype;
+    if (managed != nullptr && gradient.defined() && gradient.numel() > 0) {
+      scaled[gradient.scalar_type()].push_back(gradient);
+      if (managed->role == detail::Role::Shard || engine.rank() == 0) {
+        counted[gradient.scalar_type()].push_back(gradient);
+      }
+    }
+  }
+  const at::Tensor norm =
+      total_norm(meeting, local_norms(counted, norm_type, engine.device()), norm_type);
+  const at::Tensor scale = norm.add(kEpsilon).reciprocal().mul(max_norm).clamp_max(1.0);
+  for (const auto& [dtype, tensors] : scaled) {
+    at::_foreach_mul_(tensors, dtype == at::kFloat ? scale.to(dtype) : scale);
+  }
+  return norm.to(result_dtype);
+}
+
+}  // namespace fsdp

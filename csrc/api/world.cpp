@@ -1,0 +1,115 @@
+#include <c10/util/env.h>
+#include <fsdp/world.h>
+
+#include <cstdlib>
+#include <mutex>
+#include <thread>
+
+#include "comm/connect.h"
+#include "runtime/engine.h"
+#include "support/fail.h"
+
+namespace fsdp {
+namespace {
+
+// Never destroyed: a model with static lifetime may need its engine after every static of ours.
+struct DefaultWorld {
+  std::mutex mutex;
+  std::shared_ptr<detail::Engine> engine;
+  detail::Backend own_group;
+};
+
+DefaultWorld& default_world() {
+  static auto* const world = new DefaultWorld;
+  return *world;
+}
+
+// A rank that closed its sockets early could cut off data that a peer has yet to read, and NCCL's
+// watchdog must stop before CUDA unloads. A rank that fails doesn't wait, so its peers find out at
+// once.
+void leave_at_exit(int status, void* /*argument*/) {
+  // The exiting thread's thread-local state, which LibTorch needs, is gone by now.
+  std::thread([status] {
+    const DefaultWorld& world = default_world();
+    const bool together = status == 0 && world.engine->leave();
+    if (world.own_group && world.engine->device().is_cuda()) {
+      together ? world.own_group->shutdown() : world.own_group->abort();
+    }
+  }).join();
+}
+
+std::shared_ptr<detail::Engine> engine_on_own_group(const InitOptions& options) {
+  if (!options.group) {
+    detail::fail("a further World needs InitOptions::group. For the default one, call init().");
+  }
+  return std::make_shared<detail::Engine>(
+      detail::adopt_groups(options.group, options.control_group, options.device));
+}
+
+void join(DefaultWorld& world, const InitOptions& options) {
+  if (options.group || options.control_group) {
+    world.engine = engine_on_own_group(options);
+    return;
+  }
+  if (options.timeout.count() <= 0) {
+    detail::fail("the timeout is {} ms; expected a positive one", options.timeout.count());
+  }
+  const detail::Connection connection =
+      detail::connect(detail::read_launch(c10::utils::get_env), options.device, options.timeout);
+  world.engine = std::make_shared<detail::Engine>(connection);
+  world.own_group = connection.group;
+  if (connection.group) {
+    ::on_exit(leave_at_exit, nullptr);
+  }
+}
+
+}  // namespace
+
+World::World(const InitOptions& options) : engine_(engine_on_own_group(options)) {}
+
+int World::rank() const {
+  return engine_->rank();
+}
+
+int World::size() const {
+  return engine_->size();
+}
+
+c10::Device World::device() const {
+  return engine_->device();
+}
+
+std::string World::backend() const {
+  return engine_->backend();
+}
+
+Stats World::stats() const {
+  return engine_->stats();
+}
+
+void World::reset_peak_stats() const {
+  engine_->reset_peak_stats();
+}
+
+World init(const InitOptions& options) {
+  DefaultWorld& world = default_world();
+  const std::scoped_lock lock(world.mutex);
+  if (world.engine) {
+    detail::fail_on(world.engine->rank(),
+                    "init was given options, but the default world exists already. Call it once, "
+                    "before any fully_shard.");
+  }
+  join(world, options);
+  return World(world.engine);
+}
+
+World init() {
+  DefaultWorld& world = default_world();
+  const std::scoped_lock lock(world.mutex);
+  if (!world.engine) {
+    join(world, {});
+  }
+  return World(world.engine);
+}
+
+}  // namespace fsdp

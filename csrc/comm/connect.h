@@ -1,0 +1,30 @@
+#pragma once
+
+#include <c10/core/Device.h>
+
+#include <chrono>
+#include <memory>
+#include <optional>
+
+#include "comm/launch_env.h"
+#include "comm/streams.h"
+#include "comm/transport.h"
+
+namespace fsdp::detail {
+
+/// All that an engine runs on.
+struct Connection {
+  c10::Device device = c10::kCPU;
+  Backend group;    ///< For parameters and gradients. Null for a lone CPU rank.
+  Backend control;  ///< For votes. Null for a lone rank.
+  std::shared_ptr<Streams> streams;
+};
+
+/// Meets the job's other ranks. Without a device it takes the rank's GPU, if NCCL has one to use.
+Connection connect(const Launch& launch, std::optional<c10::Device> device,
+                   std::chrono::milliseconds timeout);
+
+/// Checks the caller's own groups.
+Connection adopt_groups(Backend group, Backend control, std::optional<c10::Device> device);
+
+}  // namespace fsdp::detail

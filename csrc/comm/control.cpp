@@ -1,0 +1,67 @@
+#include "comm/control.h"
+
+#include <ATen/ops/zeros.h>
+
+#include <algorithm>
+#include <cstring>
+
+namespace fsdp::detail {
+namespace {
+
+constexpr std::int64_t kMaxKeptWidth = 1024;
+
+}  // namespace
+
+// Bruck's all-gather: the rows in hand double in each round. Row i belongs to rank + i.
+at::Tensor ControlChannel::gather_rows(const Message& own, std::int64_t width) {
+  const int rank = backend_->getRank();
+  const int size = backend_->getSize();
+  at::Tensor rows = at::zeros({size, width}, at::kLong);
+  auto* const first = rows.data_ptr<std::int64_t>();
+  first[0] = std::ssize(own);
+  std::copy_n(own.begin(), std::min(first[0], width - 1), first + 1);
+  for (int have = 1; have < size; have *= 2) {
+    const int count = std::min(have, size - have);
+    Tensors incoming{rows.narrow(0, have, count)};
+    Tensors outgoing{rows.narrow(0, 0, count)};
+    Pending round;
+    round.add(backend_->recv(incoming, (rank + have) % size, kControlTag));
+    round.add(backend_->send(outgoing, (rank + size - have) % size, kControlTag));
+    round.wait();
+  }
+  return rows;
+}
+
+std::vector<Message> ControlChannel::exchange(const Message& own) {
+  if (!backend_ || backend_->getSize() == 1) {
+    return {own};
+  }
+  const int size = backend_->getSize();
+  for (std::int64_t width = width_;;) {
+    const at::Tensor rows = gather_rows(own, width);
+    std::vector<Message> messages(size);
+    std::int64_t needed = 0;
+    for (int i = 0; i < size; ++i) {
+      const std::int64_t* const row = rows.const_data_ptr<std::int64_t>() + (i * width);
+      needed = std::max(needed, row[0] + 1);
+      messages[(backend_->getRank() + i) % size].assign(row + 1, row + std::min(row[0] + 1, width));
+    }
+    if (needed <= width) {
+      return messages;
+    }
+    width = needed;
+    width_ = std::min(needed, kMaxKeptWidth);
+  }
+}
+
+std::vector<std::string> ControlChannel::exchange_text(const std::string& own) {
+  Message packed((own.size() / sizeof(std::int64_t)) + 1);  // Always ends in a zero byte.
+  std::memcpy(packed.data(), own.data(), own.size());
+  std::vector<std::string> texts;
+  for (const Message& message : exchange(packed)) {
+    texts.emplace_back(reinterpret_cast<const char*>(message.data()));
+  }
+  return texts;
+}
+
+}  // namespace fsdp::detail

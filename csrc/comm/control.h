@@ -1,0 +1,33 @@
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <vector>
+
+#include "comm/transport.h"
+
+namespace fsdp::detail {
+
+using Message = std::vector<std::int64_t>;
+
+/// Carries the ranks' small messages on a CPU group, so that reading one never waits for a device.
+/// Each call blocks the host until every rank has made it.
+class ControlChannel {
+ public:
+  /// The backend needs `send` and `recv` for CPU tensors. It may be null for a lone rank.
+  explicit ControlChannel(Backend backend) : backend_(std::move(backend)) {}
+
+  /// Returns every rank's message, by rank. Their lengths may differ.
+  std::vector<Message> exchange(const Message& own);
+  std::vector<std::string> exchange_text(const std::string& own);
+
+ private:
+  // Each rank's row holds the length of its message and as much of it as fits.
+  at::Tensor gather_rows(const Message& own, std::int64_t width);
+
+  Backend backend_;
+  // Follows the longest message seen, so that a steady step's messages take one round.
+  std::int64_t width_ = 16;
+};
+
+}  // namespace fsdp::detail

@@ -1,0 +1,115 @@
+#include "comm/transport.h"
+
+#include <ATen/ops/view_as_real.h>
+
+#include <utility>
+
+namespace fsdp::detail {
+namespace {
+
+at::Tensor as_real(const at::Tensor& tensor) {
+  return tensor.is_complex() ? at::view_as_real(tensor) : tensor;
+}
+
+at::Tensor as_bytes(const at::Tensor& tensor) {
+  return tensor.view({-1}).view(at::kByte);
+}
+
+class StockTransport final : public Transport {
+ public:
+  using Transport::Transport;
+
+  Pending all_gather(Tensors full, Tensors pieces) override {
+    Pending pending;
+    // As bytes, segments of any dtypes go in one call, even those that the backend doesn't know.
+    std::ranges::transform(full, full.begin(), as_bytes);
+    std::ranges::transform(pieces, pieces.begin(), as_bytes);
+    if (coalesces(full)) {
+      pending.add(backend().allgather_into_tensor_coalesced(full, pieces));
+    } else {
+      for (std::size_t i = 0; i < full.size(); ++i) {
+        pending.add(backend()._allgather_base(full[i], pieces[i]));
+      }
+    }
+    return pending;
+  }
+
+  Pending reduce_scatter(Tensors pieces, Tensors full, const at::Tensor& /*scratch*/) override {
+    Pending pending;
+    std::ranges::transform(full, full.begin(), as_real);
+    std::ranges::transform(pieces, pieces.begin(), as_real);
+    if (coalesces(full)) {
+      pending.add(backend().reduce_scatter_tensor_coalesced(pieces, full));
+    } else {
+      for (std::size_t i = 0; i < full.size(); ++i) {
+        pending.add(backend()._reduce_scatter_base(pieces[i], full[i]));
+      }
+    }
+    return pending;
+  }
+
+  [[nodiscard]] std::int64_t scratch_bytes(std::int64_t /*piece_bytes*/) const override {
+    return 0;
+  }
+
+ private:
+  [[nodiscard]] bool coalesces(const Tensors& tensors) const {
+    const auto like_first = [&](const at::Tensor& t) { return t.dtype() == tensors[0].dtype(); };
+    return tensors.size() > 1 && backend().supportsCoalescing() &&
+           std::ranges::all_of(tensors, like_first);
+  }
+};
+
+}  // namespace
+
+void Pending::add(c10::intrusive_ptr<c10d::Work> work) {
+  if (work) {
+    works_.push_back(std::move(work));
+  }
+}
+
+void Pending::wait() {
+  // A Gloo send or receive may be waited for only once.
+  for (const auto& work : std::exchange(works_, {})) {
+    work->wait();
+  }
+  if (finish_) {
+    std::exchange(finish_, nullptr)();
+  }
+}
+
+Pending Transport::all_reduce(const at::Tensor& tensor, c10d::ReduceOp::RedOpType op) {
+  Pending pending;
+  if (size() > 1 && tensor.numel() > 0) {
+    Tensors tensors{as_real(tensor)};
+    c10d::AllreduceOptions options;
+    options.reduceOp = op;
+    pending.add(backend_->allreduce(tensors, options));
+  }
+  return pending;
+}
+
+Pending Transport::broadcast(const at::Tensor& tensor, int root) {
+  Pending pending;
+  if (size() > 1 && tensor.numel() > 0) {
+    Tensors tensors{as_bytes(tensor)};
+    c10d::BroadcastOptions options;
+    options.rootRank = root;
+    pending.add(backend_->broadcast(tensors, options));
+  }
+  return pending;
+}
+
+std::shared_ptr<Transport> stock_transport(Backend backend) {
+  return std::make_shared<StockTransport>(std::move(backend));
+}
+
+std::shared_ptr<Transport> make_transport(Backend backend, c10::Device device) {
+  // Gloo's send and recv take only CPU tensors.
+  if (device.is_cpu() && (!backend || backend->getBackendName() == "gloo")) {
+    return pairwise_transport(std::move(backend));
+  }
+  return stock_transport(std::move(backend));
+}
+
+}  // namespace fsdp::detail

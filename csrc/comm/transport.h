@@ -1,0 +1,77 @@
+#pragma once
+
+#include <ATen/core/Tensor.h>
+#include <torch/csrc/distributed/c10d/Backend.hpp>
+
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <string>
+#include <vector>
+
+namespace fsdp::detail {
+
+using Backend = c10::intrusive_ptr<c10d::Backend>;
+using Tensors = std::vector<at::Tensor>;
+
+/// A collective that has been issued. Its tensors are off limits until `wait` has returned.
+class Pending {
+ public:
+  /// A backend that finished in the order of the current stream may return null.
+  void add(c10::intrusive_ptr<c10d::Work> work);
+
+  /// Sets what remains to be computed once the data has arrived.
+  void then(std::function<void()> finish) { finish_ = std::move(finish); }
+
+  /// Blocks the host for CPU tensors, and only the current stream under NCCL.
+  void wait();
+
+ private:
+  std::vector<c10::intrusive_ptr<c10d::Work>> works_;
+  std::function<void()> finish_;
+};
+
+/// The collectives on one group. They match by the order of the calls, and start after the work on
+/// the current stream. In the lists, `full[i]` has as many elements as `size()` times `pieces[i]`.
+class Transport {
+ public:
+  /// The backend may be null for a lone CPU rank.
+  explicit Transport(Backend backend) : backend_(std::move(backend)) {}
+  virtual ~Transport() = default;
+
+  [[nodiscard]] int rank() const { return backend_ ? backend_->getRank() : 0; }
+  [[nodiscard]] int size() const { return backend_ ? backend_->getSize() : 1; }
+  [[nodiscard]] std::string name() const { return backend_ ? backend_->getBackendName() : "none"; }
+
+  virtual Pending all_gather(Tensors full, Tensors pieces) = 0;
+
+  /// Sums. A piece may be this rank's part of its full tensor. `scratch` holds `scratch_bytes`.
+  virtual Pending reduce_scatter(Tensors pieces, Tensors full, const at::Tensor& scratch) = 0;
+  [[nodiscard]] virtual std::int64_t scratch_bytes(std::int64_t piece_bytes) const = 0;
+
+  // These two work in place, on contiguous tensors.
+  Pending all_reduce(const at::Tensor& tensor, c10d::ReduceOp::RedOpType op);
+  Pending broadcast(const at::Tensor& tensor, int root);
+
+ protected:
+  [[nodiscard]] c10d::Backend& backend() const { return *backend_; }
+
+ private:
+  Backend backend_;
+};
+
+/// Uses the backend's own all-gather and reduce-scatter.
+std::shared_ptr<Transport> stock_transport(Backend backend);
+
+/// Builds both from `send` and `recv` between every pair of ranks. Gloo's own reduce-scatter
+/// all-reduces a copy of its whole input, and its all-gather goes through a temporary.
+std::shared_ptr<Transport> pairwise_transport(Backend backend);
+
+/// The faster of the two for this backend and device.
+std::shared_ptr<Transport> make_transport(Backend backend, c10::Device device);
+
+/// Tags for `send` and `recv`, far from those that a program which shares the group would pick.
+inline constexpr int kDataTag = 0x66736400;
+inline constexpr int kControlTag = kDataTag + 1;
+
+}  // namespace fsdp::detail

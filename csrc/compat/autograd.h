@@ -1,0 +1,38 @@
+#pragma once
+
+// What the runtime needs to know of the autograd engine.
+
+#include <ATen/core/Tensor.h>
+#include <torch/csrc/autograd/function_hook.h>
+
+#include <functional>
+#include <memory>
+
+namespace fsdp::compat {
+
+inline constexpr int kNoGraphTask = -1;
+
+/// Identifies the `backward` or `grad` call that this thread is working for.
+int graph_task_id();
+
+/// True inside a plain `backward()`, which accumulates into every leaf that it reaches.
+bool accumulates_everywhere();
+
+/// Whether the current graph task reaches the leaf. It is only a hint: the gradient may turn out
+/// undefined, and a reentrant task may bring one later.
+bool expects_gradient(const at::Tensor& leaf);
+
+/// Calls `finish` when the outermost backward has ended. If that throws instead, `finish` is
+/// destroyed without a call.
+void at_end_of_backward(std::function<void()> finish);
+
+using GradientHook = torch::autograd::PostAccumulateGradHook;
+
+void set_gradient_hook(const at::Tensor& leaf, std::unique_ptr<GradientHook> hook);
+GradientHook* gradient_hook(const at::Tensor& tensor);
+
+/// Makes two leaves one parameter to autograd: they share a version counter, and `requires_grad`
+/// set on either holds for both. While the shard has a gradient, `handle.grad()` calls `refuse`.
+void link_leaves(const at::Tensor& handle, const at::Tensor& shard, std::function<void()> refuse);
+
+}  // namespace fsdp::compat

@@ -1,0 +1,43 @@
+#pragma once
+
+// The dispatch key that brings operators on handles, shards and gradients to the runtime.
+
+#include <ATen/core/Tensor.h>
+#include <ATen/core/dispatch/Dispatcher.h>
+#include <c10/core/InferenceMode.h>
+#include <c10/core/impl/LocalDispatchKeySet.h>
+
+namespace fsdp::compat {
+
+/// It sits above autograd and autocast, and PyTorch itself never uses it. Views and saved tensors
+/// inherit it.
+inline constexpr c10::DispatchKey kTrapKey = c10::DispatchKey::DeferredInit;
+
+using Fallback = void(const c10::OperatorHandle&, c10::DispatchKeySet, torch::jit::Stack*);
+
+/// Sends every operator with a keyed argument to the function. Call it once a process.
+void register_trap(Fallback* fallback);
+
+/// Runs the operator below the trap. The operators that it calls in turn are not trapped.
+void redispatch(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::Stack* stack);
+
+/// The same, but the operators that it calls are trapped.
+void decompose(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::Stack* stack);
+
+inline bool is_keyed(const at::TensorBase& tensor) {
+  return tensor.key_set().has(kTrapKey);
+}
+
+/// A contiguous tensor over the storage. It is not a view in autograd's eyes.
+at::Tensor tensor_over(c10::Storage storage, std::int64_t byte_offset, at::ScalarType dtype,
+                       at::IntArrayRef sizes, bool keyed = false);
+
+/// The scope for the engine's own operators, whatever modes the caller has set. A buffer made in
+/// inference mode could never be written outside it.
+class PlainScope {
+  c10::InferenceMode no_inference_{false};
+  c10::AutoGradMode no_grad_{false};
+  c10::impl::ExcludeDispatchKeyGuard excluded_{c10::autocast_dispatch_keyset.add(kTrapKey)};
+};
+
+}  // namespace fsdp::compat

@@ -1,0 +1,69 @@
+#pragma once
+
+// Where a unit's parameters lie in its flat buffer, and which rows each rank owns.
+//
+// The buffer is a run of *segments*. A segment holds parameters of one dtype and is cut into one
+// equal *piece* a rank. A rank's *flat shard* is its piece of every segment, end to end.
+// All offsets and sizes here are in bytes.
+
+#include <cstddef>
+#include <cstdint>
+#include <span>
+#include <vector>
+
+namespace fsdp::detail {
+
+/// Every piece and every parameter starts on a multiple of this.
+inline constexpr std::int64_t kAlignment = 16;
+
+struct Extent {
+  std::int64_t rows = 0;  ///< The size of dim 0; 1 for a zero-dim parameter.
+  std::int64_t row_bytes = 0;
+  int dtype = 0;  ///< Only compared: parameters that differ in it never share a segment.
+
+  [[nodiscard]] std::int64_t bytes() const { return rows * row_bytes; }
+};
+
+struct Segment {
+  int dtype = 0;
+  std::int64_t piece_bytes = 0;
+  std::int64_t full_offset = 0;   ///< In the full buffer.
+  std::int64_t shard_offset = 0;  ///< In a flat shard.
+};
+
+/// The rows of one parameter that one rank owns.
+struct Rows {
+  std::int64_t first = 0;
+  std::int64_t count = 0;
+  std::int64_t shard_offset = 0;  ///< In that rank's flat shard.
+};
+
+/// Depends only on the extents and the number of ranks, so equal models get equal shards.
+class Layout {
+ public:
+  Layout(std::span<const Extent> extents, int ranks);
+
+  [[nodiscard]] int ranks() const { return ranks_; }
+  [[nodiscard]] const std::vector<Segment>& segments() const { return segments_; }
+  [[nodiscard]] std::int64_t shard_bytes() const { return shard_bytes_; }
+  [[nodiscard]] std::int64_t full_bytes() const { return shard_bytes_ * ranks_; }
+  [[nodiscard]] std::int64_t padding_bytes() const;
+
+  /// Where a parameter starts in the full buffer.
+  [[nodiscard]] std::int64_t full_offset(std::size_t parameter) const;
+  [[nodiscard]] Rows rows(std::size_t parameter, int rank) const;
+
+ private:
+  struct Slot {
+    Extent extent;
+    std::size_t segment = 0;
+    std::int64_t offset = 0;  ///< From the start of the segment.
+  };
+
+  int ranks_;
+  std::int64_t shard_bytes_ = 0;
+  std::vector<Segment> segments_;
+  std::vector<Slot> slots_;
+};
+
+}  // namespace fsdp::detail

@@ -1,0 +1,152 @@
+#include "runtime/coordinator.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <set>
+#include <sstream>
+#include <utility>
+
+#include "support/hash.h"
+
+namespace fsdp::detail {
+namespace {
+
+// A ballot's words. The dropped units follow, as pairs of a unit and a count of gathers, and then
+// the meeting's payload.
+enum Word : std::uint8_t { kWant, kTraceHash, kPurpose, kDroppedWords, kHeaderWords };
+
+constexpr std::int64_t kNoWant = -1;
+
+std::string describe_disagreement(const std::vector<std::string>& purposes) {
+  const auto other =
+      std::ranges::find_if(purposes, [&](const auto& p) { return p != purposes[0]; });
+  const auto rank = other - purposes.begin();
+  std::istringstream ours(purposes[0]);
+  std::istringstream theirs(*other);
+  const auto next_line = [](std::istream& text) {
+    std::string line;
+    return std::getline(text, line) ? line : "nothing more";
+  };
+  const std::string what = next_line(ours);
+  if (const std::string what_else = next_line(theirs); what != what_else) {
+    return fmt::format(
+        "the ranks are out of step: rank 0 is {}, but rank {} is {}. Every rank must make these "
+        "calls in the same order.",
+        what, rank, what_else);
+  }
+  std::string our_line;
+  std::string their_line;
+  while (our_line == their_line && (ours || theirs)) {
+    our_line = next_line(ours);
+    their_line = next_line(theirs);
+  }
+  return fmt::format("every rank is {}, but they differ: rank 0 has {}, and rank {} has {}", what,
+                     our_line, rank, their_line);
+}
+
+}  // namespace
+
+struct Coordinator::Vote {
+  bool all_meet = true;
+  bool purposes_agree = true;
+  std::set<UnitId> retired;
+  std::vector<Message> payloads;
+};
+
+void Coordinator::perform() {
+  for (const Action action : std::exchange(actions_, {})) {
+    host_->perform(action);
+  }
+}
+
+bool Coordinator::require(Event event) {
+  while (!scheduler_.request(event, actions_)) {
+    perform();
+    if (vote(event, 0, {}).retired.contains(event.unit)) {
+      return false;
+    }
+  }
+  perform();
+  return true;
+}
+
+Coordinator::Outcome Coordinator::meet(const std::string& purpose, const Message& payload) {
+  while (true) {
+    scheduler_.play_out(actions_);
+    perform();
+    Vote result = vote(std::nullopt, stable_hash(purpose), payload);
+    if (result.all_meet && result.purposes_agree) {
+      return {.payloads = std::move(result.payloads), .disagreement = std::nullopt};
+    }
+    if (result.all_meet) {
+      return {.payloads = {},
+              .disagreement = describe_disagreement(control_.exchange_text(purpose))};
+    }
+  }
+}
+
+void Coordinator::release_all() {
+  scheduler_.release_all(actions_);
+  perform();
+  may_hold_copies_ = false;
+}
+
+void Coordinator::report_dropped(UnitId unit, std::int64_t gathers) {
+  dropped_.insert(dropped_.end(), {unit, gathers});
+}
+
+Coordinator::Vote Coordinator::vote(std::optional<Event> want, std::uint64_t purpose,
+                                    const Message& payload) {
+  ++votes_;
+  Message own{want ? want->encode() : kNoWant,
+              static_cast<std::int64_t>(scheduler_.ballot(want).trace_hash),
+              static_cast<std::int64_t>(purpose), std::ssize(dropped_)};
+  own.insert(own.end(), dropped_.begin(), dropped_.end());
+  own.insert(own.end(), payload.begin(), payload.end());
+  dropped_.clear();
+
+  Vote result;
+  std::vector<Ballot> ballots;
+  for (const Message& message : control_.exchange(own)) {
+    const auto rank = static_cast<int>(ballots.size());
+    const bool wants = message[kWant] != kNoWant;
+    ballots.push_back({.want = wants ? std::optional(Event::decode(message[kWant])) : std::nullopt,
+                       .trace_hash = static_cast<std::uint64_t>(message[kTraceHash])});
+    result.all_meet &= !wants;
+    result.purposes_agree &= message[kPurpose] == own[kPurpose];
+    const auto end_of_dropped = message.begin() + kHeaderWords + message[kDroppedWords];
+    for (auto pair = message.begin() + kHeaderWords; pair != end_of_dropped; pair += 2) {
+      if (host_->note_dropped(static_cast<UnitId>(pair[0]), rank, pair[1])) {
+        result.retired.insert(static_cast<UnitId>(pair[0]));
+      }
+    }
+    result.payloads.emplace_back(end_of_dropped, message.end());
+  }
+
+  for (const UnitId unit : result.retired) {
+    scheduler_.remove_unit(unit, actions_);
+    perform();
+    host_->retire(unit);
+  }
+  for (Ballot& ballot : ballots) {
+    if (ballot.want && result.retired.contains(ballot.want->unit)) {
+      ballot.want.reset();
+    }
+  }
+  may_hold_copies_ |=
+      !scheduler_.tally(ballots, [this](const Trace& t) { return exchange_traces(t); });
+  return result;
+}
+
+std::vector<Trace> Coordinator::exchange_traces(const Trace& own) {
+  Message words(own.size());
+  std::ranges::transform(own, words.begin(), &Event::encode);
+  std::vector<Trace> traces;
+  for (const Message& message : control_.exchange(words)) {
+    std::ranges::transform(message, traces.emplace_back(message.size()).begin(), &Event::decode);
+  }
+  return traces;
+}
+
+}  // namespace fsdp::detail

@@ -1,0 +1,73 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "comm/control.h"
+#include "schedule/scheduler.h"
+
+namespace fsdp::detail {
+
+/// Runs the scheduler on real ranks: it carries the votes and has the actions performed. Used under
+/// the engine's lock.
+class Coordinator {
+ public:
+  class Host {
+   public:
+    virtual ~Host() = default;
+    virtual void perform(Action action) = 0;
+
+    /// A rank has dropped the unit, and has sent NaN in its gathers numbered above `gathers`.
+    /// Returns false if the unit had been retired already.
+    virtual bool note_dropped(UnitId unit, int rank, std::int64_t gathers) = 0;
+
+    /// All ranks now know that the unit was dropped. It is in no route.
+    virtual void retire(UnitId unit) = 0;
+  };
+
+  /// The ranks' payloads by rank, or else how the ranks' purposes differ.
+  struct Outcome {
+    std::vector<Message> payloads;
+    std::optional<std::string> disagreement;
+  };
+
+  Coordinator(Host& host, Backend control) : host_(&host), control_(std::move(control)) {}
+
+  /// Returns true when the event has happened, or false if its unit was retired meanwhile.
+  bool require(Event event);
+
+  /// Serves the other ranks until all have come to a meeting. They agree if their purposes are the
+  /// same text. Its first line completes "rank 0 is ...", and the rest gives details.
+  Outcome meet(const std::string& purpose, const Message& payload);
+
+  // All ranks make these two calls straight after the same meeting.
+  void add_unit(UnitId unit, UnitPlan plan) { scheduler_.add_unit(unit, plan); }
+  void release_all();
+
+  /// Whether anything may have been gathered since `release_all`. All ranks give the same answer.
+  [[nodiscard]] bool may_hold_copies() const { return may_hold_copies_; }
+
+  /// The next vote tells the others.
+  void report_dropped(UnitId unit, std::int64_t gathers);
+
+  [[nodiscard]] std::int64_t votes() const { return votes_; }
+
+ private:
+  struct Vote;
+
+  Vote vote(std::optional<Event> want, std::uint64_t purpose, const Message& payload);
+  std::vector<Trace> exchange_traces(const Trace& own);
+  void perform();
+
+  Host* host_;
+  ControlChannel control_;
+  Scheduler scheduler_;
+  Actions actions_;
+  Message dropped_;
+  bool may_hold_copies_ = false;
+  std::int64_t votes_ = 0;
+};
+
+}  // namespace fsdp::detail

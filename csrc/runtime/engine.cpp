@@ -1,0 +1,321 @@
+#include "runtime/engine.h"
+
+#include <c10/core/GradMode.h>
+
+#include <exception>
+#include <utility>
+
+#include "compat/autograd.h"
+#include "runtime/managed.h"
+#include "support/fail.h"
+
+namespace fsdp::detail {
+namespace {
+
+Need kind_of_use() {
+  if (compat::graph_task_id() != compat::kNoGraphTask) {
+    return Need::Backward;
+  }
+  return c10::GradMode::is_enabled() ? Need::Forward : Need::Infer;
+}
+
+}  // namespace
+
+Engine::Engine(const Connection& connection)
+    : transport_(make_transport(connection.group, connection.device)),
+      memory_(connection.device, connection.streams),
+      gatherer_(*transport_, memory_),
+      reducer_(*transport_, memory_,
+               [this](const Unit& unit, std::size_t index, const std::shared_ptr<Buffer>& buffer,
+                      std::int64_t offset) {
+                 return managed_tensor({.role = Role::Gradient,
+                                        .engine = shared_from_this(),
+                                        .unit = units_.at(unit.id()),
+                                        .index = index,
+                                        .keep_alive = buffer},
+                                       buffer->at(offset), unit.shard_sizes(index));
+               }),
+      coordinator_(*this, connection.control) {}
+
+Engine::Entry::Entry(Engine& engine) : lock_(engine.mutex_) {
+  if (engine.failure_) {
+    throw CommError(*engine.failure_);
+  }
+  engine.memory_.ledger().order.enter();
+}
+
+Stats Engine::stats() {
+  const std::scoped_lock lock(mutex_);
+  const Ledger& ledger = memory_.ledger();
+  return {.gathers = gatherer_.count(),
+          .reductions = reducer_.count(),
+          .votes = coordinator_.votes(),
+          .allocations = ledger.allocations,
+          .live_bytes = ledger.live.now(),
+          .peak_live_bytes = ledger.live.peak(),
+          .resident_bytes = ledger.resident.now(),
+          .peak_resident_bytes = ledger.resident.peak()};
+}
+
+void Engine::reset_peak_stats() {
+  const std::scoped_lock lock(mutex_);
+  memory_.ledger().live.reset_peak();
+  memory_.ledger().resident.reset_peak();
+}
+
+const Buffer& Engine::begin_use(Unit& unit) {
+  const Need need = kind_of_use();
+  const Entry entry(*this);
+  abandon_failed_backward();
+  if (need == Need::Backward && compat::accumulates_everywhere()) {
+    begin_backward();  // Even if this rank gets no gradient, another may.
+  }
+  if (!gatherer_.is_held(unit)) {
+    require(unit, need);
+  }
+  if (gatherer_.bound(unit) == nullptr) {
+    for (std::size_t index = 0; index < unit.size(); ++index) {
+      check_attached(unit, index, rank());
+    }
+  }
+  doing_ = "gathering";
+  doing_to_ = &unit;
+  communicate([&] { gatherer_.pin(unit); });
+  return *gatherer_.bound(unit);
+}
+
+void Engine::end_use(Unit& unit) {
+  const std::scoped_lock lock(mutex_);
+  memory_.ledger().order.leave();
+  gatherer_.unpin(unit);
+}
+
+void Engine::begin_local(bool writes_shard) {
+  const Entry entry(*this);
+  abandon_failed_backward();
+  // Otherwise a peer could still gather, and get some rows from before the write and some from
+  // after.
+  if (writes_shard && coordinator_.may_hold_copies()) {
+    meet("writing to its shards");
+    release_copies();
+  }
+}
+
+void Engine::end_local() {
+  memory_.ledger().order.leave();
+}
+
+void Engine::take_gradient(Unit& unit, std::size_t index, const at::Tensor& leaf) {
+  const Entry entry(*this);
+  abandon_failed_backward();
+  begin_backward();
+  check_attached(unit, index, rank());
+  if (leaf.mutable_grad().requires_grad()) {
+    leaf.mutable_grad().reset();
+    fail_on(rank(),
+            "backward with create_graph reached parameter '{}', but a reduced gradient is not "
+            "differentiable. Use torch::autograd::grad on the module's member tensors.",
+            unit.name_of(index));
+  }
+  if (unit.dropped_by || reducer_.take(unit, index, leaf)) {
+    require(unit, Need::Reduce);
+  }
+}
+
+void Engine::unshard(Unit& unit) {
+  const std::scoped_lock lock(mutex_);
+  begin_use(unit);
+  gatherer_.set_held(unit, true);
+  end_use(unit);
+}
+
+void Engine::reshard(Unit& unit) {
+  const Entry entry(*this);
+  abandon_failed_backward();
+  gatherer_.set_held(unit, false);
+  if (!unit.dropped_by) {
+    require(unit, Need::Reshard);
+  }
+}
+
+bool Engine::is_unsharded(const Unit& unit) {
+  const std::scoped_lock lock(mutex_);
+  return gatherer_.bound(unit) != nullptr;
+}
+
+void Engine::require(Unit& unit, Need need) {
+  doing_ = "waiting for the other ranks, for";
+  doing_to_ = &unit;
+  if (!unit.dropped_by) {
+    communicate([&] { coordinator_.require({.need = need, .unit = unit.id()}); });
+    report_forgery();
+  }
+  if (unit.dropped_by && need != Need::Reshard) {
+    fail_on(rank(),
+            "{} is needed here, but rank {} has destroyed its part of it. Keep the model alive on "
+            "every rank while any rank uses it.",
+            unit.label(), *unit.dropped_by);
+  }
+}
+
+std::vector<Message> Engine::meet(const std::string& purpose, const Message& payload) {
+  purpose_ = purpose.substr(0, purpose.find('\n'));
+  doing_ = purpose_.c_str();
+  doing_to_ = nullptr;
+  auto outcome = communicate([&] { return coordinator_.meet(purpose, payload); });
+  if (outcome.disagreement) {
+    // Every rank throws, so all can start again from nothing.
+    pass_.reset();
+    communicate([&] { reducer_.discard(); });
+    release_copies();
+    fail_on(rank(), "{}", *outcome.disagreement);
+  }
+  report_forgery();
+  return std::move(outcome.payloads);
+}
+
+void Engine::report_forgery() {
+  if (forgery_) {
+    // This rank may have left a meeting that the others go on with.
+    give_up(Error(*std::exchange(forgery_, std::nullopt)));
+  }
+}
+
+void Engine::release_copies() {
+  communicate([&] { coordinator_.release_all(); });
+  for (const auto& [id, unit] : units_) {
+    gatherer_.set_held(*unit, false);
+  }
+}
+
+void Engine::begin_backward() {
+  if (!pass_) {
+    auto pass = std::make_shared<int>();
+    pass_ = pass;
+    reducer_.set_in_backward(true);
+    compat::at_end_of_backward(
+        [self = shared_from_this(), pass = std::move(pass)] { self->end_backward(pass); });
+  }
+}
+
+void Engine::end_backward(const std::shared_ptr<int>& pass) {
+  const Entry entry(*this);
+  if (!pass_ || pass_->lock() != pass) {
+    fail_on(rank(),
+            "this backward's gradients were discarded, because the model was used outside it while "
+            "it ran. Only one thread at a time may use a sharded model.");
+  }
+  for (const UnitId id : reducer_.unreduced()) {
+    require(*units_.at(id), Need::Reduce);
+  }
+  const auto arrivals = meet("finishing backward", reducer_.arrivals());
+  pass_.reset();
+  communicate([&] { reducer_.publish(arrivals); });
+  release_copies();
+}
+
+// Autograd tells nobody when backward throws, so the next call finds out.
+void Engine::abandon_failed_backward() {
+  if (pass_ && (pass_->expired() || compat::graph_task_id() == compat::kNoGraphTask)) {
+    pass_.reset();
+    reducer_.set_in_backward(false);
+    meet("recovering from a backward that threw");
+    communicate([&] { reducer_.discard(); });
+    release_copies();
+  }
+}
+
+void Engine::perform(Action action) {
+  const Unit& unit = *units_.at(action.unit);
+  const auto before = std::pair(doing_, doing_to_);
+  doing_ = action.kind == Action::Kind::Reduce ? "reducing the gradients of" : "gathering";
+  doing_to_ = &unit;
+  switch (action.kind) {
+    case Action::Kind::Gather:
+      gatherer_.gather(unit);
+      break;
+    case Action::Kind::Release:
+      gatherer_.release(unit);
+      break;
+    case Action::Kind::Reduce:
+      reducer_.reduce(unit);
+      break;
+  }
+  std::tie(doing_, doing_to_) = before;
+}
+
+void Engine::give_up(const std::exception& error) {
+  if (!failure_) {
+    const auto* const torch_error = dynamic_cast<const c10::Error*>(&error);
+    failure_ =
+        fmt::format("libfsdp, rank {}: failed while {}{}{}: {}", rank(), doing_,
+                    doing_to_ != nullptr ? " " : "", doing_to_ != nullptr ? doing_to_->label() : "",
+                    torch_error != nullptr ? torch_error->what_without_backtrace() : error.what());
+  }
+  throw CommError(*failure_);
+}
+
+void Engine::drop(Unit& unit) noexcept {
+  const std::scoped_lock lock(mutex_);
+  if (!unit.dropped_by) {
+    coordinator_.report_dropped(unit.id(), gatherer_.count());
+  }
+  // Waiting for the unit's collectives must not delay an error on its way out. The next vote frees
+  // what is left.
+  if (std::uncaught_exceptions() == 0) {
+    try {
+      const Entry entry(*this);
+      doing_ = "freeing";
+      doing_to_ = &unit;
+      communicate([&] {
+        gatherer_.set_held(unit, false);
+        gatherer_.release(unit);
+        reducer_.forget(unit);
+      });
+    } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): the next call reports it.
+    }
+  }
+  unit.flat_shard.reset();
+  if (!failure_) {  // A failed collective may still write to its buffer.
+    memory_.trim();
+  }
+}
+
+bool Engine::note_dropped(UnitId id, int rank, std::int64_t gathers) {
+  const auto found = units_.find(id);
+  if (found == units_.end()) {
+    return false;
+  }
+  Unit& unit = *found->second;
+  unit.dropped_by = unit.dropped_by.value_or(rank);
+  if (gatherer_.last_read(unit) > gathers) {
+    forgery_ = fmt::format(
+        "this rank computed with {} after rank {} had destroyed its part of it. Keep the model "
+        "alive on every rank while any rank uses it.",
+        unit.label(), rank);
+  }
+  return true;
+}
+
+void Engine::retire(UnitId id) {
+  const Unit& unit = *units_.at(id);
+  gatherer_.forget(unit);
+  reducer_.forget(unit);
+  units_.erase(id);
+  memory_.trim();
+}
+
+bool Engine::leave() noexcept {
+  try {
+    const Entry entry(*this);
+    abandon_failed_backward();
+    meet("exiting");
+    communicate([&] { reducer_.discard(); });
+    release_copies();
+    return true;
+  } catch (const std::exception&) {
+    return false;  // The ranks that had more to do report why.
+  }
+}
+
+}  // namespace fsdp::detail

@@ -1,0 +1,105 @@
+#include "runtime/managed.h"
+
+#include <c10/util/accumulate.h>
+
+#include <typeinfo>
+#include <utility>
+
+#include "compat/autograd.h"
+#include "compat/dispatch.h"
+#include "compat/storage.h"
+#include "runtime/engine.h"
+#include "support/fail.h"
+
+namespace fsdp::detail {
+namespace {
+
+class ManagedStorage final : public compat::BorrowedStorage {
+ public:
+  ManagedStorage(Managed managed, void* data, std::int64_t bytes)
+      : BorrowedStorage(data, bytes, managed.engine->device()), managed_(std::move(managed)) {}
+
+  // The unit's weak reference delays the destructor, so ownership must end here.
+  void release_resources() override {
+    BorrowedStorage::release_resources();
+    const Managed released = std::move(managed_);
+  }
+
+  [[nodiscard]] const Managed& managed() const { return managed_; }
+
+ private:
+  Managed managed_;
+};
+
+class GradientWatcher final : public compat::GradientHook {
+ public:
+  explicit GradientWatcher(Managed managed) : managed_(std::move(managed)) {}
+
+  void operator()(const at::Tensor& leaf) override {
+    managed_.engine->take_gradient(*managed_.unit, managed_.index, leaf);
+  }
+
+  [[nodiscard]] const Managed& managed() const { return managed_; }
+
+ private:
+  Managed managed_;
+};
+
+}  // namespace
+
+UnitOwner::~UnitOwner() {
+  engine_->drop(*unit_);
+}
+
+at::Tensor managed_tensor(Managed managed, void* data, at::IntArrayRef sizes) {
+  const at::ScalarType dtype = managed.parameter().dtype;
+  const auto bytes = c10::multiply_integers(sizes) * static_cast<int>(c10::elementSize(dtype));
+  auto storage = c10::make_intrusive<ManagedStorage>(std::move(managed), data, bytes);
+  at::Tensor tensor = compat::tensor_over(c10::Storage(storage), 0, dtype, sizes, /*keyed=*/true);
+  storage->point_at(data);
+  return tensor;
+}
+
+void watch_gradient(const at::Tensor& leaf, Managed managed) {
+  compat::set_gradient_hook(leaf, std::make_unique<GradientWatcher>(std::move(managed)));
+}
+
+const Managed* find_by_storage(const at::TensorBase& tensor) {
+  if (!compat::is_keyed(tensor) || !tensor.has_storage()) {
+    return nullptr;
+  }
+  const auto* const storage =
+      dynamic_cast<const ManagedStorage*>(tensor.storage().unsafeGetStorageImpl());
+  return storage == nullptr ? nullptr : &storage->managed();
+}
+
+const Managed* find_parameter(const at::Tensor& tensor) {
+  if (const auto* const hook =
+          dynamic_cast<const GradientWatcher*>(compat::gradient_hook(tensor))) {
+    return &hook->managed();
+  }
+  return find_by_storage(tensor);
+}
+
+void check_attached(const Unit& unit, std::size_t index, int rank) {
+  const Parameter& parameter = unit[index];
+  const auto is_attached = [&](const WeakTensor& weak, Role role) {
+    const at::Tensor tensor = weak.lock();
+    if (!tensor.defined()) {
+      return true;
+    }
+    const Managed* const managed = find_by_storage(tensor);
+    return managed != nullptr && managed->unit.get() == &unit && managed->index == index &&
+           managed->role == role && (role == Role::Shard || tensor.sizes() == parameter.sizes);
+  };
+  if (!parameter.replicated &&
+      !(is_attached(parameter.handle, Role::Handle) && is_attached(parameter.shard, Role::Shard))) {
+    fail_on(rank,
+            "parameter '{}' was given other memory or another shape after fully_shard, by "
+            "set_data, to() or torch::load, so training would no longer reach it. Do that before "
+            "fully_shard, or write to it with copy_.",
+            unit.name_of(index));
+  }
+}
+
+}  // namespace fsdp::detail

@@ -1,0 +1,118 @@
+#include "runtime/op_traits.h"
+
+#include <algorithm>
+#include <initializer_list>
+#include <string>
+#include <string_view>
+#include <unordered_map>
+
+namespace fsdp::detail {
+namespace {
+
+using Names = std::initializer_list<std::string_view>;
+
+bool among(std::string_view name, Names names) {
+  return std::ranges::find(names, name) != names.end();
+}
+
+// ATen has no tags for these kinds.
+bool reads_only_metadata(std::string_view name) {
+  return name.ends_with("_like") || name.starts_with("new_") || name.starts_with("sym_") ||
+         among(name, {"detach", "detach_", "data", "size", "stride", "is_same_size", "is_set_to",
+                      "is_pinned", "is_complex", "is_floating_point", "is_leaf", "output_nr",
+                      "_version", "requires_grad_", "retain_grad", "result_type",
+                      "cudnn_is_acceptable", "_has_compatible_shallow_copy_type", "record_stream"});
+}
+
+bool moves_elements(std::string_view name) {
+  return among(
+      name, {"copy_", "copy", "_to_copy", "clone", "fill_", "fill", "zero_", "equal", "allclose",
+             "_local_scalar_dense", "cat", "stack", "_unsafe_view", "masked_fill_", "masked_fill",
+             "_pin_memory", "floor_divide", "floor_divide_"});
+}
+
+bool steps_a_list(std::string_view name) {
+  return (name.starts_with("_foreach_") &&
+          !among(name, {"_foreach_norm", "_foreach_max", "_foreach_powsum", "_foreach_mm"})) ||
+         name.starts_with("_fused_adam") || name.starts_with("_fused_sgd") ||
+         name.starts_with("_fused_adagrad");
+}
+
+// Not every overload of an element-wise operator has the tag.
+bool is_pointwise(const c10::OperatorHandle& op) {
+  if (op.hasTag(at::Tag::pointwise)) {
+    return true;
+  }
+  std::string name = op.schema().name();
+  if (name.ends_with('_')) {
+    name.pop_back();
+  }
+  const auto twin = c10::Dispatcher::singleton().findSchema({name, op.schema().overload_name()});
+  return twin && twin->hasTag(at::Tag::pointwise);
+}
+
+OpKind kind_of(const c10::OperatorHandle& op, std::string_view aten_name) {
+  const auto& returns = op.schema().returns();
+  const bool composite = op.hasKernelForDispatchKey(c10::DispatchKey::CompositeImplicitAutograd);
+  const bool aliases =
+      !returns.empty() && returns[0].alias_info() != nullptr && !op.schema().is_mutable();
+  if (reads_only_metadata(aten_name)) {
+    return OpKind::Metadata;
+  }
+  if (among(aten_name, {"set_", "set_data", "resize_", "resize_as_"})) {
+    return OpKind::Rebind;
+  }
+  // A composite that may alias, such as `reshape` or `to`, may also copy.
+  if (!aten_name.empty() && ((aliases && !composite) || op.hasTag(at::Tag::inplace_view))) {
+    return OpKind::View;
+  }
+  if (op.hasTag(at::Tag::reduction) || op.hasTag(at::Tag::nondeterministic_seeded)) {
+    return OpKind::Whole;
+  }
+  if (is_pointwise(op) || moves_elements(aten_name) || steps_a_list(aten_name)) {
+    return OpKind::ElementWise;
+  }
+  return composite ? OpKind::Composite : OpKind::Whole;
+}
+
+OpTraits inspect(const c10::OperatorHandle& op) {
+  constexpr std::string_view kAten = "aten::";
+  const c10::FunctionSchema& schema = op.schema();
+  const std::string_view name =
+      schema.name().starts_with(kAten) ? std::string_view(schema.name()).substr(kAten.size()) : "";
+
+  OpTraits traits{.kind = kind_of(op, name), .returns_data = schema.is_mutable(), .access = {}};
+  for (const c10::Argument& result : schema.returns()) {
+    traits.returns_data |= result.type()->isSubtypeOf(*c10::TensorType::get()) ||
+                           result.type()->isSubtypeOf(*c10::ListType::ofTensors());
+  }
+  const bool takes_a_pattern = among(name, {"type_as", "view_as", "expand_as", "reshape_as"}) ||
+                               (name == "to" && schema.overload_name() == "other");
+  for (const c10::Argument& argument : schema.arguments()) {
+    const c10::AliasInfo* const alias = argument.alias_info();
+    if (takes_a_pattern && argument.name() == "other") {
+      traits.access.push_back(Access::None);
+    } else {
+      traits.access.push_back(alias != nullptr && alias->isWrite() ? Access::Write : Access::Read);
+    }
+  }
+  return traits;
+}
+
+}  // namespace
+
+const OpTraits& traits_of(const c10::OperatorHandle& op) {
+  struct Known {
+    std::string name;
+    OpTraits traits;
+  };
+  // A library that is unloaded frees its handles for others, so the name is checked too.
+  thread_local std::unordered_map<c10::OperatorHandle, Known> known;
+  Known& entry = known[op];
+  if (entry.name != op.operator_name().name) {
+    entry = {.name = op.operator_name().name, .traits = inspect(op)};
+  }
+  return entry.traits;
+}
+
+}  // namespace fsdp::detail

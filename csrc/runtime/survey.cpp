@@ -1,0 +1,144 @@
+#include "runtime/survey.h"
+
+#include <fmt/ranges.h>
+#include <torch/nn/modules/container/parameterdict.h>
+#include <torch/nn/modules/container/parameterlist.h>
+
+#include <algorithm>
+#include <tuple>
+#include <unordered_map>
+#include <unordered_set>
+
+#include "compat/autograd.h"
+#include "compat/module.h"
+#include "support/fail.h"
+
+namespace fsdp::detail {
+namespace {
+
+using Found = Survey::Found;
+
+std::string join(const std::string& path, const std::string& name) {
+  return path.empty() ? name : path + "." + name;
+}
+
+const char* obstacle(const at::Tensor& tensor) {
+  if (tensor.layout() != at::kStrided || tensor.is_quantized() || tensor.is_nested()) {
+    return "it is not a dense tensor";
+  }
+  if (tensor.is_meta()) {
+    return "it is on the meta device and has no values";
+  }
+  if (tensor.is_inference()) {
+    return "it was made in inference mode";
+  }
+  if (!tensor.is_leaf() || tensor.is_view()) {
+    return "it is a view or the result of an operator. Register a detached clone";
+  }
+  if (tensor.grad().defined()) {
+    return "it has a gradient already. Call zero_grad() first";
+  }
+  if (compat::gradient_hook(tensor) != nullptr) {
+    return "it has a post-accumulate hook, which would see unreduced gradients";
+  }
+  return nullptr;
+}
+
+// Two tensors over the same elements train as one, which separate shards would not.
+void check_disjoint(const std::vector<Found>& parameters, int rank) {
+  std::vector<std::tuple<const char*, const char*, const Found*>> spans;
+  for (const Found& found : parameters) {
+    const at::Tensor& tensor = found.tensor();
+    if (tensor.numel() > 0) {
+      std::int64_t last = 0;
+      for (std::int64_t dim = 0; dim < tensor.dim(); ++dim) {
+        last += (tensor.size(dim) - 1) * tensor.stride(dim);
+      }
+      // This read also throws for an alias of a parameter that an earlier call took.
+      const auto* const begin = static_cast<const char*>(tensor.const_data_ptr());
+      spans.emplace_back(begin, begin + ((last + 1) * tensor.element_size()), &found);
+    }
+  }
+  std::ranges::sort(spans);
+  for (std::size_t i = 1; i < spans.size(); ++i) {
+    if (std::get<0>(spans[i]) < std::get<1>(spans[i - 1])) {
+      fail_on(
+          rank,
+          "parameters '{}' and '{}' are two tensors over the same memory. To tie them, register "
+          "the same tensor in both places.",
+          std::get<2>(spans[i - 1])->name, std::get<2>(spans[i])->name);
+    }
+  }
+}
+
+}  // namespace
+
+std::string describe_tensor(const char* kind, const std::string& name, at::ScalarType dtype,
+                            at::IntArrayRef sizes) {
+  return fmt::format("\n{} '{}' of {}[{}]", kind, name, c10::toString(dtype),
+                     fmt::join(sizes, ", "));
+}
+
+Survey survey(torch::nn::Module& root, int rank) {
+  Survey result;
+  std::vector<Found> all;
+  std::unordered_map<const c10::TensorImpl*, std::size_t> positions;
+  std::unordered_set<const void*> seen;
+  root.apply([&](const std::string& path, torch::nn::Module& module) {
+    if (!seen.insert(&module).second) {
+      return;
+    }
+    const bool hands_out_its_table = module.as<torch::nn::ParameterList>() != nullptr ||
+                                     module.as<torch::nn::ParameterDict>() != nullptr;
+    for (auto& entry : compat::parameter_table(module)) {
+      if (entry->defined()) {
+        const auto [position, first] = positions.emplace(entry->unsafeGetTensorImpl(), all.size());
+        Found& found = first ? all.emplace_back() : all[position->second];
+        if (first) {
+          found.name = join(path, entry.key());
+        } else {
+          result.description +=
+              fmt::format("\n'{}' tied to '{}'", join(path, entry.key()), found.name);
+        }
+        found.entries.push_back(&entry.value());
+        found.replicated |= hands_out_its_table;
+      }
+    }
+    for (const auto& buffer : module.named_buffers(/*recurse=*/false)) {
+      if (seen.insert(buffer->unsafeGetTensorImpl()).second) {
+        result.buffers.push_back(buffer.value());
+        result.description += describe_tensor("buffer", join(path, buffer.key()),
+                                              buffer->scalar_type(), buffer->sizes());
+      }
+    }
+  });
+
+  for (Found& found : all) {
+    const at::Tensor& tensor = found.tensor();
+    if (const Managed* const managed = find_parameter(tensor)) {
+      const Parameter& parameter = managed->parameter();
+      if (!tensor.is_same(parameter.shard.lock()) && !tensor.is_same(parameter.handle.lock())) {
+        fail_on(
+            rank,
+            "parameter '{}' is another tensor over the memory of '{}', which is sharded. To tie "
+            "them, register the same tensor in both places.",
+            found.name, managed->name());
+      }
+      result.taken.push_back(std::move(found));
+      continue;
+    }
+    if (const char* const reason = obstacle(tensor)) {
+      fail_on(rank, "can't shard parameter '{}': {}.", found.name, reason);
+    }
+    // If no member holds it, the model's code must be reading it from the table.
+    found.replicated |= tensor.use_count() == found.entries.size();
+    result.description += describe_tensor(found.replicated ? "replicated parameter" : "parameter",
+                                          found.name, tensor.scalar_type(), tensor.sizes());
+    result.description += tensor.requires_grad() ? "" : ", frozen";
+    result.fresh.push_back(std::move(found));
+  }
+  check_disjoint(result.fresh, rank);
+  return result;
+}
+
+}  // namespace fsdp::detail

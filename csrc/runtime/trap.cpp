@@ -1,0 +1,222 @@
+#include "runtime/trap.h"
+
+#include <c10/core/GradMode.h>
+#include <c10/util/SmallVector.h>
+#include <fsdp/local_scope.h>
+
+#include <algorithm>
+#include <mutex>
+#include <span>
+#include <utility>
+#include <vector>
+
+#include "compat/dispatch.h"
+#include "runtime/engine.h"
+#include "runtime/handle_write.h"
+#include "runtime/managed.h"
+#include "runtime/op_traits.h"
+#include "support/fail.h"
+
+namespace fsdp::detail {
+namespace {
+
+using Arguments = std::span<c10::IValue>;
+
+struct Operand {
+  at::Tensor tensor;  // Keeps `managed` alive while the operator consumes its arguments.
+  const Managed* managed = nullptr;
+  bool written = false;
+
+  [[nodiscard]] bool is_handle() const { return managed->role == Role::Handle; }
+};
+
+using Operands = c10::SmallVector<Operand, 4>;
+
+Operands find_operands(Arguments arguments, const OpTraits& traits) {
+  Operands operands;
+  for (std::size_t i = 0; i < arguments.size(); ++i) {
+    const auto visit = [&](const c10::IValue& value) {
+      if (const Managed* const managed =
+              value.isTensor() ? find_by_storage(value.toTensor()) : nullptr) {
+        operands.push_back({value.toTensor(), managed, traits.access[i] == Access::Write});
+      }
+    };
+    if (traits.access[i] == Access::None) {
+      continue;
+    }
+    if (arguments[i].isList()) {
+      std::ranges::for_each(arguments[i].toListRef(), visit);
+    } else {
+      visit(arguments[i]);
+    }
+  }
+  return operands;
+}
+
+[[noreturn]] void refuse(const c10::OperatorHandle& op, const Managed& managed, const char* why) {
+  fail_on(managed.engine->rank(), "{} on {}parameter '{}' {}", op.schema().name(),
+          managed.role == Role::Gradient ? "the gradient of " : "", managed.name(), why);
+}
+
+// A gradient must flow to the handle, so what autograd records acts on the whole parameter.
+void substitute_handles(const c10::OperatorHandle& op, Arguments arguments,
+                        std::vector<std::pair<at::Tensor, at::Tensor>>& swapped) {
+  const auto whole = [&](const c10::IValue& value) -> c10::IValue {
+    const Managed* const managed = value.isTensor() ? find_by_storage(value.toTensor()) : nullptr;
+    if (managed == nullptr || managed->role != Role::Shard || !value.toTensor().requires_grad()) {
+      return value;
+    }
+    at::Tensor handle = managed->parameter().handle.lock();
+    if (!handle.defined() || !value.toTensor().is_same(managed->parameter().shard.lock())) {
+      refuse(op, *managed,
+             "would give a gradient to a part of one rank's rows. Use the module's member tensor.");
+    }
+    swapped.emplace_back(handle, value.toTensor());
+    return handle;
+  };
+  for (c10::IValue& argument : arguments) {
+    if (argument.isList()) {
+      c10::impl::GenericList list = argument.toList().copy();
+      for (std::size_t i = 0; i < list.size(); ++i) {
+        list.set(i, whole(list.get(i)));
+      }
+      argument = list;
+    } else {
+      argument = whole(argument);
+    }
+  }
+}
+
+// Keeps the operands' units resident, and their memory in stream order, while an operator runs.
+class Use {
+ public:
+  Use() = default;
+  Use(const Use&) = delete;
+  Use& operator=(const Use&) = delete;
+
+  ~Use() {
+    for (const auto& [managed, full] : pinned_) {
+      managed->engine->end_use(*managed->unit);
+    }
+    for (Engine* const engine : local_) {
+      engine->end_local();
+    }
+  }
+
+  const Buffer& pin(const Managed& managed) {
+    for (const auto& [other, full] : pinned_) {
+      if (other->unit == managed.unit) {
+        return *full;
+      }
+    }
+    const Buffer& full = managed.engine->begin_use(*managed.unit);
+    pinned_.emplace_back(&managed, &full);
+    return full;
+  }
+
+  void touch(const Managed& managed, bool written) {
+    const bool writes_shard = written && managed.role == Role::Shard;
+    const bool known = std::ranges::find(local_, managed.engine.get()) != local_.end();
+    if (!known || writes_shard) {
+      managed.engine->begin_local(writes_shard);
+    }
+    if (!known) {
+      local_.push_back(managed.engine.get());
+    }
+  }
+
+ private:
+  c10::SmallVector<std::pair<const Managed*, const Buffer*>, 2> pinned_;
+  c10::SmallVector<Engine*, 1> local_;
+};
+
+void run_on_data(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::Stack* stack,
+                 const Operands& operands) {
+  Use use;
+  std::vector<HandleWrite> writes;
+  for (const Operand& operand : operands) {
+    if (operand.is_handle()) {
+      const Buffer& full = use.pin(*operand.managed);
+      if (operand.written) {
+        writes.emplace_back(*operand.managed, full);
+      }
+    }
+  }
+  // After the pins: a gather that began later would race with a write to a shard.
+  for (const Operand& operand : operands) {
+    if (!operand.is_handle()) {
+      use.touch(*operand.managed, operand.written);
+    }
+  }
+  compat::redispatch(op, keys, stack);
+  for (HandleWrite& write : writes) {
+    write.commit();
+  }
+}
+
+void run(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::Stack* stack,
+         const OpTraits& traits, const Operands& operands) {
+  const auto local = std::ranges::find_if_not(operands, &Operand::is_handle);
+  if (traits.kind == OpKind::Rebind) {
+    for (const Operand& operand : operands) {
+      if (operand.managed->role != Role::Gradient) {
+        refuse(op, *operand.managed,
+               "would cut it off from its unit. Load or resize it before fully_shard, or write to "
+               "it with copy_.");
+      }
+    }
+  } else if (local != operands.end() && !LocalScope::is_active()) {
+    if (traits.kind == OpKind::Whole) {
+      refuse(
+          op, *local->managed,
+          "would act on this rank's rows as if they were all. Use fsdp::clip_grad_norm for "
+          "gradient norms, the module's member tensor or fsdp::full_state_dict for whole weights, "
+          "or an fsdp::LocalScope if the rows are what you mean.");
+    }
+    if (traits.kind == OpKind::Composite) {
+      compat::decompose(op, keys, stack);
+      return;
+    }
+  }
+  if (traits.kind == OpKind::View) {
+    compat::redispatch(op, keys, stack);
+  } else {
+    run_on_data(op, keys, stack, operands);
+  }
+}
+
+void trap(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::Stack* stack) {
+  const OpTraits& traits = traits_of(op);
+  if (traits.kind == OpKind::Metadata) {
+    compat::redispatch(op, keys, stack);
+    return;
+  }
+  const Arguments arguments = std::span(*stack).last(traits.access.size());
+  const Operands operands = find_operands(arguments, traits);
+  const auto is_recorded = [](const Operand& operand) {
+    return operand.managed->role == Role::Shard && operand.tensor.requires_grad();
+  };
+  if (!c10::GradMode::is_enabled() || !traits.returns_data || LocalScope::is_active() ||
+      std::ranges::none_of(operands, is_recorded)) {
+    run(op, keys, stack, traits, operands);
+    return;
+  }
+  std::vector<std::pair<at::Tensor, at::Tensor>> swapped;
+  substitute_handles(op, arguments, swapped);
+  run(op, keys, stack, traits, find_operands(arguments, traits));
+  // A `to` that changes nothing returns its argument, which `Module::to` then stores in the shard.
+  for (const auto& [handle, shard] : swapped) {
+    if (op.schema().name() == "aten::to" && stack->back().toTensor().is_same(handle)) {
+      stack->back() = shard;
+    }
+  }
+}
+
+}  // namespace
+
+void install_trap() {
+  static std::once_flag once;
+  std::call_once(once, compat::register_trap, &trap);
+}
+
+}  // namespace fsdp::detail

@@ -1,0 +1,9 @@
+#pragma once
+
+namespace fsdp::detail {
+
+/// Installs the one fallback through which every operator on a handle, a shard or a shard's
+/// gradient passes. Later calls do nothing.
+void install_trap();
+
+}  // namespace fsdp::detail

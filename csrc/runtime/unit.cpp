@@ -1,0 +1,122 @@
+#include "runtime/unit.h"
+
+#include <c10/util/accumulate.h>
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <utility>
+
+#include "compat/storage.h"
+
+namespace fsdp::detail {
+namespace {
+
+std::vector<Extent> extents_of(const std::vector<Parameter>& parameters) {
+  std::vector<Extent> extents(parameters.size());
+  std::ranges::transform(parameters, extents.begin(), &Parameter::extent);
+  return extents;
+}
+
+at::Tensor segment_view(const Buffer& buffer, const Segment& segment, std::int64_t offset,
+                        std::int64_t pieces) {
+  const auto dtype = static_cast<at::ScalarType>(segment.dtype);
+  const auto element = static_cast<std::int64_t>(c10::elementSize(dtype));
+  return buffer.view(offset, dtype, {pieces * segment.piece_bytes / element});
+}
+
+template <typename Function>
+void for_each_handle_storage(const std::vector<Parameter>& parameters, Function function) {
+  for (std::size_t index = 0; index < parameters.size(); ++index) {
+    if (const auto storage = parameters[index].handle_storage.lock()) {
+      function(static_cast<compat::BorrowedStorage&>(*storage), index);  // NOLINT(*-downcast)
+    }
+  }
+}
+
+}  // namespace
+
+Extent Parameter::extent() const {
+  if (replicated) {
+    return {};
+  }
+  const auto row = at::IntArrayRef(sizes).slice(sizes.empty() ? 0 : 1);
+  return {.rows = sizes.empty() ? 1 : sizes[0],
+          .row_bytes = c10::multiply_integers(row) * static_cast<int>(c10::elementSize(dtype)),
+          .dtype = static_cast<int>(dtype)};
+}
+
+Unit::Unit(UnitId id, std::string type, std::vector<Parameter> parameters, int rank, int ranks)
+    : id_(id),
+      type_(std::move(type)),
+      parameters_(std::move(parameters)),
+      rank_(rank),
+      layout_(extents_of(parameters_), ranks) {}
+
+std::string Unit::label() const {
+  return path_.empty() ? fmt::format("unit {}", type_)
+                       : fmt::format("unit '{}' ({})", path_, type_);
+}
+
+std::string Unit::name_of(std::size_t index) const {
+  return path_.empty() ? parameters_[index].name : path_ + "." + parameters_[index].name;
+}
+
+void Unit::set_path(std::string path) {
+  path_ = std::move(path);
+  for_each_handle_storage(parameters_, [&](compat::BorrowedStorage& storage, std::size_t index) {
+    storage.set_absence_message(fmt::format(
+        "libfsdp, rank {}: the memory of parameter '{}' was read directly while {} is sharded. "
+        "Call unshard() on the unit first.",
+        rank_, name_of(index), label()));
+  });
+}
+
+std::vector<std::int64_t> Unit::shard_sizes(std::size_t index) const {
+  std::vector<std::int64_t> sizes = parameters_[index].sizes;
+  sizes.resize(std::max<std::size_t>(sizes.size(), 1));
+  sizes[0] = rows(index).count;
+  return sizes;
+}
+
+at::Tensor Unit::whole_in(const Buffer& full, std::size_t index) const {
+  return full.view(layout_.full_offset(index), parameters_[index].dtype, parameters_[index].sizes);
+}
+
+at::Tensor Unit::own_rows_in(const Buffer& full, std::size_t index) const {
+  const Parameter& parameter = parameters_[index];
+  return full.view(layout_.full_offset(index) + (rows(index).first * parameter.extent().row_bytes),
+                   parameter.dtype, shard_sizes(index));
+}
+
+Tensors Unit::segments_in(const Buffer& full) const {
+  Tensors views;
+  for (const Segment& segment : layout_.segments()) {
+    views.push_back(segment_view(full, segment, segment.full_offset, layout_.ranks()));
+  }
+  return views;
+}
+
+Tensors Unit::own_pieces_in(const Buffer& full) const {
+  Tensors views;
+  for (const Segment& segment : layout_.segments()) {
+    views.push_back(
+        segment_view(full, segment, segment.full_offset + (rank_ * segment.piece_bytes), 1));
+  }
+  return views;
+}
+
+Tensors Unit::pieces_in(const Buffer& flat_shard) const {
+  Tensors views;
+  for (const Segment& segment : layout_.segments()) {
+    views.push_back(segment_view(flat_shard, segment, segment.shard_offset, 1));
+  }
+  return views;
+}
+
+void Unit::bind(const Buffer* full) const {
+  for_each_handle_storage(parameters_, [&](compat::BorrowedStorage& storage, std::size_t index) {
+    storage.point_at(full == nullptr ? nullptr : full->at(layout_.full_offset(index)));
+  });
+}
+
+}  // namespace fsdp::detail

@@ -1,0 +1,100 @@
+#include "schedule/route.h"
+
+#include <algorithm>
+#include <cstdint>
+#include <iterator>
+#include <utility>
+
+namespace fsdp::detail {
+namespace {
+
+// Bounds the alignment table to 32 MiB. Longer differences are put one after the other.
+constexpr std::size_t kMaxTableCells = std::size_t{1} << 24U;
+
+bool is_subsequence(const Trace& part, const Trace& whole) {
+  auto next = part.begin();
+  for (const Event& event : whole) {
+    if (next != part.end() && *next == event) {
+      ++next;
+    }
+  }
+  return next == part.end();
+}
+
+// Appends a shortest common supersequence, found from the longest common subsequence.
+void append_aligned(std::span<const Event> a, std::span<const Event> b, Trace& out) {
+  std::size_t i = 0;
+  std::size_t j = 0;
+  if (a.size() * b.size() <= kMaxTableCells) {
+    std::vector<std::uint16_t> table((a.size() + 1) * (b.size() + 1));
+    const auto common = [&](std::size_t x, std::size_t y) -> std::uint16_t& {
+      return table[(x * (b.size() + 1)) + y];
+    };
+    for (std::size_t x = a.size(); x-- > 0;) {
+      for (std::size_t y = b.size(); y-- > 0;) {
+        common(x, y) = a[x] == b[y] ? static_cast<std::uint16_t>(common(x + 1, y + 1) + 1)
+                                    : std::max(common(x + 1, y), common(x, y + 1));
+      }
+    }
+    while (i < a.size() && j < b.size()) {
+      if (a[i] == b[j]) {
+        out.push_back(a[i++]);
+        ++j;
+      } else {
+        out.push_back(common(i + 1, j) >= common(i, j + 1) ? a[i++] : b[j++]);
+      }
+    }
+  }
+  std::ranges::copy(a.subspan(i), std::back_inserter(out));
+  std::ranges::copy(b.subspan(j), std::back_inserter(out));
+}
+
+Trace merge_pair(const Trace& a, const Trace& b) {
+  const auto [a_from, b_from] = std::ranges::mismatch(a, b);
+  const auto [a_to, b_to] = std::mismatch(a.rbegin(), std::make_reverse_iterator(a_from),
+                                          b.rbegin(), std::make_reverse_iterator(b_from));
+  Trace merged(a.begin(), a_from);
+  append_aligned({a_from, a_to.base()}, {b_from, b_to.base()}, merged);
+  merged.insert(merged.end(), a_to.base(), a.end());
+  return merged;
+}
+
+}  // namespace
+
+Route::Route(Trace events) : events_(std::move(events)) {
+  for (std::size_t position = 0; position < events_.size(); ++position) {
+    if (events_[position].is_use()) {
+      uses_[events_[position].unit].push_back(position);
+    }
+  }
+}
+
+std::size_t Route::find(Event event, std::size_t from) const {
+  for (std::size_t position = from; position < events_.size(); ++position) {
+    if (events_[position] == event) {
+      return position;
+    }
+  }
+  return kNever;
+}
+
+std::size_t Route::next_use(UnitId unit, std::size_t from) const {
+  const auto uses = uses_.find(unit);
+  if (uses == uses_.end()) {
+    return kNever;
+  }
+  const auto next = std::ranges::lower_bound(uses->second, from);
+  return next == uses->second.end() ? kNever : *next;
+}
+
+Trace merge_traces(std::span<const Trace> traces) {
+  Trace merged;
+  for (const Trace& trace : traces) {
+    if (!is_subsequence(trace, merged)) {
+      merged = merge_pair(merged, trace);
+    }
+  }
+  return merged;
+}
+
+}  // namespace fsdp::detail

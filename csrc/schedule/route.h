@@ -1,0 +1,37 @@
+#pragma once
+
+#include <cstddef>
+#include <limits>
+#include <span>
+#include <unordered_map>
+#include <vector>
+
+#include "schedule/event.h"
+
+namespace fsdp::detail {
+
+/// A list of events that all ranks have agreed to walk, each of them to its end.
+class Route {
+ public:
+  static constexpr std::size_t kNever = std::numeric_limits<std::size_t>::max();
+
+  explicit Route(Trace events = {});
+
+  [[nodiscard]] const Trace& events() const { return events_; }
+
+  /// The first position at or after `from` that holds the event, or kNever.
+  [[nodiscard]] std::size_t find(Event event, std::size_t from) const;
+
+  /// The first position at or after `from` that uses the unit, or kNever.
+  [[nodiscard]] std::size_t next_use(UnitId unit, std::size_t from) const;
+
+ private:
+  Trace events_;
+  std::unordered_map<UnitId, std::vector<std::size_t>> uses_;
+};
+
+/// A short list that holds each trace as a subsequence, so that no rank that repeats its trace has
+/// to vote on the way.
+Trace merge_traces(std::span<const Trace> traces);
+
+}  // namespace fsdp::detail

@@ -1,0 +1,155 @@
+#include "schedule/scheduler.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "support/hash.h"
+
+namespace fsdp::detail {
+namespace {
+
+constexpr std::uint64_t kOverflowed = 0;
+
+std::uint64_t hash_of(const Trace& events) {
+  std::vector<std::int64_t> words(events.size());
+  std::ranges::transform(events, words.begin(), &Event::encode);
+  return stable_hash(words);
+}
+
+bool is_inference(Event event) {
+  return event.need == Need::Infer || event.need == Need::Reshard;
+}
+
+}  // namespace
+
+void Scheduler::remove_unit(UnitId unit, Actions& actions) {
+  residency_.remove(unit, actions);
+  book_ = {};
+  recording_.reset();
+  last_use_.reset();
+}
+
+bool Scheduler::request(Event event, Actions& actions) {
+  if (event == last_use_) {
+    return true;
+  }
+  if (const std::size_t position = route_->find(event, cursor_); position != Route::kNever) {
+    while (cursor_ <= position) {
+      step(actions);
+    }
+  } else {
+    const bool resident = residency_.contains(event.unit);
+    const bool holds_already = event.is_use() ? resident : event.need == Need::Reshard && !resident;
+    if (!holds_already) {
+      play_out(actions);
+      return false;
+    }
+  }
+  record(event);
+  return true;
+}
+
+void Scheduler::play_out(Actions& actions) {
+  last_use_.reset();
+  while (cursor_ < route_->events().size()) {
+    step(actions);
+  }
+}
+
+void Scheduler::step(Actions& actions) {
+  const Event event = route_->events()[cursor_];
+  if (event.is_use()) {
+    residency_.use(*route_, cursor_, actions);
+  } else if (event.need == Need::Reduce) {
+    actions.push_back({.kind = Action::Kind::Reduce, .unit = event.unit});
+  } else {
+    residency_.release(event.unit, actions);
+  }
+  ++cursor_;
+  if (recording_) {
+    ++recording_->steps;
+    if (event.is_use()) {
+      recording_->walked.insert(event.unit);
+    }
+  }
+}
+
+void Scheduler::record(Event event) {
+  last_use_ = event.is_use() ? std::optional(event) : std::nullopt;
+  if (recording_ && recording_->trace.size() <= kMaxTrace) {
+    recording_->trace.push_back(event);
+  }
+}
+
+Ballot Scheduler::ballot(std::optional<Event> want) const {
+  if (!recording_ || recording_->trace.size() > kMaxTrace) {
+    return {.want = want, .trace_hash = kOverflowed};
+  }
+  return {.want = want, .trace_hash = hash_of(recording_->trace)};
+}
+
+bool Scheduler::tally(std::span<const Ballot> ballots, const ExchangeTraces& exchange) {
+  Trace wants;
+  for (const Ballot& ballot : ballots) {
+    if (ballot.want && std::ranges::find(wants, *ballot.want) == wants.end()) {
+      wants.push_back(*ballot.want);
+    }
+  }
+  std::ranges::sort(wants);
+
+  if (recording_ && recording_->steps > kMaxTrace) {
+    recording_.reset();
+  }
+  if (recording_ && (wants.empty() || starts_anew(*recording_, wants))) {
+    cut(ballots, exchange);
+  }
+  const auto predicted = recording_ || wants.empty() ? nullptr : open(wants);
+  route_ = predicted ? predicted : std::make_shared<const Route>(wants);
+  cursor_ = 0;
+  return wants.empty();
+}
+
+// Inference has no end of backward to cut it. It is over when it comes round to a unit again, or
+// when something else begins.
+bool Scheduler::starts_anew(const Recording& recording, const Trace& wants) const {
+  const auto ends_it = [&](Event want) {
+    return !is_inference(want) || (want.is_use() && recording.walked.contains(want.unit));
+  };
+  return recording.inference &&
+         (std::ranges::any_of(wants, ends_it) || book_.predict(hash_of(wants)) != nullptr);
+}
+
+void Scheduler::cut(std::span<const Ballot> ballots, const ExchangeTraces& exchange) {
+  const std::optional<Recording> recording = std::exchange(recording_, std::nullopt);
+  std::set<std::uint64_t> hashes;
+  for (const Ballot& ballot : ballots) {
+    hashes.insert(ballot.trace_hash);
+  }
+  if (!recording || hashes.contains(kOverflowed)) {
+    return;
+  }
+  const std::uint64_t fingerprint = stable_hash(hashes);
+  if (!book_.has(fingerprint)) {
+    Trace events = hashes.size() == 1 ? recording->trace : merge_traces(exchange(recording->trace));
+    if (events.size() > kMaxTrace) {
+      return;
+    }
+    book_.add(fingerprint, std::move(events));
+  }
+  book_.note(recording->opening, fingerprint);
+}
+
+// Starts a recording, and returns the route to expect if one is known that serves every want.
+std::shared_ptr<const Route> Scheduler::open(const Trace& wants) {
+  const std::uint64_t opening = hash_of(wants);
+  recording_ = Recording{.opening = opening,
+                         .inference = std::ranges::all_of(wants, is_inference),
+                         .steps = 0,
+                         .walked = {},
+                         .trace = {}};
+  auto route = book_.predict(opening);
+  const auto is_served = [&](Event want) { return route->find(want, 0) != Route::kNever; };
+  return route && std::ranges::all_of(wants, is_served) ? route : nullptr;
+}
+
+}  // namespace fsdp::detail

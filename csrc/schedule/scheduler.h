@@ -1,0 +1,80 @@
+#pragma once
+
+// Turns one rank's events into actions that are the same, in the same order, on every rank. It is
+// plain logic: the caller runs the actions and carries the ballots.
+//
+// Ranks walk an agreed *route*. One that needs something which the route lacks walks it to the end
+// and calls a *vote*; the others join when they reach a need of their own, or a *meeting* such as
+// the end of backward. Each vote sets the next route. Between two *cuts* every rank records its
+// trace, and the merged traces become the route that is expected the next time.
+
+#include <cstddef>
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <optional>
+#include <set>
+#include <span>
+#include <vector>
+
+#include "schedule/event.h"
+#include "schedule/residency.h"
+#include "schedule/route.h"
+#include "schedule/route_book.h"
+
+namespace fsdp::detail {
+
+struct Ballot {
+  std::optional<Event> want;  ///< Empty for a rank that waits at a meeting.
+  std::uint64_t trace_hash = 0;
+};
+
+class Scheduler {
+ public:
+  /// Bounds a trace, for loops that never reach a meeting.
+  static constexpr std::size_t kMaxTrace = std::size_t{1} << 14U;
+
+  /// Fetches every rank's trace. All ranks call it at the same vote, or none does.
+  using ExchangeTraces = std::function<std::vector<Trace>(const Trace& own)>;
+
+  // All ranks make these three calls at the same vote, when the route has been walked.
+  void add_unit(UnitId unit, UnitPlan plan) { residency_.add(unit, plan); }
+  void remove_unit(UnitId unit, Actions& actions);
+  void release_all(Actions& actions) { residency_.release_all(actions); }
+
+  /// Walks the route up to the event. After a use, the unit is resident. Returns false if the event
+  /// needs a vote; the route has then been walked to its end.
+  [[nodiscard]] bool request(Event event, Actions& actions);
+
+  /// Walks the rest of the route, as a rank must before it votes.
+  void play_out(Actions& actions);
+
+  [[nodiscard]] Ballot ballot(std::optional<Event> want) const;
+
+  /// Sets the next route, which holds every want. Returns true if no rank wanted anything.
+  bool tally(std::span<const Ballot> ballots, const ExchangeTraces& exchange);
+
+ private:
+  struct Recording {
+    std::uint64_t opening = 0;
+    bool inference = false;
+    std::size_t steps = 0;
+    std::set<UnitId> walked;
+    Trace trace;  // The only member that differs between ranks.
+  };
+
+  void step(Actions& actions);
+  void record(Event event);
+  [[nodiscard]] bool starts_anew(const Recording& recording, const Trace& wants) const;
+  void cut(std::span<const Ballot> ballots, const ExchangeTraces& exchange);
+  std::shared_ptr<const Route> open(const Trace& wants);
+
+  Residency residency_;
+  RouteBook book_;
+  std::shared_ptr<const Route> route_ = std::make_shared<const Route>();
+  std::size_t cursor_ = 0;
+  std::optional<Recording> recording_;
+  std::optional<Event> last_use_;
+};
+
+}  // namespace fsdp::detail

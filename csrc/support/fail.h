@@ -1,0 +1,21 @@
+#pragma once
+
+#include <fmt/format.h>
+#include <fsdp/error.h>
+
+#include <utility>
+
+namespace fsdp::detail {
+
+template <typename Kind = UsageError, typename... Args>
+[[noreturn]] void fail(fmt::format_string<Args...> message, Args&&... args) {
+  throw Kind("libfsdp: " + fmt::format(message, std::forward<Args>(args)...));
+}
+
+template <typename Kind = UsageError, typename... Args>
+[[noreturn]] void fail_on(int rank, fmt::format_string<Args...> message, Args&&... args) {
+  throw Kind(fmt::format("libfsdp, rank {}: ", rank) +
+             fmt::format(message, std::forward<Args>(args)...));
+}
+
+}  // namespace fsdp::detail

@@ -1,0 +1,26 @@
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <optional>
+#include <string>
+
+namespace gpt {
+
+struct Options {
+  std::filesystem::path text;
+  std::int64_t steps = 700;
+  std::int64_t batch = 8;
+  std::int64_t context = 64;
+  std::int64_t width = 128;
+  std::int64_t blocks = 4;
+  double learning_rate = 2e-3;
+  std::uint64_t seed = 1;
+  std::string prompt = "\n";
+  std::int64_t sample_bytes = 400;
+};
+
+/// Returns the status to exit with instead, after `--help` or a mistake.
+std::optional<int> parse_options(int argc, char** argv, Options& options);
+
+}  // namespace gpt

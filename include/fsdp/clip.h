@@ -1,0 +1,12 @@
+#pragma once
+
+#include <fsdp/module_ref.h>
+
+namespace fsdp {
+
+/// Scales the module's gradients so that their norm over all ranks is at most `max_norm`. Returns
+/// the norm before that, on the device, without waiting for it. `norm_type` is any positive p, or
+/// infinity. A tied weight counts once. Every rank must call it.
+at::Tensor clip_grad_norm(ModuleRef module, double max_norm, double norm_type = 2.0);
+
+}  // namespace fsdp

@@ -1,0 +1,20 @@
+#pragma once
+
+#include <cstdint>
+
+namespace fsdp {
+
+/// What one rank has done since it joined its world, and what it holds.
+struct Stats {
+  std::int64_t gathers = 0;      ///< All-gathers of a unit's parameters.
+  std::int64_t reductions = 0;   ///< Reduce-scatters of a unit's gradients.
+  std::int64_t votes = 0;        ///< Times that the ranks stopped to agree.
+  std::int64_t allocations = 0;  ///< Buffers taken from the device's allocator.
+
+  std::int64_t live_bytes = 0;  ///< Shards, their gradients and the buffer pool.
+  std::int64_t peak_live_bytes = 0;
+  std::int64_t resident_bytes = 0;  ///< Gathered parameters, a part of `live_bytes`.
+  std::int64_t peak_resident_bytes = 0;
+};
+
+}  // namespace fsdp

@@ -1,0 +1,64 @@
+#pragma once
+
+#include <c10/core/Device.h>
+#include <fsdp/stats.h>
+#include <torch/csrc/distributed/c10d/Backend.hpp>
+
+#include <chrono>
+#include <memory>
+#include <optional>
+#include <string>
+
+namespace fsdp {
+
+namespace detail {
+class Engine;
+}
+
+struct InitOptions {
+  /// By default the GPU of the local rank, or the CPU where there is none.
+  std::optional<c10::Device> device = std::nullopt;
+
+  /// How long a rank waits for the others before it throws. A caller's own groups keep their own.
+  std::chrono::milliseconds timeout = std::chrono::minutes(10);
+
+  /// A c10d group of the caller's own, in place of one made from the launcher's environment.
+  c10::intrusive_ptr<c10d::Backend> group = {};
+
+  /// A CPU group of the same ranks, for their votes. Needed beside an NCCL `group`.
+  c10::intrusive_ptr<c10d::Backend> control_group = {};
+};
+
+/// The ranks that train together. A cheap handle: copies refer to the same world.
+class World {
+ public:
+  /// A further world, on `options.group`. It doesn't become the default.
+  explicit World(const InitOptions& options);
+  explicit World(std::shared_ptr<detail::Engine> engine) : engine_(std::move(engine)) {}
+
+  [[nodiscard]] int rank() const;
+  [[nodiscard]] int size() const;
+  [[nodiscard]] c10::Device device() const;
+
+  /// The c10d backend's name, or "none" for a lone CPU rank.
+  [[nodiscard]] std::string backend() const;
+
+  [[nodiscard]] Stats stats() const;
+
+  /// Starts the peaks in `stats()` again from the current figures.
+  void reset_peak_stats() const;
+
+  [[nodiscard]] const std::shared_ptr<detail::Engine>& engine() const { return engine_; }
+
+ private:
+  std::shared_ptr<detail::Engine> engine_;
+};
+
+/// Joins the job that `fsdp-run`, `torchrun --no-python`, `srun` or `mpirun` started, and makes it
+/// the default world until the program ends. Without a launcher there is one rank.
+World init(const InitOptions& options);
+
+/// Returns the default world, and joins it first if need be.
+World init();
+
+}  // namespace fsdp

@@ -1,0 +1,42 @@
+# Tests compile without optimization: their time is all in LibTorch, and in the compiler.
+add_library(test_options INTERFACE)
+target_include_directories(test_options INTERFACE . ${PROJECT_SOURCE_DIR}/csrc)
+target_compile_options(test_options INTERFACE -O0)
+# conda's Catch2 needs the libstdc++ that lies beside it.
+if(EXISTS "${Catch2_DIR}/../../libstdc++.so.6" AND NOT EXISTS "${FSDP_TORCH_PREFIX}/lib/libstdc++.so.6")
+  get_filename_component(libstdcxx "${Catch2_DIR}/../../libstdc++.so.6" ABSOLUTE)
+  target_link_libraries(test_options INTERFACE ${libstdcxx})
+endif()
+target_link_libraries(test_options INTERFACE fsdp::fsdp Catch2::Catch2)
+
+# Plain logic, in one process.
+file(GLOB logic_tests CONFIGURE_DEPENDS layout/*.cpp schedule/*.cpp comm/launch_env_test.cpp)
+add_executable(logic-tests ${logic_tests})
+fsdp_set_options(logic-tests)
+target_link_libraries(logic-tests PRIVATE test_options Catch2::Catch2WithMain)
+add_test(NAME logic COMMAND logic-tests)
+
+# Every rank runs the same cases in the same order. A file's cases have its name as their tag.
+file(GLOB_RECURSE rank_tests CONFIGURE_DEPENDS *_test.cpp)
+list(REMOVE_ITEM rank_tests ${logic_tests})
+file(GLOB support CONFIGURE_DEPENDS support/*.cpp)
+add_executable(rank-tests ${rank_tests} ${support})
+fsdp_set_options(rank-tests)
+target_link_libraries(rank-tests PRIVATE test_options)
+target_precompile_headers(rank-tests PRIVATE <torch/torch.h> <fmt/format.h>
+  <torch/csrc/distributed/c10d/Backend.hpp> <catch2/catch_all.hpp>)
+foreach(ranks 1 2 3 4)
+  add_test(NAME ranks-${ranks} COMMAND fsdp-run -n ${ranks} $<TARGET_FILE:rank-tests>)
+endforeach()
+
+# Whole programs: the launchers, failing ranks, the examples and the installed package.
+add_executable(probe programs/probe.cpp)
+fsdp_set_options(probe)
+target_link_libraries(probe PRIVATE test_options)
+target_precompile_headers(probe REUSE_FROM rank-tests)
+add_test(NAME programs COMMAND pytest -q -p no:cacheprovider ${CMAKE_CURRENT_SOURCE_DIR}/programs)
+set_tests_properties(programs PROPERTIES ENVIRONMENT
+  "FSDP_BUILD_DIR=${PROJECT_BINARY_DIR};FSDP_PYTHON=${FSDP_PYTHON};PYTHONDONTWRITEBYTECODE=1")
+
+get_directory_property(tests TESTS)
+set_tests_properties(${tests} PROPERTIES TIMEOUT 900)

@@ -1,0 +1,124 @@
+// What we assume of LibTorch's private interfaces. A new version that changes one fails here first.
+
+#include <torch/torch.h>
+
+#include <array>
+
+#include "compat/autograd.h"
+#include "compat/dispatch.h"
+#include "compat/module.h"
+#include "compat/storage.h"
+#include "runtime/op_traits.h"
+#include "runtime/trap.h"
+#include "support/models.h"
+
+namespace fsdp::test {
+namespace {
+
+TEST_CASE("the trap's key lies above autograd, is ours alone, and passes to views", "[compat]") {
+  using c10::DispatchKey;
+  const c10::DispatchKeySet keys(
+      {compat::kTrapKey, DispatchKey::AutogradCPU, DispatchKey::AutocastCUDA});
+  REQUIRE(keys.highestPriorityTypeId() == compat::kTrapKey);
+  REQUIRE(c10::Dispatcher::singleton().getRegistrationsForDispatchKey(compat::kTrapKey).empty());
+
+  detail::install_trap();
+  const Tensor keyed = compat::tensor_over(torch::ones({6}).storage(), 0, at::kFloat, {2, 3}, true);
+  for (const Tensor& alias :
+       {keyed.t(), keyed.detach(), keyed.data(), keyed[1], keyed.view(at::kInt),
+        at::_unsafe_view(keyed, {6}), keyed.reshape({6})}) {
+    REQUIRE(compat::is_keyed(alias));
+  }
+  for (const Tensor& fresh : {keyed + 1, keyed.clone(), torch::zeros_like(keyed)}) {
+    REQUIRE_FALSE(compat::is_keyed(fresh));
+  }
+}
+
+TEST_CASE("operators are classified from their schemas and tags", "[compat]") {
+  using detail::OpKind;
+  const auto traits = [](const char* name, const char* overload) {
+    return detail::traits_of(c10::Dispatcher::singleton().findSchemaOrThrow(name, overload));
+  };
+  REQUIRE(traits("aten::transpose", "int").kind == OpKind::View);
+  REQUIRE(traits("aten::unbind", "int").kind == OpKind::View);
+  REQUIRE(traits("aten::reshape", "").kind == OpKind::Composite);
+  REQUIRE(traits("aten::addcdiv_", "").kind == OpKind::ElementWise);
+  REQUIRE(traits("aten::sum", "").kind == OpKind::Whole);
+  REQUIRE(traits("aten::uniform_", "").kind == OpKind::Whole);
+  REQUIRE(traits("aten::embedding_renorm_", "").access[0] == detail::Access::Write);
+  REQUIRE(traits("aten::_foreach_add_", "List").access[0] == detail::Access::Write);
+}
+
+TEST_CASE("a borrowed storage throws its message only while it has no memory", "[compat]") {
+  std::array<float, 2> memory{3, 4};
+  const auto storage = c10::make_intrusive<compat::BorrowedStorage>(nullptr, 8, c10::kCPU);
+  const Tensor tensor = compat::tensor_over(c10::Storage(storage), 0, at::kFloat, {2});
+  storage->set_absence_message("gone fishing");
+  for (int round = 0; round < 2; ++round) {
+    storage->point_at(nullptr);
+    REQUIRE_THROWS_WITH(tensor.const_data_ptr(), ContainsSubstring("gone fishing"));
+    REQUIRE_THROWS_WITH(tensor.data_ptr(), ContainsSubstring("gone fishing"));
+    REQUIRE(tensor.flatten().unsqueeze(0).size(1) == 2);
+    storage->point_at(memory.data());
+    REQUIRE(tensor.data_ptr() == memory.data());
+    REQUIRE(tensor.norm().item<float>() == 5);
+  }
+}
+
+TEST_CASE("linked leaves share requires_grad and their version", "[compat]") {
+  const Tensor handle = torch::ones({2}, torch::requires_grad());
+  const Tensor shard = torch::ones({1});
+  compat::link_leaves(handle, shard, [] { throw std::logic_error("refused"); });
+  REQUIRE(shard.requires_grad());
+  shard.set_requires_grad(false);
+  REQUIRE_FALSE(handle.requires_grad());
+  shard.add_(1);
+  REQUIRE(handle._version() == 1);
+  REQUIRE_FALSE(handle.grad().defined());
+  shard.mutable_grad() = torch::ones({1});
+  REQUIRE_THROWS_WITH(handle.grad(), "refused");
+}
+
+TEST_CASE("the end of backward is the end of the outermost one", "[compat]") {
+  const Tensor leaf = torch::ones({2}, torch::requires_grad());
+  const Tensor unused = torch::ones({2}, torch::requires_grad());
+  std::vector<std::string> order;
+  leaf.register_hook([&](const Tensor&) {
+    REQUIRE(compat::accumulates_everywhere());
+    REQUIRE(compat::expects_gradient(leaf));
+    REQUIRE_FALSE(compat::expects_gradient(unused));
+    order.emplace_back("outer");
+  });
+  const auto inner = [&](const Tensor& x) {
+    if (compat::graph_task_id() != compat::kNoGraphTask) {
+      x.register_hook(
+          [&](const Tensor&) { compat::at_end_of_backward([&] { order.emplace_back("end"); }); });
+    }
+    return x * 2;
+  };
+  checkpoint(inner, leaf).sum().backward();
+  REQUIRE(order == std::vector<std::string>{"outer", "end"});
+}
+
+TEST_CASE("a backward that throws destroys its callback without a call", "[compat]") {
+  const Tensor leaf = torch::ones({2}, torch::requires_grad());
+  const auto calls = std::make_shared<int>(0);
+  leaf.register_hook([&](const Tensor&) {
+    compat::at_end_of_backward([calls] { ++*calls; });
+    throw std::runtime_error("on purpose");
+  });
+  REQUIRE_THROWS(leaf.sum().backward());
+  REQUIRE(*calls == 0);
+  REQUIRE(calls.use_count() == 1);
+}
+
+TEST_CASE("parameters() reads the table that we write", "[compat]") {
+  nn::Linear layer(2, 2);
+  const Tensor other = torch::ones({1});
+  compat::parameter_table(*layer)["weight"] = other;
+  REQUIRE(layer->parameters()[0].is_same(other));
+  REQUIRE_FALSE(layer->weight.is_same(other));
+}
+
+}  // namespace
+}  // namespace fsdp::test

@@ -1,0 +1,76 @@
+import os
+import signal
+import subprocess
+import time
+from pathlib import Path
+
+import pytest
+from running import TIME_LIMIT, run
+
+
+def is_gone(pid):
+    deadline = time.monotonic() + 10
+    while time.monotonic() < deadline:
+        try:
+            if Path(f"/proc/{pid}/stat").read_text().split()[2] == "Z":
+                return True
+        except OSError:
+            return True
+        time.sleep(0.01)
+    return False
+
+
+def test_gives_each_rank_its_place_and_its_arguments():
+    script = 'echo "$RANK $LOCAL_RANK $WORLD_SIZE $MASTER_ADDR $*"'
+    output = run("fsdp-run", "-n", 3, "sh", "-c", script, "sh", "-n", 7, "--help").stdout
+    assert sorted(output.splitlines()) == [f"{r} {r} 3 127.0.0.1 -n 7 --help" for r in range(3)]
+
+
+@pytest.mark.parametrize("ranks", [1, 2, 5])
+def test_shares_the_cores(ranks):
+    command = ["fsdp-run", "-n", ranks, "printenv", "OMP_NUM_THREADS"]
+    share = max(1, len(os.sched_getaffinity(0)) // ranks)
+    assert run(*command).stdout.split() == [str(share)] * ranks
+    assert run(*command, OMP_NUM_THREADS="9").stdout.split() == ["9"] * ranks
+
+
+@pytest.mark.parametrize(
+    ("fault", "status", "message"),
+    [
+        ("exit 7", 7, "rank 1 exited with status 7"),
+        ("kill -KILL $$", 137, "rank 1 was killed by signal 9"),
+    ],
+)
+def test_stops_the_rest_and_names_the_rank_that_failed(fault, status, message):
+    script = f'sleep 600 & echo $!; [ "$RANK" != 1 ] || {fault}; wait'
+    result = run("fsdp-run", "-n", 3, "sh", "-c", script, status=status)
+    assert message in result.stderr
+    assert "rank 0" not in result.stderr
+    assert [is_gone(pid) for pid in result.stdout.split()] == [True] * 3
+
+
+@pytest.mark.parametrize("sent", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
+def test_passes_on_a_signal_and_leaves_nothing_behind(sent):
+    script = 'trap "echo caught; exit 0" INT TERM; echo $$; while :; do sleep 0.1; done'
+    command = ["env", "--default-signal", "fsdp-run", "-n", "2", "sh", "-c", script]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as launcher:
+        pids = [int(launcher.stdout.readline()) for _ in range(2)]
+        launcher.send_signal(sent)
+        output = launcher.communicate(timeout=TIME_LIMIT)[0]
+    assert all(map(is_gone, pids))
+    if sent != signal.SIGKILL:
+        assert (output, launcher.returncode) == ("caught\n" * 2, 128 + sent)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "status", "message"),
+    [
+        (["-n", 2, "no-such-program"], 127, "can't run no-such-program"),
+        (["-n", 2], 2, "no program"),
+        (["-n", 0, "true"], 2, "--ranks"),
+        (["true"], 2, "--ranks is required"),
+        (["-n", 2, "--nodes", 2, "true"], 2, "unknown option --nodes"),
+    ],
+)
+def test_bad_arguments(arguments, status, message):
+    assert message in run("fsdp-run", *arguments, status=status).stderr

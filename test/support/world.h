@@ -1,0 +1,34 @@
+#pragma once
+
+#include <fsdp/fsdp.h>
+
+#include <catch2/catch_test_macros.hpp>
+#include <catch2/matchers/catch_matchers_string.hpp>
+
+#include "compat/backends.h"
+
+namespace fsdp::test {
+
+using Catch::Matchers::ContainsSubstring;
+
+/// The world that the suite runs in.
+const World& world();
+
+inline int rank() {
+  return world().rank();
+}
+
+inline int ranks() {
+  return world().size();
+}
+
+/// A new Gloo group of all ranks. Every rank must call it.
+compat::Backend new_gloo_group();
+
+/// `fully_shard` in the suite's world.
+ShardedModule shard(ModuleRef module, ShardOptions options = {});
+
+/// A unit for each child, and one for the rest.
+void shard_children(ModuleRef module, const ShardOptions& options = {});
+
+}  // namespace fsdp::test

@@ -1,0 +1,128 @@
+# Finds or installs LibTorch and the build tools, and builds. Sourced by tools/dev.
+
+cache=${FSDP_CACHE:-${XDG_CACHE_HOME:-$HOME/.cache}/libfsdp}
+default_torch=2.13.0
+
+die() {
+  echo "tools/dev: $*" >&2
+  exit 2
+}
+
+note() { echo "tools/dev: $*" >&2; }
+
+gpu_count() { { nvidia-smi --list-gpus 2>/dev/null || true; } | grep -c '^GPU' || true; }
+
+conda_client() { command -v micromamba || command -v mamba || command -v conda || true; }
+
+# provide conda|pip NAME PACKAGE...: makes the environment $cache/NAME, unless it has those packages.
+provide() {
+  local kind=$1 prefix=$cache/$2
+  shift 2
+  [[ $(cat "$prefix/.packages" 2>/dev/null) == "$*" ]] && return
+  note "installing $* with $kind, in $prefix"
+  mkdir -p "$cache"
+  rm -rf "$prefix"
+  if [[ $kind == conda ]]; then
+    "$(conda_client)" create --yes --quiet --prefix "$prefix" --override-channels -c conda-forge "$@" >&2
+  else
+    python3 -m venv "$prefix" || die "python3 with its venv module, or a conda client, is needed"
+    "$prefix/bin/pip" install --quiet "$@" >&2
+  fi
+  echo "$*" >"$prefix/.packages"
+}
+
+use_python() {
+  python=$1
+  # Asking where torch is, without importing it, saves seconds in every run.
+  torch_prefix=$("$python" -c 'import importlib.util as u, os
+print(os.path.dirname(u.find_spec("torch").origin))' 2>/dev/null) || die "$python has no torch package"
+  torch_prefix=$(cd -P "$torch_prefix/share/cmake" && cd ../.. && pwd)
+}
+
+# Sets torch_prefix, python (empty if this LibTorch has none) and flavor, which names the build.
+find_torch() {
+  local choice=${FSDP_TORCH:-}
+  [[ -n $choice || -n $(conda_client) ]] || choice=pip==$default_torch
+  python=
+  if [[ -z $choice ]]; then
+    local packages=("pytorch=$default_torch=cpu_mkl*")
+    flavor=conda
+    if (($(gpu_count) > 0)) || [[ -n ${CONDA_OVERRIDE_CUDA:-} ]]; then
+      packages=("pytorch=$default_torch=cuda*" cuda-nvcc-impl cuda-libraries-dev cuda-nvtx-dev)
+      flavor=conda-cuda
+    elif [[ $(uname -m) != x86_64 ]]; then
+      packages=("pytorch=$default_torch=cpu*")
+    fi
+    provide conda "torch-$flavor" python=3.12 "${packages[@]}"
+    use_python "$cache/torch-$flavor/bin/python"
+  elif [[ $choice == pip==* ]]; then
+    flavor=pip-${choice#pip==}
+    provide pip "torch-$flavor" "torch==${choice#pip==}" numpy
+    use_python "$cache/torch-$flavor/bin/python"
+  else
+    if [[ -f $choice/share/cmake/Torch/TorchConfig.cmake ]]; then
+      torch_prefix=$(cd "$choice" && pwd)
+      [[ ! -x $torch_prefix/bin/python ]] || python=$torch_prefix/bin/python
+    elif [[ ! -d $choice ]] && command -v "$choice" >/dev/null; then
+      use_python "$(command -v "$choice")"
+    else
+      die "FSDP_TORCH is '$choice'; expected a folder that holds share/cmake/Torch, a Python, or pip==VERSION"
+    fi
+    flavor=own-$(cksum <<<"$torch_prefix" | cut -d' ' -f1)
+  fi
+}
+
+need_python() {
+  [[ -n $python ]] || die "this needs PyTorch for Python: set FSDP_TORCH to a Python that has it"
+}
+
+# Without conda, CMake looks for Catch2 and CLI11 on the system, and else downloads them.
+find_tools() {
+  command -v "${CXX:-c++}" >/dev/null || die "a C++20 compiler is needed: GCC 12 or later, or Clang 16"
+  if [[ -n ${FSDP_TOOLS:-} ]]; then
+    tools_prefix=$FSDP_TOOLS
+  elif [[ -n $(conda_client) ]]; then
+    provide conda tools-conda 'cmake>=3.25' ninja ccache pytest 'catch2=3' 'cli11=2'
+    tools_prefix=$cache/tools-conda
+  else
+    provide pip tools-pip 'cmake>=3.25' ninja pytest
+    tools_prefix=$cache/tools-pip
+  fi
+}
+
+set_up() {
+  [[ -z ${build_dir:-} ]] || return 0
+  find_torch
+  find_tools
+  build_dir=$root/build/$flavor${FSDP_VARIANT:+-$FSDP_VARIANT}
+  export PATH=$build_dir/bin:$tools_prefix/bin:${python:+$(dirname "$python"):}$PATH
+  export CMAKE_PREFIX_PATH=$torch_prefix:$tools_prefix${CMAKE_PREFIX_PATH:+:$CMAKE_PREFIX_PATH}
+  export CCACHE_DIR=${CCACHE_DIR:-$cache/ccache}
+  export CCACHE_SLOPPINESS=pch_defines,time_macros,include_file_mtime,include_file_ctime
+}
+
+# configure FOLDER [CMAKE ARGUMENTS...]: does nothing if the folder has been given these already.
+configure() {
+  local folder=$1
+  shift
+  local arguments=(-S "$root" -B "$folder" -DFSDP_BUILD_TESTS=ON -DFSDP_WERROR="${CI:-OFF}"
+    -DCMAKE_EXPORT_COMPILE_COMMANDS=ON -DCMAKE_CXX_FLAGS_RELEASE='-O2 -DNDEBUG'
+    -DTorch_DIR="$torch_prefix/share/cmake/Torch" -DFSDP_PYTHON="$python"
+    -DCMAKE_CXX_COMPILER_LAUNCHER="$(command -v ccache || true)" "$@")
+  ! command -v ninja >/dev/null || arguments+=(-G Ninja)
+  [[ $(cat "$folder/.arguments" 2>/dev/null) == "${arguments[*]}" ]] && return
+  mkdir -p "$folder"
+  cmake "${arguments[@]}" >"$folder/configure.log" 2>&1 || {
+    cat "$folder/configure.log" >&2
+    die "CMake could not configure $folder"
+  }
+  echo "${arguments[*]}" >"$folder/.arguments"
+}
+
+cmake_arguments=()
+
+build() {
+  set_up
+  configure "$build_dir" "${cmake_arguments[@]}"
+  cmake --build "$build_dir" --parallel "${CMAKE_BUILD_PARALLEL_LEVEL:-$(nproc)}" --target "$@" >&2
+}
