@@ -5,6 +5,7 @@ project(fsdp VERSION 0.1.0 LANGUAGES CXX
 option(FSDP_BUILD_TOOLS "Build the fsdp-run launcher" ON)
 option(FSDP_BUILD_EXAMPLES "Build the examples and the benchmark" ${PROJECT_IS_TOP_LEVEL})
 option(FSDP_BUILD_TESTS "Build the tests" OFF)
+option(FSDP_UNITY_BUILD "Compile the files of a folder together, which is much faster" ON)
 option(FSDP_WERROR "Treat warnings in this project's code as errors" OFF)
 
 if(PROJECT_IS_TOP_LEVEL AND NOT CMAKE_BUILD_TYPE AND NOT CMAKE_CONFIGURATION_TYPES)

@@ -27,7 +27,7 @@ if("USE_C10D_NCCL" IN_LIST torch_cuda_definitions)
   set_source_files_properties(compat/nccl.cpp PROPERTIES SKIP_PRECOMPILE_HEADERS ON
                               INCLUDE_DIRECTORIES ${FSDP_NCCL_INCLUDE_DIR})
 else()
-  target_sources(fsdp PRIVATE compat/no_nccl.cpp)
+  target_sources(fsdp PRIVATE ${CMAKE_CURRENT_SOURCE_DIR}/compat/no_nccl.cpp)
 endif()
 
 target_precompile_headers(fsdp PRIVATE <torch/nn/module.h> <fmt/format.h>
@@ -35,5 +35,6 @@ target_precompile_headers(fsdp PRIVATE <torch/nn/module.h> <fmt/format.h>
 file(GLOB without_torch layout/*.cpp schedule/*.cpp comm/launch_env.cpp)
 set_source_files_properties(${without_torch} compat/linked_leaves.cpp
                             PROPERTIES SKIP_PRECOMPILE_HEADERS ON)
+fsdp_compile_by_folder(fsdp)
 
 install(TARGETS fsdp EXPORT fsdpTargets)

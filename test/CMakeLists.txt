@@ -25,6 +25,7 @@ fsdp_set_options(rank-tests)
 target_link_libraries(rank-tests PRIVATE test_options)
 target_precompile_headers(rank-tests PRIVATE <torch/torch.h> <fmt/format.h>
   <torch/csrc/distributed/c10d/Backend.hpp> <catch2/catch_all.hpp>)
+fsdp_compile_by_folder(rank-tests)
 foreach(ranks 1 2 3 4)
   add_test(NAME ranks-${ranks} COMMAND fsdp-run -n ${ranks} $<TARGET_FILE:rank-tests>)
 endforeach()

@@ -2,6 +2,7 @@
 #include <fsdp/world.h>
 
 #include <cstdlib>
+#include <iostream>
 #include <mutex>
 #include <thread>
 
@@ -33,7 +34,11 @@ void leave_at_exit(int status, void* /*argument*/) {
     const DefaultWorld& world = default_world();
     const bool together = status == 0 && world.engine->leave();
     if (world.own_group && world.engine->device().is_cuda()) {
-      together ? world.own_group->shutdown() : world.own_group->abort();
+      try {
+        together ? world.own_group->shutdown() : world.own_group->abort();
+      } catch (const std::exception& error) {
+        std::cerr << "libfsdp: NCCL did not shut down cleanly: " << error.what() << '\n';
+      }
     }
   }).join();
 }

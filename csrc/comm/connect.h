@@ -3,6 +3,7 @@
 #include <c10/core/Device.h>
 
 #include <chrono>
+#include <functional>
 #include <memory>
 #include <optional>
 
@@ -18,6 +19,10 @@ struct Connection {
   Backend group;    ///< For parameters and gradients. Null for a lone CPU rank.
   Backend control;  ///< For votes. Null for a lone rank.
   std::shared_ptr<Streams> streams;
+
+  // For tests: keeps Gloo's own collectives, and sees each buffer that goes back to the pool.
+  bool stock_collectives = false;
+  std::function<void(const at::Tensor&)> on_pool_return{};
 };
 
 /// Meets the job's other ranks. Without a device it takes the rank's GPU, if NCCL has one to use.

@@ -115,11 +115,20 @@ Layout::Layout(std::span<const Extent> extents, int ranks) : ranks_(ranks) {
       by_dtype[extents[index].dtype].push_back(index);
     }
   }
+  std::int64_t end = 0;
+  const auto pad_to = [&](std::int64_t offset) {
+    if (offset > end) {
+      gaps_.push_back({.offset = end, .bytes = offset - end});
+    }
+  };
   for (const auto& [dtype, members] : by_dtype) {
     for (const Packing& packing : pack_dtype(extents, members, ranks)) {
       for (std::size_t i = 0; i < packing.members.size(); ++i) {
-        slots_[packing.members[i]].segment = segments_.size();
-        slots_[packing.members[i]].offset = packing.offsets[i];
+        Slot& slot = slots_[packing.members[i]];
+        slot.segment = segments_.size();
+        slot.offset = packing.offsets[i];
+        pad_to(full_bytes() + slot.offset);
+        end = full_bytes() + slot.offset + slot.extent.bytes();
       }
       segments_.push_back({.dtype = dtype,
                            .piece_bytes = packing.piece_bytes,
@@ -128,12 +137,13 @@ Layout::Layout(std::span<const Extent> extents, int ranks) : ranks_(ranks) {
       shard_bytes_ += packing.piece_bytes;
     }
   }
+  pad_to(full_bytes());
 }
 
 std::int64_t Layout::padding_bytes() const {
-  std::int64_t padding = full_bytes();
-  for (const Slot& slot : slots_) {
-    padding -= slot.extent.bytes();
+  std::int64_t padding = 0;
+  for (const Gap& gap : gaps_) {
+    padding += gap.bytes;
   }
   return padding;
 }

@@ -38,6 +38,12 @@ struct Rows {
   std::int64_t shard_offset = 0;  ///< In that rank's flat shard.
 };
 
+/// Padding in the full buffer.
+struct Gap {
+  std::int64_t offset = 0;
+  std::int64_t bytes = 0;
+};
+
 /// Depends only on the extents and the number of ranks, so equal models get equal shards.
 class Layout {
  public:
@@ -47,6 +53,7 @@ class Layout {
   [[nodiscard]] const std::vector<Segment>& segments() const { return segments_; }
   [[nodiscard]] std::int64_t shard_bytes() const { return shard_bytes_; }
   [[nodiscard]] std::int64_t full_bytes() const { return shard_bytes_ * ranks_; }
+  [[nodiscard]] const std::vector<Gap>& gaps() const { return gaps_; }
   [[nodiscard]] std::int64_t padding_bytes() const;
 
   /// Where a parameter starts in the full buffer.
@@ -64,6 +71,7 @@ class Layout {
   std::int64_t shard_bytes_ = 0;
   std::vector<Segment> segments_;
   std::vector<Slot> slots_;
+  std::vector<Gap> gaps_;
 };
 
 }  // namespace fsdp::detail

@@ -71,6 +71,9 @@ void hook(Managed managed, const Found& found) {
 
     Managed as_shard = managed;
     as_shard.role = Role::Shard;
+    as_shard.keep_alive =
+        std::make_shared<const std::pair<std::shared_ptr<const void>, at::Tensor>>(
+            managed.keep_alive, handle);
     const at::Tensor shard = managed_tensor(
         std::move(as_shard), unit.flat_shard->at(unit.rows(managed.index).shard_offset),
         unit.shard_sizes(managed.index));

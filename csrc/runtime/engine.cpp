@@ -22,8 +22,10 @@ Need kind_of_use() {
 }  // namespace
 
 Engine::Engine(const Connection& connection)
-    : transport_(make_transport(connection.group, connection.device)),
-      memory_(connection.device, connection.streams),
+    : transport_(connection.stock_collectives
+                     ? stock_transport(connection.group)
+                     : make_transport(connection.group, connection.device)),
+      memory_(connection),
       gatherer_(*transport_, memory_),
       reducer_(*transport_, memory_,
                [this](const Unit& unit, std::size_t index, const std::shared_ptr<Buffer>& buffer,

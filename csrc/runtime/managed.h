@@ -21,7 +21,7 @@ struct Managed {
   std::shared_ptr<Engine> engine;
   std::shared_ptr<Unit> unit;
   std::size_t index = 0;
-  /// The UnitOwner, or for a gradient its Buffer.
+  /// The UnitOwner, for a shard also its handle, and for a gradient only its Buffer.
   std::shared_ptr<const void> keep_alive;
 
   [[nodiscard]] const Parameter& parameter() const { return (*unit)[index]; }

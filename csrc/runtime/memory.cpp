@@ -42,6 +42,18 @@ at::Tensor Buffer::view(std::int64_t offset, at::ScalarType dtype, at::IntArrayR
   return compat::tensor_over(bytes_.storage(), offset, dtype, sizes);
 }
 
+Memory::Memory(const Connection& connection)
+    : device_(connection.device),
+      ledger_(std::make_shared<Ledger>(connection.streams)),
+      on_return_(connection.on_pool_return) {}
+
+void Memory::Return::operator()(Buffer* buffer) const {
+  memory->pool_.emplace_back(buffer);
+  if (memory->on_return_) {
+    memory->on_return_(buffer->bytes());
+  }
+}
+
 std::shared_ptr<Buffer> Memory::allocate(std::int64_t bytes) {
   return std::make_shared<Buffer>(ledger_, device_, bytes);
 }

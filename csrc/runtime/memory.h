@@ -6,9 +6,11 @@
 
 #include <atomic>
 #include <cstdint>
+#include <functional>
 #include <memory>
 #include <vector>
 
+#include "comm/connect.h"
 #include "comm/streams.h"
 
 namespace fsdp::detail {
@@ -59,15 +61,14 @@ class Buffer {
 class Memory {
   struct Return {
     Memory* memory;
-    void operator()(Buffer* buffer) const { memory->pool_.emplace_back(buffer); }
+    void operator()(Buffer* buffer) const;
   };
 
  public:
   /// A buffer from the pool. Every collective on it must have been waited for when it goes back.
   using Lease = std::unique_ptr<Buffer, Return>;
 
-  Memory(c10::Device device, std::shared_ptr<Streams> streams)
-      : device_(device), ledger_(std::make_shared<Ledger>(std::move(streams))) {}
+  explicit Memory(const Connection& connection);
 
   [[nodiscard]] c10::Device device() const { return device_; }
   [[nodiscard]] Ledger& ledger() const { return *ledger_; }
@@ -83,6 +84,7 @@ class Memory {
  private:
   c10::Device device_;
   std::shared_ptr<Ledger> ledger_;
+  std::function<void(const at::Tensor&)> on_return_;
   std::vector<std::unique_ptr<Buffer>> pool_;
 };
 

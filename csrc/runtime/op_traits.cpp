@@ -62,6 +62,9 @@ OpKind kind_of(const c10::OperatorHandle& op, std::string_view aten_name) {
   if (among(aten_name, {"set_", "set_data", "resize_", "resize_as_"})) {
     return OpKind::Rebind;
   }
+  if (aten_name == "_cudnn_rnn_flatten_weight") {
+    return OpKind::Repack;
+  }
   // A composite that may alias, such as `reshape` or `to`, may also copy.
   if (!aten_name.empty() && ((aliases && !composite) || op.hasTag(at::Tag::inplace_view))) {
     return OpKind::View;
@@ -81,7 +84,10 @@ OpTraits inspect(const c10::OperatorHandle& op) {
   const std::string_view name =
       schema.name().starts_with(kAten) ? std::string_view(schema.name()).substr(kAten.size()) : "";
 
-  OpTraits traits{.kind = kind_of(op, name), .returns_data = schema.is_mutable(), .access = {}};
+  OpTraits traits{.kind = kind_of(op, name),
+                  .returns_data = schema.is_mutable(),
+                  .recurrent = among(name, {"lstm", "gru", "rnn_tanh", "rnn_relu"}),
+                  .access = {}};
   for (const c10::Argument& result : schema.returns()) {
     traits.returns_data |= result.type()->isSubtypeOf(*c10::TensorType::get()) ||
                            result.type()->isSubtypeOf(*c10::ListType::ofTensors());

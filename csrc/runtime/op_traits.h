@@ -13,6 +13,7 @@ enum class OpKind : std::uint8_t {
   Metadata,     ///< Reads only shapes and options, and autograd doesn't record it.
   View,         ///< Touches no data either, but autograd records it.
   Rebind,       ///< Gives a tensor other memory.
+  Repack,       ///< cuDNN's: moves RNN weights into one buffer, which only saves it a copy.
   ElementWise,  ///< On a shard, gives those rows of the result on the whole.
   Composite,    ///< Made of other operators, which can be judged one by one.
   Whole,        ///< The rest: reductions, random fills, products, indexing.
@@ -22,7 +23,8 @@ enum class Access : std::uint8_t { None, Read, Write };
 
 struct OpTraits {
   OpKind kind = OpKind::Whole;
-  bool returns_data = false;   ///< False for `equal` or `item`, which autograd can't record.
+  bool returns_data = false;  ///< False for `equal` or `item`, which autograd can't record.
+  bool recurrent = false;  ///< An RNN layer, which holds shards once `to()` has reread its table.
   std::vector<Access> access;  ///< To the data of each argument.
 };
 

@@ -110,6 +110,10 @@ void Reducer::reduce(const Unit& unit) {
       unit.whole_in(*state.inbox, i).zero_();
     }
   }
+  // Stale bytes could read as NaN, which NCCL can be set to look for.
+  for (const Gap& gap : unit.layout().gaps()) {
+    state.inbox->view(gap.offset, at::kByte, {gap.bytes}).zero_();
+  }
   Flight flight{.state = &state,
                 .in_place = !stage_flat(state),
                 .inbox = std::move(state.inbox),

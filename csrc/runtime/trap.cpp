@@ -59,20 +59,24 @@ Operands find_operands(Arguments arguments, const OpTraits& traits) {
 }
 
 // A gradient must flow to the handle, so what autograd records acts on the whole parameter.
-void substitute_handles(const c10::OperatorHandle& op, Arguments arguments,
+bool means_whole(const at::Tensor& tensor, const Managed& managed, const OpTraits& traits) {
+  return managed.role == Role::Shard && !LocalScope::is_active() &&
+         (traits.recurrent ||
+          (traits.returns_data && c10::GradMode::is_enabled() && tensor.requires_grad()));
+}
+
+void substitute_handles(const c10::OperatorHandle& op, const OpTraits& traits, Arguments arguments,
                         std::vector<std::pair<at::Tensor, at::Tensor>>& swapped) {
   const auto whole = [&](const c10::IValue& value) -> c10::IValue {
     const Managed* const managed = value.isTensor() ? find_by_storage(value.toTensor()) : nullptr;
-    if (managed == nullptr || managed->role != Role::Shard || !value.toTensor().requires_grad()) {
+    if (managed == nullptr || !means_whole(value.toTensor(), *managed, traits)) {
       return value;
     }
-    at::Tensor handle = managed->parameter().handle.lock();
-    if (!handle.defined() || !value.toTensor().is_same(managed->parameter().shard.lock())) {
+    if (!value.toTensor().is_same(managed->parameter().shard.lock())) {
       refuse(op, *managed,
-             "would give a gradient to a part of one rank's rows. Use the module's member tensor.");
+             "would give a gradient to a view of one rank's rows. Use the module's member tensor.");
     }
-    swapped.emplace_back(handle, value.toTensor());
-    return handle;
+    return swapped.emplace_back(managed->parameter().handle.lock(), value.toTensor()).first;
   };
   for (c10::IValue& argument : arguments) {
     if (argument.isList()) {
@@ -193,16 +197,19 @@ void trap(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::S
   }
   const Arguments arguments = std::span(*stack).last(traits.access.size());
   const Operands operands = find_operands(arguments, traits);
-  const auto is_recorded = [](const Operand& operand) {
-    return operand.managed->role == Role::Shard && operand.tensor.requires_grad();
-  };
-  if (!c10::GradMode::is_enabled() || !traits.returns_data || LocalScope::is_active() ||
-      std::ranges::none_of(operands, is_recorded)) {
+  if (traits.kind == OpKind::Repack && !operands.empty()) {
+    torch::jit::drop(*stack, arguments.size());
+    stack->emplace_back(at::Tensor());  // The packed buffer, which no caller reads.
+    return;
+  }
+  if (std::ranges::none_of(operands, [&](const Operand& operand) {
+        return means_whole(operand.tensor, *operand.managed, traits);
+      })) {
     run(op, keys, stack, traits, operands);
     return;
   }
   std::vector<std::pair<at::Tensor, at::Tensor>> swapped;
-  substitute_handles(op, arguments, swapped);
+  substitute_handles(op, traits, arguments, swapped);
   run(op, keys, stack, traits, find_operands(arguments, traits));
   // A `to` that changes nothing returns its argument, which `Module::to` then stores in the shard.
   for (const auto& [handle, shard] : swapped) {

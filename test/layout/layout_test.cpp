@@ -83,9 +83,12 @@ TEST_CASE("any parameters on any number of ranks") {
     }
     allowance += 2 * kAlignment * extents[index].row_bytes * (ranks + 1);
   }
+  for (const Gap& gap : layout.gaps()) {
+    spans.emplace_back(gap.offset, gap.offset + gap.bytes);
+  }
   std::ranges::sort(spans);
-  for (std::size_t i = 1; i < spans.size(); ++i) {
-    REQUIRE(spans[i - 1].second <= spans[i].first);
+  for (std::size_t i = 0; i < spans.size(); ++i) {
+    REQUIRE(spans[i].first == (i == 0 ? 0 : spans[i - 1].second));
   }
   // Padding is a few aligned runs of rows a rank, or the hundredth that a single segment may cost.
   REQUIRE(layout.padding_bytes() <= allowance + (layout.full_bytes() / 100));

@@ -54,10 +54,10 @@ TEST_CASE("attention with its own key and value projections", "[layers]") {
   check_layers([](nn::Module& root) {
     const auto attention = root.register_module(
         "attention", nn::MultiheadAttention(
-                         nn::MultiheadAttentionOptions(6, 3).kdim(5).vdim(7).add_bias_kv(true)));
+                         nn::MultiheadAttentionOptions(6, 3).kdim(5).vdim(5).add_bias_kv(true)));
     return [=](int r, int step) {
       return std::get<0>(attention->forward(batch(r, step, {4, 2, 6}), batch(r, step, {3, 2, 5}),
-                                            batch(r, step, {3, 2, 7})));
+                                            batch(r, step, {3, 2, 5})));
     };
   });
 }

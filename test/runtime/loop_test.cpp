@@ -193,13 +193,19 @@ TEST_CASE("two models and two optimizers", "[loop]") {
   });
 }
 
-TEST_CASE("an update between a forward and its backward throws as in one process", "[loop]") {
-  check_loop([](Run& run, Stack& model, auto& optimizer, int step) {
+TEST_CASE("an update between a forward and its backward acts as in one process", "[loop]") {
+  check_loop([](Run& run, Stack& model, auto& sgd, int step) {
     loss_of(run, model, step).backward();
     const Tensor stale = loss_of(run, model, step);
-    optimizer.step();
+    torch::optim::Adam(model.parameters()).step();
     REQUIRE_THROWS_WITH(stale.backward(), ContainsSubstring("modified by an inplace operation"));
-    optimizer.zero_grad();
+    sgd.zero_grad();
+
+    // SGD writes through data(), which autograd doesn't notice: backward reads the new weights.
+    loss_of(run, model, step).backward();
+    const Tensor unnoticed = loss_of(run, model, step);
+    sgd.step();
+    unnoticed.backward();
   });
 }
 

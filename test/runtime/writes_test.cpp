@@ -99,5 +99,23 @@ TEST_CASE("to() the device that the model is on changes nothing", "[writes]") {
   check_write([](Run&, Stack& model) { model.to(world().device()); });
 }
 
+TEST_CASE("an LSTM after to(), which rereads its parameters, and after cuDNN's repacking",
+          "[writes]") {
+  check_parity([](Run& run) {
+    nn::LSTM lstm(3, 4);
+    run.shard(lstm);
+    if (run.sharded()) {
+      at::_cudnn_rnn_flatten_weight(lstm->all_weights(), 4, 3, /*mode=*/2, 4, 0, 1, false, false);
+    }
+    lstm->to(world().device());
+    const auto loss = [&](int r, int step) {
+      return std::get<0>(lstm(batch(r, step, {2, 2, 3}))).sum();
+    };
+    run.train(lstm, 2, loss);
+    const torch::NoGradGuard no_grad;
+    run.each([&](int r) { return loss(r, 0); });
+  });
+}
+
 }  // namespace
 }  // namespace fsdp::test

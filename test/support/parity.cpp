@@ -68,8 +68,8 @@ std::vector<Tensor> distinct_parameters(ModuleRef module) {
 }
 
 torch::optim::SGD make_sgd(ModuleRef module) {
-  return {distinct_parameters(module),
-          torch::optim::SGDOptions(0.05).momentum(0.9).weight_decay(0.01)};
+  return torch::optim::SGD(distinct_parameters(module),
+                           torch::optim::SGDOptions(0.05).momentum(0.9).weight_decay(0.01));
 }
 
 ShardedModule Run::shard(ModuleRef module, const ShardOptions& options) const {
