@@ -15,6 +15,7 @@ add_executable(logic-tests ${logic_tests})
 fsdp_set_options(logic-tests)
 target_link_libraries(logic-tests PRIVATE test_options Catch2::Catch2WithMain)
 add_test(NAME logic COMMAND logic-tests)
+set_tests_properties(logic PROPERTIES LABELS native)
 
 # Every rank runs the same cases in the same order. A file's cases have its name as their tag.
 file(GLOB_RECURSE rank_tests CONFIGURE_DEPENDS *_test.cpp)
@@ -26,18 +27,32 @@ target_link_libraries(rank-tests PRIVATE test_options)
 target_precompile_headers(rank-tests PRIVATE <torch/torch.h> <fmt/format.h>
   <torch/csrc/distributed/c10d/Backend.hpp> <catch2/catch_all.hpp>)
 fsdp_compile_by_folder(rank-tests)
+
+function(add_rank_test name ranks)
+  cmake_parse_arguments(PARSE_ARGV 2 arg "" "CASES" "ENVIRONMENT")
+  add_test(NAME ${name} COMMAND fsdp-run -n ${ranks} $<TARGET_FILE:rank-tests> ${arg_CASES})
+  set_tests_properties(${name} PROPERTIES LABELS native ENVIRONMENT "FSDP_BACKEND=gloo;${arg_ENVIRONMENT}")
+endfunction()
+
 foreach(ranks 1 2 3 4)
-  add_test(NAME ranks-${ranks} COMMAND fsdp-run -n ${ranks} $<TARGET_FILE:rank-tests>)
+  add_rank_test(ranks-${ranks} ${ranks})
 endforeach()
+add_rank_test(checked-3 3 CASES "~[.],[ordering],[checker]" ENVIRONMENT FSDP_TEST_WORLD=checked)
+add_rank_test(checked-null-work-2 2 CASES "~[.],[ordering]"
+              ENVIRONMENT FSDP_TEST_WORLD=checked FSDP_TEST_NULL_WORK=1)
 
 # Whole programs: the launchers, failing ranks, the examples and the installed package.
 add_executable(probe programs/probe.cpp)
 fsdp_set_options(probe)
 target_link_libraries(probe PRIVATE test_options)
 target_precompile_headers(probe REUSE_FROM rank-tests)
-add_test(NAME programs COMMAND pytest -q -p no:cacheprovider ${CMAKE_CURRENT_SOURCE_DIR}/programs)
-set_tests_properties(programs PROPERTIES ENVIRONMENT
-  "FSDP_BUILD_DIR=${PROJECT_BINARY_DIR};FSDP_PYTHON=${FSDP_PYTHON};PYTHONDONTWRITEBYTECODE=1")
+set(pytest pytest -q -p no:cacheprovider)
+add_test(NAME programs COMMAND ${pytest} ${CMAKE_CURRENT_SOURCE_DIR}/programs)
+add_test(NAME waits COMMAND ${pytest} ${CMAKE_CURRENT_SOURCE_DIR}/ordering)
+set(environment FSDP_BUILD_DIR=${PROJECT_BINARY_DIR} FSDP_PYTHON=${FSDP_PYTHON}
+                FSDP_TORCH_DIR=${Torch_DIR} FSDP_BACKEND=gloo PYTHONDONTWRITEBYTECODE=1)
+set_tests_properties(programs waits PROPERTIES ENVIRONMENT "${environment}")
+set_tests_properties(waits PROPERTIES LABELS slow)
 
 get_directory_property(tests TESTS)
 set_tests_properties(${tests} PROPERTIES TIMEOUT 900)

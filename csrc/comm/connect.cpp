@@ -120,6 +120,7 @@ Connection connect(const Launch& launch, std::optional<c10::Device> device,
     c10::impl::VirtualGuardImpl(c10::kCUDA).setDevice(connection.device);
   }
   connection.streams = device_streams(connection.device);
+  connection.stock_collectives = launch.stock_collectives;
   const bool nccl = connection.device.is_cuda() && launch.backend != "gloo";
   try {
     const Store store = open_store(launch, timeout);
@@ -130,7 +131,7 @@ Connection connect(const Launch& launch, std::optional<c10::Device> device,
                                .size = launch.size,
                                .timeout = timeout};
     };
-    if (launch.size > 1 || (connection.device.is_cuda() && !nccl)) {
+    if (launch.size > 1 || (launch.stock_collectives && !nccl)) {
       connection.control = compat::create_gloo(spec("gloo"), launch.single_host);
     }
     connection.group =

@@ -20,8 +20,9 @@ struct Connection {
   Backend control;  ///< For votes. Null for a lone rank.
   std::shared_ptr<Streams> streams;
 
-  // For tests: keeps Gloo's own collectives, and sees each buffer that goes back to the pool.
-  bool stock_collectives = false;
+  bool stock_collectives = false;  ///< Always call the backend's own, even where we know better.
+
+  /// For tests: sees each buffer that goes back to the pool.
   std::function<void(const at::Tensor&)> on_pool_return{};
 };
 

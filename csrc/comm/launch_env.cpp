@@ -157,6 +157,7 @@ Launch read_launch(const Environment& environment) {
   if (!launch.backend.empty() && launch.backend != "nccl" && launch.backend != "gloo") {
     fail("FSDP_BACKEND is \"{}\"; expected nccl or gloo", launch.backend);
   }
+  launch.stock_collectives = env.number("FSDP_STOCK_COLLECTIVES", 0, 1) == 1;
   if (const Dialect* const dialect = find_dialect(env)) {
     read_place(env, *dialect, launch);
     if (launch.size > 1) {

@@ -19,7 +19,8 @@ struct Launch {
   std::optional<int> store_socket;  ///< Already listening; `fsdp-run` hands it to rank 0.
   int attempt = 0;                  ///< Counts restarts, which may find the earlier store.
   bool single_host = true;
-  std::string backend;  ///< FSDP_BACKEND, or empty.
+  bool stock_collectives = false;  ///< FSDP_STOCK_COLLECTIVES.
+  std::string backend;             ///< FSDP_BACKEND, or empty.
 };
 
 using Environment = std::function<std::optional<std::string>(const char* name)>;

@@ -27,6 +27,8 @@ class PairwiseTransport final : public Transport {
  public:
   using Transport::Transport;
 
+  [[nodiscard]] bool is_local() const override { return size() == 1; }
+
   Pending all_gather(Tensors full, Tensors pieces) override {
     Pending pending;
     for (std::size_t i = 0; i < full.size(); ++i) {

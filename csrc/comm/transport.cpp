@@ -19,6 +19,8 @@ class StockTransport final : public Transport {
  public:
   using Transport::Transport;
 
+  [[nodiscard]] bool is_local() const override { return false; }
+
   Pending all_gather(Tensors full, Tensors pieces) override {
     Pending pending;
     // As bytes, segments of any dtypes go in one call, even those that the backend doesn't know.
@@ -80,7 +82,7 @@ void Pending::wait() {
 
 Pending Transport::all_reduce(const at::Tensor& tensor, c10d::ReduceOp::RedOpType op) {
   Pending pending;
-  if (size() > 1 && tensor.numel() > 0) {
+  if (!is_local() && tensor.numel() > 0) {
     Tensors tensors{as_real(tensor)};
     c10d::AllreduceOptions options;
     options.reduceOp = op;
@@ -91,7 +93,7 @@ Pending Transport::all_reduce(const at::Tensor& tensor, c10d::ReduceOp::RedOpTyp
 
 Pending Transport::broadcast(const at::Tensor& tensor, int root) {
   Pending pending;
-  if (size() > 1 && tensor.numel() > 0) {
+  if (!is_local() && tensor.numel() > 0) {
     Tensors tensors{as_bytes(tensor)};
     c10d::BroadcastOptions options;
     options.rootRank = root;
@@ -105,8 +107,9 @@ std::shared_ptr<Transport> stock_transport(Backend backend) {
 }
 
 std::shared_ptr<Transport> make_transport(Backend backend, c10::Device device) {
-  // Gloo's send and recv take only CPU tensors.
-  if (device.is_cpu() && (!backend || backend->getBackendName() == "gloo")) {
+  // Gloo's send and recv take only CPU tensors. A lone rank has no pairs, so it only copies.
+  if (!backend || backend->getSize() == 1 ||
+      (device.is_cpu() && backend->getBackendName() == "gloo")) {
     return pairwise_transport(std::move(backend));
   }
   return stock_transport(std::move(backend));

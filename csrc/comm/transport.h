@@ -43,6 +43,9 @@ class Transport {
   [[nodiscard]] int size() const { return backend_ ? backend_->getSize() : 1; }
   [[nodiscard]] std::string name() const { return backend_ ? backend_->getBackendName() : "none"; }
 
+  /// Whether the collectives are plain copies that never reach a backend.
+  [[nodiscard]] virtual bool is_local() const = 0;
+
   virtual Pending all_gather(Tensors full, Tensors pieces) = 0;
 
   /// Sums. A piece may be this rank's part of its full tensor. `scratch` holds `scratch_bytes`.

@@ -165,6 +165,7 @@ std::vector<Message> Engine::meet(const std::string& purpose, const Message& pay
   doing_ = purpose_.c_str();
   doing_to_ = nullptr;
   auto outcome = communicate([&] { return coordinator_.meet(purpose, payload); });
+  report_forgery();
   if (outcome.disagreement) {
     // Every rank throws, so all can start again from nothing.
     pass_.reset();
@@ -172,7 +173,6 @@ std::vector<Message> Engine::meet(const std::string& purpose, const Message& pay
     release_copies();
     fail_on(rank(), "{}", *outcome.disagreement);
   }
-  report_forgery();
   return std::move(outcome.payloads);
 }
 

@@ -5,37 +5,40 @@
 namespace fsdp::detail {
 
 struct Gatherer::Copy {
-  Copy(Memory& memory, std::int64_t bytes, std::int64_t number)
-      : resident(&memory.ledger().resident),
-        bytes(bytes),
-        number(number),
-        full(memory.lease(bytes)) {
-    resident->add(bytes);
+  Copy(Gauge& resident, std::int64_t bytes, std::int64_t number)
+      : resident(&resident), bytes(bytes), number(number) {
+    resident.add(bytes);
   }
   ~Copy() { resident->add(-bytes); }
   Copy(const Copy&) = delete;
   Copy& operator=(const Copy&) = delete;
 
+  [[nodiscard]] const Buffer* full() const { return gathered ? gathered.get() : source.get(); }
+
   Gauge* resident;
   std::int64_t bytes;
   std::int64_t number;
-  Lease full;
   std::shared_ptr<Buffer> source;
+  Lease gathered;  // Null if one rank's shard is the whole.
   Pending pending;
 };
 
 void Gatherer::gather(const Unit& unit) {
   constexpr int kNanBits = 0xff;
-  auto copy = std::make_shared<Copy>(*memory_, unit.layout().full_bytes(), ++count_);
+  const Layout& layout = unit.layout();
+  auto copy = std::make_shared<Copy>(memory_->ledger().resident, layout.full_bytes(), ++count_);
   copy->source = unit.flat_shard;
   if (!copy->source) {
     // The route still lists a unit that this rank has dropped. A peer that reads this copy learns
     // of it at the next vote, and until then computes NaN.
-    copy->source = memory_->allocate(unit.layout().shard_bytes());
+    copy->source = memory_->allocate(layout.shard_bytes());
     copy->source->bytes().fill_(kNanBits);
   }
-  copy->pending =
-      transport_->all_gather(unit.segments_in(*copy->full), unit.pieces_in(*copy->source));
+  if (!transport_->is_local()) {
+    copy->gathered = memory_->lease(layout.full_bytes());
+    copy->pending =
+        transport_->all_gather(unit.segments_in(*copy->gathered), unit.pieces_in(*copy->source));
+  }
   states_[unit.id()].latest = std::move(copy);
 }
 
@@ -55,7 +58,7 @@ void Gatherer::pin(const Unit& unit) {
     state.latest->pending.wait();
     state.bound = state.latest;
     state.last_read = state.bound->number;
-    unit.bind(state.bound->full.get());
+    unit.bind(state.bound->full());
   }
   ++state.pins;
 }
@@ -99,7 +102,7 @@ bool Gatherer::is_held(const Unit& unit) const {
 
 const Buffer* Gatherer::bound(const Unit& unit) const {
   const State& state = state_of(unit);
-  return state.bound ? state.bound->full.get() : nullptr;
+  return state.bound ? state.bound->full() : nullptr;
 }
 
 std::int64_t Gatherer::last_read(const Unit& unit) const {

@@ -32,8 +32,8 @@ const char* obstacle(const at::Tensor& tensor) {
   if (tensor.is_inference()) {
     return "it was made in inference mode";
   }
-  if (!tensor.is_leaf() || tensor.is_view()) {
-    return "it is a view or the result of an operator. Register a detached clone";
+  if (!tensor.is_leaf()) {
+    return "it is the result of an operator that autograd recorded. Register it detached";
   }
   if (tensor.grad().defined()) {
     return "it has a gradient already. Call zero_grad() first";

@@ -9,5 +9,4 @@ def built_programs(monkeypatch):
     """CTest says which build to test."""
     programs = Path(os.environ["FSDP_BUILD_DIR"]) / "bin"
     monkeypatch.setenv("PATH", str(programs), prepend=os.pathsep)
-    monkeypatch.setenv("FSDP_BACKEND", "gloo")
     monkeypatch.delenv("OMP_NUM_THREADS", raising=False)

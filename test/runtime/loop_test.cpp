@@ -1,7 +1,11 @@
 // Training loops that are not just forward, backward, step.
 
+#include <c10/core/StreamGuard.h>
+
+#include <array>
 #include <catch2/generators/catch_generators.hpp>
 
+#include "comm/streams.h"
 #include "support/models.h"
 
 namespace fsdp::test {
@@ -190,6 +194,30 @@ TEST_CASE("two models and two optimizers", "[loop]") {
       run.observe(maker);
       run.observe(critic);
     }
+  });
+}
+
+// On the CPU there is one stream, but on a GPU these are real.
+TEST_CASE("two models on two streams that are not the default", "[loop]") {
+  const c10::impl::VirtualGuardImpl runtime(world().device().type());
+  const auto streams = detail::device_streams(world().device());
+  const c10::Stream main = streams->current();
+  const std::array sides{runtime.getNewStream(world().device()),
+                         runtime.getNewStream(world().device())};
+  const auto wait = [&](c10::Stream waiter, c10::Stream other) {
+    if (waiter != other) {
+      streams->wait(waiter, other);
+    }
+  };
+  check_parity([&](Run& run) {
+    std::array<Stack, 2> models{Stack(4, 64), Stack(4, 64)};
+    std::ranges::for_each(models, [&](Stack& model) { run.shard_children(model); });
+    std::ranges::for_each(sides, [&](c10::Stream side) { wait(side, main); });
+    for (std::size_t turn = 0; turn < 6; ++turn) {
+      const c10::StreamGuard on(sides.at(turn % 2));
+      run.train(models.at(turn % 2), 1, models.at(turn % 2).losses());
+    }
+    std::ranges::for_each(sides, [&](c10::Stream side) { wait(main, side); });
   });
 }
 

@@ -67,7 +67,7 @@ struct Odd : nn::Module {
   Tensor row = register_parameter("row", torch::randn({1, 5}));
   Tensor empty = register_parameter("empty", torch::randn({0, 5}));
   Tensor hollow = register_parameter("hollow", torch::randn({3, 0}));
-  Tensor column = register_parameter("column", torch::randn({1, 5}).t().clone());
+  Tensor column = register_parameter("column", torch::randn({1, 5}).t());
 };
 
 TEST_CASE("zero-dim, one-row and empty parameters, through step, clip, export and load",

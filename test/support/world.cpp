@@ -5,20 +5,52 @@
 #include <torch/csrc/distributed/c10d/PrefixStore.hpp>
 #include <torch/csrc/distributed/c10d/TCPStore.hpp>
 
+#include <cstring>
+
+#include "runtime/engine.h"
+#include "support/checker.h"
+#include "support/late_backend.h"
+#include "support/watched_allocator.h"
+
 namespace fsdp::test {
 namespace {
 
 constexpr std::chrono::seconds kTimeout{60};
 
+// With FSDP_TEST_DEVICE=cuda, a rank that finds no GPU fails.
 const World& launched_world() {
-  static const World launched = init({.timeout = kTimeout});
+  const auto device = c10::utils::get_env("FSDP_TEST_DEVICE");
+  static const World launched = init(
+      {.device = device ? std::optional(c10::Device(*device)) : std::nullopt, .timeout = kTimeout});
   return launched;
+}
+
+World checked_world() {
+  const std::shared_ptr<Checker>& checker = Checker::instance();
+  watch_allocations([&](const void* data, std::size_t bytes) { checker->allocated(data, bytes); },
+                    [&](const void* data) { checker->freed(data); });
+  const auto poison = [](const at::Tensor& bytes) {
+    std::memset(bytes.data_ptr(), kNanByte, bytes.nbytes());
+  };
+  return World(std::make_shared<detail::Engine>(detail::Connection{
+      .device = c10::kCPU,
+      .group = late_backend(new_gloo_group(), c10::utils::has_env("FSDP_TEST_NULL_WORK")),
+      .control = new_gloo_group(),
+      .streams = checker,
+      .stock_collectives = true,
+      .on_pool_return = poison}));
 }
 
 }  // namespace
 
+bool is_checked() {
+  return c10::utils::get_env("FSDP_TEST_WORLD") == "checked";
+}
+
 const World& world() {
-  return launched_world();
+  // Never destroyed, like the default world.
+  static const World* const chosen = new World(is_checked() ? checked_world() : launched_world());
+  return *chosen;
 }
 
 compat::Backend new_gloo_group() {

@@ -11,6 +11,9 @@ namespace fsdp::test {
 
 using Catch::Matchers::ContainsSubstring;
 
+/// FSDP_TEST_WORLD=checked runs the suite under the ordering checker, on the late backend.
+bool is_checked();
+
 /// The world that the suite runs in.
 const World& world();
 

@@ -1,0 +1,90 @@
+# The checks that need another build or another machine. Sourced by tools/dev.
+
+# The newest LibTorch that we support and the oldest, as CMake has them.
+supported_torch() { sed -n "s/^set(FSDP_TORCH_$1 \(.*\))/\1.0/p" "$root/cmake/FindLibTorch.cmake"; }
+
+# versions [VERSION...]: builds everything against pip's CUDA builds, and runs the CPU suite on each.
+versions() {
+  (($#)) || set -- "$(supported_torch OLDEST)" "$(supported_torch NEWEST)"
+  command -v nvcc >/dev/null || die "the CUDA Toolkit is needed to link the NCCL path"
+  for version in "$@"; do
+    note "LibTorch $version"
+    FSDP_TORCH=pip==$version FSDP_BACKEND=gloo "$root/tools/dev" test --label-exclude slow
+  done
+}
+
+sanitize() {
+  local flags='-fsanitize=address,undefined -fno-sanitize-recover=all -fno-omit-frame-pointer -g1'
+  FSDP_VARIANT=sanitize
+  cmake_arguments=(-DCMAKE_BUILD_TYPE=None -DCMAKE_CXX_FLAGS="$flags")
+  build fsdp-run logic-tests rank-tests
+  export UBSAN_OPTIONS=print_stacktrace=1
+  exec ctest --test-dir "$build_dir" --output-on-failure --no-tests=error --label-regex native "$@"
+}
+
+# Copies Catch2 and CLI11 to build/carry, for a machine with no network.
+pack_tools() {
+  find_tools
+  [[ -d $tools_prefix/include/catch2 ]] || die "packing takes Catch2 from conda, and there is no conda client"
+  rm -rf "$root/build/carry"
+  mkdir -p "$root/build/carry"
+  (cd "$tools_prefix" && cp -rL --parents include/{catch2,CLI} lib/cmake/Catch2 share/cmake/CLI11 \
+    lib/lib{Catch2*.so.*,stdc++.so.6} "$root/build/carry")
+  strip --strip-debug "$root/build/carry/lib/libstdc++.so.6"
+  note "take build/carry along with the source"
+}
+
+gpu_suite() {
+  local gpus=$1
+  local -x FSDP_STOCK_COLLECTIVES=1 # Else a lone rank would never call NCCL.
+  if ((gpus > 0)); then
+    export FSDP_TEST_DEVICE=cuda # The suite then fails where it finds no GPU.
+    note "NCCL on $gpus GPU(s)"
+    FSDP_BACKEND=nccl fsdp-run -n "$gpus" rank-tests
+  else
+    note "one rank, in place of NCCL"
+    FSDP_BACKEND=gloo fsdp-run -n 1 rank-tests
+  fi
+  note "two ranks over Gloo's stock collectives"
+  local visible=${CUDA_VISIBLE_DEVICES:-0}
+  FSDP_BACKEND=gloo CUDA_VISIBLE_DEVICES=${visible%%,*} fsdp-run -n 2 rank-tests
+}
+
+gpu_bench() {
+  local gpus=$1 compare=("$python" "$root/tools/bench/compare.py")
+  if ((gpus == 0)); then
+    "${compare[@]}" --ranks 1 smoke
+    return
+  fi
+  "${compare[@]}" --device cuda --ranks 1 tiny large
+  echo "Targets on one GPU: on tiny, libfsdp has 1.5x the speed of FSDP2 or more;"
+  echo "on large, its step takes at most 1.02x the unsharded one."
+  ((gpus == 1)) || "${compare[@]}" --device cuda --ranks "$gpus" tiny large
+}
+
+# gpu_check [--rehearse] [pack|build|test|bench]: without a step, the last three.
+gpu_check() {
+  local gpus step
+  gpus=$(gpu_count)
+  if [[ ${1:-} == pack ]]; then
+    pack_tools
+    return
+  elif [[ ${1:-} == --rehearse ]]; then
+    gpus=0
+    shift
+  elif ((gpus == 0)); then
+    die "nvidia-smi shows no GPU. To try the steps on the CPU, pass --rehearse."
+  else
+    FSDP_TORCH=${FSDP_TORCH:-python3}
+    cmake_arguments=(-DFSDP_CUDA=ON)
+  fi
+  [[ ! -d $root/build/carry || -n $(conda_client) ]] || FSDP_TOOLS=${FSDP_TOOLS:-$root/build/carry}
+  (($#)) || set -- build test bench
+  for step in "$@"; do
+    [[ $step =~ ^(build|test|bench)$ ]] || die "unknown step '$step'; expected pack, build, test or bench"
+    build fsdp-run rank-tests bench-worker
+    need_python
+    [[ $step != test ]] || gpu_suite "$gpus"
+    [[ $step != bench ]] || gpu_bench "$gpus"
+  done
+}
