@@ -33,9 +33,9 @@ class Block(nn.Module):
         heads = self.qkv(self.attention_norm(x)).view(x.size(0), x.size(1), 3, -1, HEAD_SIZE)
         query, key, value = heads.permute(2, 0, 3, 1, 4).unbind()
         mixed = functional.scaled_dot_product_attention(query, key, value, is_causal=True)
-        y: torch.Tensor = x + self.projection(mixed.transpose(1, 2).reshape_as(x))
-        y = y + self.down(functional.gelu(self.up(self.mlp_norm(y))))
-        return y
+        y = x + self.projection(mixed.transpose(1, 2).reshape_as(x))
+        result: torch.Tensor = y + self.down(functional.gelu(self.up(self.mlp_norm(y))))
+        return result
 
 
 class Gpt(nn.Module):
