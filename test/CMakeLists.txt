@@ -17,6 +17,13 @@ target_link_libraries(logic-tests PRIVATE test_options Catch2::Catch2WithMain)
 add_test(NAME logic COMMAND logic-tests)
 set_tests_properties(logic PROPERTIES LABELS native)
 
+add_executable(annotations-alone api/annotations_alone.cpp)
+fsdp_set_options(annotations-alone)
+target_compile_options(annotations-alone PRIVATE -O0)
+target_include_directories(annotations-alone PRIVATE ${PROJECT_SOURCE_DIR}/include)
+target_link_libraries(annotations-alone PRIVATE fsdp::torch)
+add_test(NAME annotations COMMAND annotations-alone)
+
 # Every rank runs the same cases in the same order. A file's cases have its name as their tag.
 file(GLOB_RECURSE rank_tests CONFIGURE_DEPENDS *_test.cpp)
 list(REMOVE_ITEM rank_tests ${logic_tests})
@@ -37,8 +44,8 @@ endfunction()
 foreach(ranks 1 2 3 4)
   add_rank_test(ranks-${ranks} ${ranks})
 endforeach()
-add_rank_test(checked-3 3 CASES "~[.],[ordering],[checker]" ENVIRONMENT FSDP_TEST_WORLD=checked)
-add_rank_test(checked-null-work-2 2 CASES "~[.],[ordering]"
+add_rank_test(checked-4 4 CASES "~[.],[ordering],[checker]" ENVIRONMENT FSDP_TEST_WORLD=checked)
+add_rank_test(checked-null-work-3 3 CASES "~[.],[ordering]"
               ENVIRONMENT FSDP_TEST_WORLD=checked FSDP_TEST_NULL_WORK=1)
 
 # Whole programs: the launchers, failing ranks, the examples and the installed package.

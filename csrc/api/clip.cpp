@@ -7,6 +7,7 @@
 
 #include <cmath>
 #include <map>
+#include <set>
 
 #include "runtime/meeting.h"
 #include "runtime/sharded_parameters.h"
@@ -57,15 +58,21 @@ at::Tensor clip_grad_norm(ModuleRef module, double max_norm, double norm_type) {
   detail::Meeting meeting(
       engine, fmt::format("calling clip_grad_norm\nmax_norm {} and norm_type {}{}", max_norm,
                           norm_type, parameters.description));
+  std::set<detail::UnitId> checked;
   ByDtype scaled;
   ByDtype counted;
   at::ScalarType result_dtype = at::kFloat;
   for (const auto& [tensor, managed] : parameters.entries) {
     const at::Tensor& gradient = tensor.grad();
     result_dtype = tensor.scalar_type() == at::kDouble ? at::kDouble : result_dtype;
-    if (managed != nullptr && gradient.defined() && gradient.numel() > 0) {
+    if (managed != nullptr && checked.insert(managed->unit->id()).second) {
+      meeting.require_reduced(*managed->unit, "clip_grad_norm");
+    }
+    if (gradient.defined() && gradient.numel() > 0) {
       scaled[gradient.scalar_type()].push_back(gradient);
-      if (managed->role == detail::Role::Shard || engine.rank() == 0) {
+      // Each element counts once: in the mesh's first copy, or if it is whole, on rank 0.
+      const bool is_shard = managed != nullptr && managed->is_partial();
+      if ((is_shard ? managed->unit->groups().copies->rank() : engine.rank()) == 0) {
         counted[gradient.scalar_type()].push_back(gradient);
       }
     }

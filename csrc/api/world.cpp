@@ -7,7 +7,7 @@
 #include <thread>
 
 #include "comm/connect.h"
-#include "runtime/engine.h"
+#include "runtime/meeting.h"
 #include "support/fail.h"
 
 namespace fsdp {
@@ -17,7 +17,6 @@ namespace {
 struct DefaultWorld {
   std::mutex mutex;
   std::shared_ptr<detail::Engine> engine;
-  detail::Backend own_group;
 };
 
 DefaultWorld& default_world() {
@@ -31,14 +30,14 @@ DefaultWorld& default_world() {
 void leave_at_exit(int status, void* /*argument*/) {
   // The exiting thread's thread-local state, which LibTorch needs, is gone by now.
   std::thread([status] {
-    const DefaultWorld& world = default_world();
-    const bool together = status == 0 && world.engine->leave();
-    if (world.own_group && world.engine->device().is_cuda()) {
-      try {
-        together ? world.own_group->shutdown() : world.own_group->abort();
-      } catch (const std::exception& error) {
-        std::cerr << "libfsdp: NCCL did not shut down cleanly: " << error.what() << '\n';
+    detail::Engine& engine = *default_world().engine;
+    const bool together = status == 0 && engine.leave();
+    try {
+      if (engine.device().is_cuda()) {
+        engine.close_groups(together);
       }
+    } catch (const std::exception& error) {
+      std::cerr << "libfsdp: NCCL did not shut down cleanly: " << error.what() << '\n';
     }
   }).join();
 }
@@ -47,8 +46,10 @@ std::shared_ptr<detail::Engine> engine_on_own_group(const InitOptions& options) 
   if (!options.group) {
     detail::fail("a further World needs InitOptions::group. For the default one, call init().");
   }
-  return std::make_shared<detail::Engine>(
-      detail::adopt_groups(options.group, options.control_group, options.device));
+  detail::Connection connection =
+      detail::adopt_groups(options.group, options.control_group, options.device);
+  connection.make_subgroup = options.make_subgroup;
+  return std::make_shared<detail::Engine>(connection);
 }
 
 void join(DefaultWorld& world, const InitOptions& options) {
@@ -62,7 +63,7 @@ void join(DefaultWorld& world, const InitOptions& options) {
   const detail::Connection connection =
       detail::connect(detail::read_launch(c10::utils::get_env), options.device, options.timeout);
   world.engine = std::make_shared<detail::Engine>(connection);
-  world.own_group = connection.group;
+
   if (connection.group) {
     ::on_exit(leave_at_exit, nullptr);
   }
@@ -86,6 +87,14 @@ c10::Device World::device() const {
 
 std::string World::backend() const {
   return engine_->backend();
+}
+
+void World::set_resident_budget(std::int64_t bytes) const {
+  if (bytes < 0) {
+    detail::fail_on(rank(), "the resident budget is {} bytes; expected 0 or more", bytes);
+  }
+  detail::Meeting(*engine_, fmt::format("setting the resident budget to {}", bytes))
+      .set_budget(bytes);
 }
 
 Stats World::stats() const {

@@ -74,9 +74,8 @@ c10::Device with_index(c10::Device device) {
 
 c10::Device choose_device(const Launch& launch, std::optional<c10::Device> wanted) {
   const int gpus = compat::nccl_device_count();
-  const bool on_gpu = wanted                   ? wanted->is_cuda()
-                      : launch.backend.empty() ? gpus > 0
-                                               : launch.backend == "nccl";
+  const bool by_default = launch.backend.empty() ? gpus > 0 : launch.backend == "nccl";
+  const bool on_gpu = wanted ? wanted->is_cuda() : by_default;
   if (wanted && !wanted->is_cuda() && !wanted->is_cpu()) {
     fail_on(launch.rank, "the device is {}; expected the CPU or a CUDA device", wanted->str());
   }
@@ -124,18 +123,28 @@ Connection connect(const Launch& launch, std::optional<c10::Device> device,
   const bool nccl = connection.device.is_cuda() && launch.backend != "gloo";
   try {
     const Store store = open_store(launch, timeout);
-    const auto spec = [&](const char* purpose) {
-      const std::string prefix = fmt::format("libfsdp/{}/{}", launch.attempt, purpose);
-      return compat::GroupSpec{.store = c10::make_intrusive<c10d::PrefixStore>(prefix, store),
-                               .rank = launch.rank,
-                               .size = launch.size,
-                               .timeout = timeout};
+    // The store outlives this call, for the subgroups.
+    const auto make_group = [=, device = connection.device](bool use_nccl, const std::string& name,
+                                                            int rank, int size) {
+      const std::string prefix = fmt::format("libfsdp/{}/{}", launch.attempt, name);
+      const compat::GroupSpec spec{.store = c10::make_intrusive<c10d::PrefixStore>(prefix, store),
+                                   .name = prefix,
+                                   .rank = rank,
+                                   .size = size,
+                                   .timeout = timeout};
+      return use_nccl ? compat::create_nccl(spec, device)
+                      : compat::create_gloo(spec, launch.single_host);
     };
     if (launch.size > 1 || (launch.stock_collectives && !nccl)) {
-      connection.control = compat::create_gloo(spec("gloo"), launch.single_host);
+      connection.control = make_group(false, "gloo", launch.rank, launch.size);
     }
     connection.group =
-        nccl ? compat::create_nccl(spec("nccl"), connection.device) : connection.control;
+        nccl ? make_group(true, "nccl", launch.rank, launch.size) : connection.control;
+    connection.make_subgroup = [=](const std::vector<int>& ranks) {
+      const auto own = std::ranges::find(ranks, launch.rank) - ranks.begin();
+      return make_group(nccl, fmt::format("{}-{}-{}", ranks.front(), ranks.back(), ranks.size()),
+                        static_cast<int>(own), static_cast<int>(ranks.size()));
+    };
   } catch (const std::exception& error) {
     const auto* const torch_error = dynamic_cast<const c10::Error*>(&error);
     fail_on<CommError>(

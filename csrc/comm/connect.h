@@ -6,6 +6,7 @@
 #include <functional>
 #include <memory>
 #include <optional>
+#include <vector>
 
 #include "comm/launch_env.h"
 #include "comm/streams.h"
@@ -19,6 +20,9 @@ struct Connection {
   Backend group;    ///< For parameters and gradients. Null for a lone CPU rank.
   Backend control;  ///< For votes. Null for a lone rank.
   std::shared_ptr<Streams> streams;
+
+  /// Called on its members alone. May be empty.
+  std::function<Backend(const std::vector<int>& ranks)> make_subgroup{};
 
   bool stock_collectives = false;  ///< Always call the backend's own, even where we know better.
 

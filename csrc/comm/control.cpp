@@ -24,10 +24,10 @@ at::Tensor ControlChannel::gather_rows(const Message& own, std::int64_t width) {
     const int count = std::min(have, size - have);
     Tensors incoming{rows.narrow(0, have, count)};
     Tensors outgoing{rows.narrow(0, 0, count)};
-    Pending round;
-    round.add(backend_->recv(incoming, (rank + have) % size, kControlTag));
-    round.add(backend_->send(outgoing, (rank + size - have) % size, kControlTag));
-    round.wait();
+    for (const auto& work : {backend_->recv(incoming, (rank + have) % size, kControlTag),
+                             backend_->send(outgoing, (rank + size - have) % size, kControlTag)}) {
+      work->wait();
+    }
   }
   return rows;
 }

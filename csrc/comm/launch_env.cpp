@@ -90,7 +90,7 @@ std::string first_host(const std::string& list) {
     }
   }
   if (host.empty() || in_brackets) {
-    fail("SLURM_STEP_NODELIST is \"{}\"; expected a list of hosts such as \"gpu[01-04]\"", list);
+    fail("SLURM_STEP_NODELIST is \"{}\"; expected a list of hosts such as gpu[01-04]", list);
   }
   return host;
 }

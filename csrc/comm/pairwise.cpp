@@ -29,7 +29,7 @@ class PairwiseTransport final : public Transport {
 
   [[nodiscard]] bool is_local() const override { return size() == 1; }
 
-  Pending all_gather(Tensors full, Tensors pieces) override {
+  Pending start_all_gather(Tensors full, Tensors pieces) override {
     Pending pending;
     for (std::size_t i = 0; i < full.size(); ++i) {
       for (int distance = 1; distance < size(); ++distance) {
@@ -41,7 +41,7 @@ class PairwiseTransport final : public Transport {
     return pending;
   }
 
-  Pending reduce_scatter(Tensors pieces, Tensors full, const at::Tensor& scratch) override {
+  Pending start_reduce_scatter(Tensors pieces, Tensors full, const at::Tensor& scratch) override {
     Pending pending;
     std::vector<Tensors> terms(full.size());
     std::int64_t scratch_used = 0;

@@ -21,7 +21,7 @@ class StockTransport final : public Transport {
 
   [[nodiscard]] bool is_local() const override { return false; }
 
-  Pending all_gather(Tensors full, Tensors pieces) override {
+  Pending start_all_gather(Tensors full, Tensors pieces) override {
     Pending pending;
     // As bytes, segments of any dtypes go in one call, even those that the backend doesn't know.
     std::ranges::transform(full, full.begin(), as_bytes);
@@ -36,7 +36,8 @@ class StockTransport final : public Transport {
     return pending;
   }
 
-  Pending reduce_scatter(Tensors pieces, Tensors full, const at::Tensor& /*scratch*/) override {
+  Pending start_reduce_scatter(Tensors pieces, Tensors full,
+                               const at::Tensor& /*scratch*/) override {
     Pending pending;
     std::ranges::transform(full, full.begin(), as_real);
     std::ranges::transform(pieces, pieces.begin(), as_real);
@@ -75,18 +76,53 @@ void Pending::wait() {
   for (const auto& work : std::exchange(works_, {})) {
     work->wait();
   }
-  if (finish_) {
-    std::exchange(finish_, nullptr)();
+  for (const auto& step : std::exchange(steps_, {})) {
+    step();
   }
 }
 
-Pending Transport::all_reduce(const at::Tensor& tensor, c10d::ReduceOp::RedOpType op) {
+std::int64_t Transport::bytes_sent(const Tensors& tensors) const {
+  std::int64_t bytes = 0;
+  for (const at::Tensor& tensor : tensors) {
+    bytes += is_local() ? 0 : static_cast<std::int64_t>(tensor.nbytes());
+  }
+  return bytes;
+}
+
+void Transport::count_into(Stats& stats) const {
+  stats.all_reduces += sent_.all_reduces;
+  stats.all_gather_bytes += sent_.all_gather_bytes;
+  stats.reduce_scatter_bytes += sent_.reduce_scatter_bytes;
+  stats.all_reduce_bytes += sent_.all_reduce_bytes;
+}
+
+void Transport::close(bool gracefully) {
+  if (backend_) {
+    gracefully ? backend_->shutdown() : backend_->abort();
+  }
+}
+
+Pending Transport::all_gather(Tensors full, Tensors pieces) {
+  sent_.all_gather_bytes += bytes_sent(full);
+  return start_all_gather(std::move(full), std::move(pieces));
+}
+
+Pending Transport::reduce_scatter(Tensors pieces, Tensors full, const at::Tensor& scratch) {
+  sent_.reduce_scatter_bytes += bytes_sent(full);
+  return start_reduce_scatter(std::move(pieces), std::move(full), scratch);
+}
+
+Pending Transport::all_reduce(const Tensors& tensors, c10d::ReduceOp::RedOpType op) {
   Pending pending;
-  if (!is_local() && tensor.numel() > 0) {
-    Tensors tensors{as_real(tensor)};
-    c10d::AllreduceOptions options;
-    options.reduceOp = op;
-    pending.add(backend_->allreduce(tensors, options));
+  c10d::AllreduceOptions options;
+  options.reduceOp = op;
+  for (const at::Tensor& tensor : tensors) {
+    Tensors one{as_real(tensor)};
+    if (const std::int64_t bytes = bytes_sent(one); bytes > 0) {
+      ++sent_.all_reduces;
+      sent_.all_reduce_bytes += bytes;
+      pending.add(backend_->allreduce(one, options));
+    }
   }
   return pending;
 }

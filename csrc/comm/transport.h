@@ -1,6 +1,7 @@
 #pragma once
 
 #include <ATen/core/Tensor.h>
+#include <fsdp/stats.h>
 #include <torch/csrc/distributed/c10d/Backend.hpp>
 
 #include <cstdint>
@@ -20,15 +21,16 @@ class Pending {
   /// A backend that finished in the order of the current stream may return null.
   void add(c10::intrusive_ptr<c10d::Work> work);
 
-  /// Sets what remains to be computed once the data has arrived.
-  void then(std::function<void()> finish) { finish_ = std::move(finish); }
+  /// Adds to what remains to be done once the data has arrived.
+  void then(std::function<void()> step) { steps_.push_back(std::move(step)); }
 
   /// Blocks the host for CPU tensors, and only the current stream under NCCL.
   void wait();
+  [[nodiscard]] bool is_done() const { return works_.empty() && steps_.empty(); }
 
  private:
   std::vector<c10::intrusive_ptr<c10d::Work>> works_;
-  std::function<void()> finish_;
+  std::vector<std::function<void()>> steps_;
 };
 
 /// The collectives on one group. They match by the order of the calls, and start after the work on
@@ -46,21 +48,33 @@ class Transport {
   /// Whether the collectives are plain copies that never reach a backend.
   [[nodiscard]] virtual bool is_local() const = 0;
 
-  virtual Pending all_gather(Tensors full, Tensors pieces) = 0;
+  Pending all_gather(Tensors full, Tensors pieces);
 
   /// Sums. A piece may be this rank's part of its full tensor. `scratch` holds `scratch_bytes`.
-  virtual Pending reduce_scatter(Tensors pieces, Tensors full, const at::Tensor& scratch) = 0;
+  Pending reduce_scatter(Tensors pieces, Tensors full, const at::Tensor& scratch);
   [[nodiscard]] virtual std::int64_t scratch_bytes(std::int64_t piece_bytes) const = 0;
 
   // These two work in place, on contiguous tensors.
-  Pending all_reduce(const at::Tensor& tensor, c10d::ReduceOp::RedOpType op);
+  Pending all_reduce(const Tensors& tensors, c10d::ReduceOp::RedOpType op);
   Pending broadcast(const at::Tensor& tensor, int root);
 
+  /// Adds what this transport has sent.
+  void count_into(Stats& stats) const;
+
+  /// Lets NCCL finish its work, or else aborts it.
+  void close(bool gracefully);
+
  protected:
+  virtual Pending start_all_gather(Tensors full, Tensors pieces) = 0;
+  virtual Pending start_reduce_scatter(Tensors pieces, Tensors full, const at::Tensor& scratch) = 0;
+
   [[nodiscard]] c10d::Backend& backend() const { return *backend_; }
 
  private:
+  [[nodiscard]] std::int64_t bytes_sent(const Tensors& tensors) const;
+
   Backend backend_;
+  Stats sent_;
 };
 
 /// Uses the backend's own all-gather and reduce-scatter.

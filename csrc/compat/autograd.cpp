@@ -1,9 +1,14 @@
 #include "compat/autograd.h"
 
+#include <ATen/SequenceNumber.h>
+#include <fsdp/error.h>
+#include <torch/csrc/autograd/custom_function.h>
 #include <torch/csrc/autograd/engine.h>
 #include <torch/csrc/autograd/graph_task.h>
 #include <torch/csrc/autograd/variable.h>
 
+#include <string_view>
+#include <unordered_set>
 #include <utility>
 
 namespace fsdp::compat {
@@ -26,6 +31,57 @@ class Requeue : public autograd::FunctionPostHook {
 
  private:
   std::function<void()> finish_;
+};
+
+// The two halves of `around_custom_nodes`.
+struct Bracket {
+  std::function<std::function<void()>()> before;
+  std::function<void()> after;
+};
+
+class OpenBracket : public autograd::FunctionPreHook {
+ public:
+  explicit OpenBracket(std::shared_ptr<Bracket> bracket) : bracket_(std::move(bracket)) {}
+
+  autograd::variable_list operator()(const autograd::variable_list& gradients) override {
+    bracket_->after = bracket_->before();
+    return gradients;
+  }
+
+ private:
+  std::shared_ptr<Bracket> bracket_;
+};
+
+class CloseBracket : public autograd::FunctionPostHook {
+ public:
+  explicit CloseBracket(std::shared_ptr<Bracket> bracket) : bracket_(std::move(bracket)) {}
+
+  autograd::variable_list operator()(const autograd::variable_list& outputs,
+                                     const autograd::variable_list& /*inputs*/) override {
+    std::exchange(bracket_->after, nullptr)();
+    return outputs;
+  }
+
+ private:
+  std::shared_ptr<Bracket> bracket_;
+};
+
+// These reach data only through operators.
+bool is_generated(const autograd::Node& node) {
+  return std::string_view(typeid(node).name()).starts_with("N5torch8autograd9generated");
+}
+
+struct NoDerivative : autograd::Function<NoDerivative> {
+  static at::Tensor forward(autograd::AutogradContext* context, const at::Tensor& /*input*/,
+                            at::Tensor* result, const std::string& message) {
+    context->saved_data["message"] = message;
+    return std::move(*result);
+  }
+
+  static autograd::variable_list backward(autograd::AutogradContext* context,
+                                          const autograd::variable_list& /*gradients*/) {
+    throw UsageError(context->saved_data["message"].toStringRef());
+  }
 };
 
 }  // namespace
@@ -57,6 +113,43 @@ void at_end_of_backward(std::function<void()> finish) {
       finish();
     }
   });
+}
+
+std::uint64_t next_node_number() {
+  return at::sequence_number::peek();
+}
+
+void around_custom_nodes(const std::vector<at::Tensor>& outputs, std::uint64_t first_number,
+                         const std::function<std::function<void()>()>& before) {
+  std::unordered_set<autograd::Node*> seen;
+  std::vector<autograd::Node*> open;
+  const auto reach = [&](autograd::Node* node) {
+    // A leaf's accumulator has the highest number, and no edges.
+    if (node != nullptr && node->sequence_nr() >= first_number && node->num_outputs() > 0 &&
+        seen.insert(node).second) {
+      open.push_back(node);
+    }
+  };
+  for (const at::Tensor& output : outputs) {
+    reach(output.defined() ? output.grad_fn().get() : nullptr);
+  }
+  while (!open.empty()) {
+    autograd::Node& node = *open.back();
+    open.pop_back();
+    if (!is_generated(node)) {
+      const auto bracket = std::make_shared<Bracket>(Bracket{.before = before, .after = {}});
+      node.add_pre_hook(std::make_unique<OpenBracket>(bracket));
+      node.add_post_hook(std::make_unique<CloseBracket>(bracket));
+    }
+    for (const autograd::Edge& edge : node.next_edges()) {
+      reach(edge.function.get());
+    }
+  }
+}
+
+at::Tensor without_derivative(const at::Tensor& input, at::Tensor result,
+                              const std::string& message) {
+  return input.requires_grad() ? NoDerivative::apply(input, &result, message) : result;
 }
 
 void set_gradient_hook(const at::Tensor& leaf, std::unique_ptr<GradientHook> hook) {

@@ -5,8 +5,11 @@
 #include <ATen/core/Tensor.h>
 #include <torch/csrc/autograd/function_hook.h>
 
+#include <cstdint>
 #include <functional>
 #include <memory>
+#include <string>
+#include <vector>
 
 namespace fsdp::compat {
 
@@ -25,6 +28,18 @@ bool expects_gradient(const at::Tensor& leaf);
 /// Calls `finish` when the outermost backward has ended. If that throws instead, `finish` is
 /// destroyed without a call.
 void at_end_of_backward(std::function<void()> finish);
+
+/// Marks the point after which this thread's new autograd nodes come.
+std::uint64_t next_node_number();
+
+/// Hooks each node between that point and the outputs that is not one of LibTorch's own, and so may
+/// read raw pointers. `before` runs ahead of its backward, and what `before` returns, after it.
+void around_custom_nodes(const std::vector<at::Tensor>& outputs, std::uint64_t first_number,
+                         const std::function<std::function<void()>()>& before);
+
+/// Returns the result with a history whose backward throws the message, if the input has any.
+at::Tensor without_derivative(const at::Tensor& input, at::Tensor result,
+                              const std::string& message);
 
 using GradientHook = torch::autograd::PostAccumulateGradHook;
 

@@ -7,6 +7,7 @@
 #include <torch/csrc/distributed/c10d/Store.hpp>
 
 #include <chrono>
+#include <string>
 
 namespace fsdp::compat {
 
@@ -14,6 +15,7 @@ using Backend = c10::intrusive_ptr<c10d::Backend>;
 
 struct GroupSpec {
   c10::intrusive_ptr<c10d::Store> store;
+  std::string name{};
   int rank = 0;
   int size = 1;
   std::chrono::milliseconds timeout{};

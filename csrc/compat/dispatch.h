@@ -6,12 +6,13 @@
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <c10/core/InferenceMode.h>
 #include <c10/core/impl/LocalDispatchKeySet.h>
+#include <fsdp/annotations.h>
 
 namespace fsdp::compat {
 
 /// It sits above autograd and autocast, and PyTorch itself never uses it. Views and saved tensors
 /// inherit it.
-inline constexpr c10::DispatchKey kTrapKey = c10::DispatchKey::DeferredInit;
+inline constexpr c10::DispatchKey kTrapKey = annotations::kManagedTensor;
 
 using Fallback = void(const c10::OperatorHandle&, c10::DispatchKeySet, torch::jit::Stack*);
 
@@ -37,7 +38,8 @@ at::Tensor tensor_over(c10::Storage storage, std::int64_t byte_offset, at::Scala
 class PlainScope {
   c10::InferenceMode no_inference_{false};
   c10::AutoGradMode no_grad_{false};
-  c10::impl::ExcludeDispatchKeyGuard excluded_{c10::autocast_dispatch_keyset.add(kTrapKey)};
+  c10::impl::ExcludeDispatchKeyGuard excluded_{c10::DispatchKeySet(
+      {kTrapKey, c10::DispatchKey::AutocastCPU, c10::DispatchKey::AutocastCUDA})};
 };
 
 }  // namespace fsdp::compat

@@ -21,7 +21,7 @@ Backend create_nccl(const GroupSpec& spec, c10::Device device) {
   // At high priority a prefetch starts at once, though compute kernels fill the GPU.
   auto options = Nccl::Options::create(/*is_high_priority_stream=*/true);
   options->timeout = spec.timeout;
-  options->group_name = "libfsdp";
+  options->group_name = spec.name;
   Backend group = c10::make_intrusive<Nccl>(spec.store, spec.rank, spec.size, options);
   // Connecting lazily would block the first gather until every rank had reached it.
   group->setBoundDeviceId(device);

@@ -9,8 +9,10 @@
 namespace fsdp::detail {
 namespace {
 
-// Each segment is one more message to each peer, so a split has to save 1/200 of the buffer.
+// Each segment is one more message to each peer. So a split has to save 1/200 of the buffer, and
+// more bytes than take as long to send as a message does.
 constexpr std::int64_t kSplitGainDivisor = 200;
+constexpr std::int64_t kMinSplitGain = 65536;
 
 using Members = std::vector<std::size_t>;
 
@@ -32,10 +34,10 @@ std::optional<Packing> try_pack(std::span<const Extent> extents, const Members& 
   for (const std::size_t member : members) {
     const Extent& extent = extents[member];
     std::int64_t start = round_up(end, kAlignment);
-    const std::int64_t cut = (start / piece + 1) * piece;
+    const std::int64_t cut = ((start / piece) + 1) * piece;
     if (start + extent.bytes() > cut) {
       const std::int64_t step = std::lcm(extent.row_bytes, kAlignment);
-      start = cut - (cut - start) / step * step;
+      start = cut - ((cut - start) / step * step);
       const bool cut_again = start + extent.bytes() > cut + piece;
       if (cut_again && piece % extent.row_bytes != 0) {
         return std::nullopt;
@@ -65,7 +67,7 @@ Packing pack(std::span<const Extent> extents, const Members& members, int ranks)
     }
   }
 
-  std::int64_t too_small = (ideal + step - 1) / step - 1;
+  std::int64_t too_small = ((ideal + step - 1) / step) - 1;
   std::int64_t reach = 1;
   auto best = try_pack(extents, members, (too_small + reach) * step, ranks);
   while (!best) {
@@ -99,7 +101,8 @@ std::vector<Packing> pack_dtype(std::span<const Extent> extents, const Members& 
     split_bytes += split.back().piece_bytes;
   }
   Packing whole = pack(extents, members, ranks);
-  if (whole.piece_bytes - split_bytes > std::max(split_bytes / kSplitGainDivisor, kAlignment)) {
+  if (whole.piece_bytes - split_bytes >
+      std::max(split_bytes / kSplitGainDivisor, kMinSplitGain / ranks)) {
     return split;
   }
   return {std::move(whole)};

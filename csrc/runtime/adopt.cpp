@@ -1,12 +1,15 @@
 #include "runtime/adopt.h"
 
+#include <fsdp/annotations.h>
+
+#include <unordered_map>
 #include <unordered_set>
 #include <utility>
 
 #include "compat/autograd.h"
 #include "compat/storage.h"
 #include "runtime/meeting.h"
-#include "runtime/survey.h"
+#include "runtime/records.h"
 #include "runtime/trap.h"
 #include "support/fail.h"
 
@@ -89,45 +92,42 @@ void hook(Managed managed, const Found& found) {
     for (at::Tensor* const entry : found.entries) {
       *entry = shard;
     }
+  } else {
+    // The key only marks it: the trap finds nothing behind its storage.
+    handle.set_data(compat::tensor_over(handle.storage(),
+                                        handle.storage_offset() * handle.element_size(),
+                                        parameter.dtype, parameter.sizes, /*keyed=*/true));
   }
+
   watch_gradient(handle, std::move(managed));
 }
 
-// A tie to an earlier unit gets that unit's shard, and the units below learn their paths.
+// A tie to an earlier unit gets that unit's shard, and the units below learn their names.
 void link_earlier_units(const std::vector<Found>& taken) {
-  std::unordered_set<const Unit*> named;
+  std::unordered_map<Unit*, std::vector<std::string>> names;
   for (const Found& found : taken) {
     const Managed managed = *find_parameter(found.tensor());
-    const std::string suffix = "." + managed.parameter().name;
     const at::Tensor shard = managed.parameter().shard.lock();
-    if (found.tensor().is_same(shard) && found.name.ends_with(suffix) &&
-        named.insert(managed.unit.get()).second) {
-      managed.unit->set_path(found.name.substr(0, found.name.size() - suffix.size()));
-    }
+    std::vector<std::string>& unit_names = names[managed.unit.get()];
+    unit_names.resize(managed.unit->size());
+    unit_names[managed.index] = found.name;
     for (at::Tensor* const entry : found.entries) {
       *entry = shard.defined() ? shard : *entry;
     }
   }
+  for (auto& [unit, unit_names] : names) {
+    if (std::ranges::none_of(unit_names,
+                             &std::string::empty)) {  // Else it is only tied to from here.
+      unit->rename(std::move(unit_names));
+    }
+  }
 }
 
-}  // namespace
-
-std::shared_ptr<UnitOwner> adopt(const std::shared_ptr<Engine>& engine, torch::nn::Module& module,
-                                 bool reshard_after_forward) {
-  install_trap();
-  const Survey found = survey(module, engine->rank());
-  Meeting meeting(*engine, fmt::format("calling fully_shard{}\nreshard_after_forward = {}",
-                                       found.description, reshard_after_forward));
-  for (const at::Tensor& buffer : found.buffers) {
-    replicate(meeting, buffer);
-  }
-  link_earlier_units(found.taken);
-  if (found.fresh.empty()) {
-    return nullptr;
-  }
-
+std::shared_ptr<UnitOwner> make_unit(Meeting& meeting, const std::shared_ptr<Engine>& engine,
+                                     std::string type, const std::vector<Found>& found,
+                                     const UnitOptions& options) {
   std::vector<Parameter> parameters;
-  for (const Found& fresh : found.fresh) {
+  for (const Found& fresh : found) {
     if (fresh.replicated) {
       replicate(meeting, fresh.tensor());
     }
@@ -136,14 +136,76 @@ std::shared_ptr<UnitOwner> adopt(const std::shared_ptr<Engine>& engine, torch::n
                           .dtype = fresh.tensor().scalar_type(),
                           .replicated = fresh.replicated});
   }
-  const auto unit = meeting.add_unit(module.name(), std::move(parameters), reshard_after_forward);
+  const auto unit = meeting.add_unit(std::move(type), std::move(parameters), options.mesh,
+                                     options.reshard_after_forward);
   auto owner = std::make_shared<UnitOwner>(engine, unit);
-  fill_shard(meeting, *unit, found.fresh);
+  unit->owner = owner;
+  fill_shard(meeting, *unit, found);
   for (std::size_t index = 0; index < unit->size(); ++index) {
-    hook({.engine = engine, .unit = unit, .index = index, .keep_alive = owner}, found.fresh[index]);
+    hook({.engine = engine, .unit = unit, .index = index, .keep_alive = owner}, found[index]);
   }
-  unit->set_path("");
+  unit->explain_absence();
   return owner;
+}
+
+void mark(torch::nn::Module& module, const std::string& path) {
+  annotations::set_mark(module, annotations::kManagedModule);
+  annotations::set_mark(module, annotations::kUseOrigParams);
+  const auto record = make_record(module);
+  record->path = path;
+  record->boundary.clear();
+  if (const auto owner = record->own_unit.lock()) {
+    owner->unit().set_path(path);
+    owner->unit().explain_absence();
+  }
+  std::unordered_set<const UnitOwner*> seen{nullptr};
+  const auto include = [&](const std::weak_ptr<UnitOwner>& unit) {
+    if (seen.insert(unit.lock().get()).second) {
+      record->boundary.push_back(unit);
+    }
+  };
+  for (const at::Tensor& parameter : module.parameters(/*recurse=*/false)) {
+    if (const Managed* const managed = find_parameter(parameter)) {
+      include(managed->unit->owner);
+    }
+  }
+  for (const auto& child : module.children()) {
+    if (const auto below = find_record(*child); below && !below->is_root) {
+      std::ranges::for_each(below->boundary, include);
+    }
+  }
+}
+
+}  // namespace
+
+std::string UnitOptions::describe() const {
+  const bool smaller_group = mesh.shards_after_forward < mesh.shards;
+  return fmt::format("\na mesh of {} x {} with reshard_after_forward = {}", mesh.copies,
+                     mesh.shards,
+                     smaller_group ? fmt::to_string(mesh.shards_after_forward)
+                                   : fmt::to_string(reshard_after_forward));
+}
+
+void adopt(const std::shared_ptr<Engine>& engine, const Roots& roots, const UnitOptions& options) {
+  install_trap();
+  const Survey found = survey(roots, {}, engine->rank());
+  Meeting meeting(*engine, "calling fully_shard" + found.description + options.describe());
+  for (const at::Tensor& buffer : found.buffers) {
+    replicate(meeting, buffer);
+  }
+  link_earlier_units(found.taken);
+  std::string type;
+  for (const Root& root : roots) {
+    type += (type.empty() ? "" : " + ") + root.module->name();
+  }
+  const auto owner =
+      found.fresh.empty() ? nullptr : make_unit(meeting, engine, type, found.fresh, options);
+  for_each_module(roots, {}, mark);
+  for (const Root& root : roots) {
+    const auto record = make_record(*root.module);
+    record->is_root = true;
+    record->own_unit = owner;
+  }
 }
 
 }  // namespace fsdp::detail

@@ -1,16 +1,22 @@
 #pragma once
 
-#include <torch/nn/module.h>
-
 #include <memory>
 
+#include "comm/groups.h"
 #include "runtime/managed.h"
+#include "runtime/survey.h"
 
 namespace fsdp::detail {
 
-/// Makes a unit of the module's parameters that have none, and hooks them. Returns null if there
-/// are no such parameters. If it throws a UsageError, the module is as it was.
-std::shared_ptr<UnitOwner> adopt(const std::shared_ptr<Engine>& engine, torch::nn::Module& module,
-                                 bool reshard_after_forward);
+struct UnitOptions {
+  MeshShape mesh;
+  bool reshard_after_forward = true;
+
+  /// A line for a meeting's purpose.
+  [[nodiscard]] std::string describe() const;
+};
+
+/// Makes a unit of the modules' parameters that have none, hooks them, and marks the modules.
+void adopt(const std::shared_ptr<Engine>& engine, const Roots& roots, const UnitOptions& options);
 
 }  // namespace fsdp::detail

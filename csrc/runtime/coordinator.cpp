@@ -14,7 +14,7 @@ namespace {
 
 // A ballot's words. The dropped units follow, as pairs of a unit and a count of gathers, and then
 // the meeting's payload.
-enum Word : std::uint8_t { kWant, kTraceHash, kPurpose, kDroppedWords, kHeaderWords };
+enum Word : std::uint8_t { kWant, kTraceHash, kMode, kPurpose, kDroppedWords, kHeaderWords };
 
 constexpr std::int64_t kNoWant = -1;
 
@@ -86,10 +86,10 @@ Coordinator::Outcome Coordinator::meet(const std::string& purpose, const Message
   }
 }
 
-void Coordinator::release_all() {
-  scheduler_.release_all(actions_);
+void Coordinator::release_all(bool end_of_backward) {
+  residency().release_all(actions_, end_of_backward);
   perform();
-  may_hold_copies_ = false;
+  may_hold_copies_ = !residency().empty();
 }
 
 void Coordinator::report_dropped(UnitId unit, std::int64_t gathers) {
@@ -101,7 +101,8 @@ Coordinator::Vote Coordinator::vote(std::optional<Event> want, std::uint64_t pur
   ++votes_;
   Message own{want ? want->encode() : kNoWant,
               static_cast<std::int64_t>(scheduler_.ballot(want).trace_hash),
-              static_cast<std::int64_t>(purpose), std::ssize(dropped_)};
+              static_cast<std::int64_t>(host_->mode()), static_cast<std::int64_t>(purpose),
+              std::ssize(dropped_)};
   own.insert(own.end(), dropped_.begin(), dropped_.end());
   own.insert(own.end(), payload.begin(), payload.end());
   dropped_.clear();
@@ -112,7 +113,8 @@ Coordinator::Vote Coordinator::vote(std::optional<Event> want, std::uint64_t pur
     const auto rank = static_cast<int>(ballots.size());
     const bool wants = message[kWant] != kNoWant;
     ballots.push_back({.want = wants ? std::optional(Event::decode(message[kWant])) : std::nullopt,
-                       .trace_hash = static_cast<std::uint64_t>(message[kTraceHash])});
+                       .trace_hash = static_cast<std::uint64_t>(message[kTraceHash]),
+                       .mode = static_cast<std::uint64_t>(message[kMode])});
     result.all_meet &= !wants;
     result.purposes_agree &= message[kPurpose] == own[kPurpose];
     const auto end_of_dropped = message.begin() + kHeaderWords + message[kDroppedWords];

@@ -19,6 +19,9 @@ class Coordinator {
     virtual ~Host() = default;
     virtual void perform(Action action) = 0;
 
+    /// See `Ballot::mode`.
+    [[nodiscard]] virtual std::uint64_t mode() const = 0;
+
     /// A rank has dropped the unit, and has sent NaN in its gathers numbered above `gathers`.
     /// Returns false if the unit had been retired already.
     virtual bool note_dropped(UnitId unit, int rank, std::int64_t gathers) = 0;
@@ -42,9 +45,9 @@ class Coordinator {
   /// same text. Its first line completes "rank 0 is ...", and the rest gives details.
   Outcome meet(const std::string& purpose, const Message& payload);
 
-  // All ranks make these two calls straight after the same meeting.
-  void add_unit(UnitId unit, UnitPlan plan) { scheduler_.add_unit(unit, plan); }
-  void release_all();
+  // All ranks use these two alike, straight after the same meeting.
+  Residency& residency() { return scheduler_.residency(); }
+  void release_all(bool end_of_backward);
 
   /// Whether anything may have been gathered since `release_all`. All ranks give the same answer.
   [[nodiscard]] bool may_hold_copies() const { return may_hold_copies_; }

@@ -8,6 +8,7 @@
 #include "compat/autograd.h"
 #include "runtime/managed.h"
 #include "support/fail.h"
+#include "support/hash.h"
 
 namespace fsdp::detail {
 namespace {
@@ -22,26 +23,30 @@ Need kind_of_use() {
 }  // namespace
 
 Engine::Engine(const Connection& connection)
-    : transport_(connection.stock_collectives
-                     ? stock_transport(connection.group)
-                     : make_transport(connection.group, connection.device)),
+    : groups_(connection),
       memory_(connection),
-      gatherer_(*transport_, memory_),
-      reducer_(*transport_, memory_,
-               [this](const Unit& unit, std::size_t index, const std::shared_ptr<Buffer>& buffer,
-                      std::int64_t offset) {
-                 return managed_tensor({.role = Role::Gradient,
-                                        .engine = shared_from_this(),
-                                        .unit = units_.at(unit.id()),
-                                        .index = index,
-                                        .keep_alive = buffer},
-                                       buffer->at(offset), unit.shard_sizes(index));
+      gatherer_(memory_),
+      reducer_(memory_,
+               [this](const Unit& unit) {
+                 doing_ = "reducing the gradients of";
+                 doing_to_ = &unit;
                }),
       coordinator_(*this, connection.control) {}
+
+Engine::~Engine() {
+  try {
+    const Entry entry(*this);
+    await_all_but(0);
+  } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): nobody is left to tell.
+  }
+}
 
 Engine::Entry::Entry(Engine& engine) : lock_(engine.mutex_) {
   if (engine.failure_) {
     throw CommError(*engine.failure_);
+  }
+  if (engine.performing_) {
+    throw UsageError("a comm hook may communicate only through its bucket, and not use the model");
   }
   engine.memory_.ledger().order.enter();
 }
@@ -49,14 +54,16 @@ Engine::Entry::Entry(Engine& engine) : lock_(engine.mutex_) {
 Stats Engine::stats() {
   const std::scoped_lock lock(mutex_);
   const Ledger& ledger = memory_.ledger();
-  return {.gathers = gatherer_.count(),
-          .reductions = reducer_.count(),
-          .votes = coordinator_.votes(),
-          .allocations = ledger.allocations,
-          .live_bytes = ledger.live.now(),
-          .peak_live_bytes = ledger.live.peak(),
-          .resident_bytes = ledger.resident.now(),
-          .peak_resident_bytes = ledger.resident.peak()};
+  Stats stats{.gathers = gatherer_.count(),
+              .reductions = reducer_.count(),
+              .votes = coordinator_.votes(),
+              .allocations = ledger.allocations,
+              .live_bytes = ledger.live.now(),
+              .peak_live_bytes = ledger.live.peak(),
+              .resident_bytes = ledger.resident.now(),
+              .peak_resident_bytes = ledger.resident.peak()};
+  groups_.count_into(stats);
+  return stats;
 }
 
 void Engine::reset_peak_stats() {
@@ -95,6 +102,11 @@ void Engine::end_use(Unit& unit) {
 void Engine::begin_local(bool writes_shard) {
   const Entry entry(*this);
   abandon_failed_backward();
+  if (writes_shard && !lent_.empty()) {
+    fail_on(rank(),
+            "a shard is written inside a FullParameters scope, whose copy would miss the write. "
+            "End the scope first.");
+  }
   // Otherwise a peer could still gather, and get some rows from before the write and some from
   // after.
   if (writes_shard && coordinator_.may_hold_copies()) {
@@ -107,37 +119,91 @@ void Engine::end_local() {
   memory_.ledger().order.leave();
 }
 
-void Engine::take_gradient(Unit& unit, std::size_t index, const at::Tensor& leaf) {
+void Engine::await(Deferred& deferred) {
+  const Entry entry(*this);
+  doing_ = "waiting for a collective";
+  doing_to_ = nullptr;
+  communicate([&] { deferred.pending.wait(); });
+  deferred.inputs.clear();
+}
+
+void Engine::await_all_but(std::size_t count) {
+  for (; deferred_.size() > count; deferred_.pop_front()) {
+    await(*deferred_.front());
+  }
+}
+
+void Engine::take_gradient(Unit& unit, std::size_t index, const at::Tensor& gradient) {
   const Entry entry(*this);
   abandon_failed_backward();
   begin_backward();
   check_attached(unit, index, rank());
-  if (leaf.mutable_grad().requires_grad()) {
-    leaf.mutable_grad().reset();
+  if (gradient.requires_grad()) {
     fail_on(rank(),
             "backward with create_graph reached parameter '{}', but a reduced gradient is not "
             "differentiable. Use torch::autograd::grad on the module's member tensors.",
             unit.name_of(index));
   }
-  if (unit.dropped_by || reducer_.take(unit, index, leaf)) {
-    require(unit, Need::Reduce);
+  if (unit.dropped_by || (reducer_.of(unit).take(index, gradient) && unit.reduction())) {
+    require(unit, unit.reduction().value_or(Need::Reduce));
   }
 }
 
-void Engine::unshard(Unit& unit) {
+void Engine::forget_unreduced(const Unit& unit, std::size_t index) {
+  const Entry entry(*this);
+  abandon_failed_backward();
+  if (!unit.dropped_by) {
+    reducer_.of(unit).forget_unreduced(index);
+  }
+}
+
+void Engine::refuse_in_backward(const char* what) {
+  if (compat::graph_task_id() != compat::kNoGraphTask) {
+    fail_on(rank(), "{} is not possible during backward", what);
+  }
+}
+
+void Engine::set_sync(Unit& unit, bool ReduceSettings::* setting, bool value) {
+  const std::scoped_lock lock(mutex_);
+  refuse_in_backward("changing how gradients are reduced");
+  unit.settings.*setting = value;
+}
+
+std::uint64_t Engine::mode() const {
+  std::vector<std::int64_t> exceptions;
+  for (const auto& [id, unit] : units_) {
+    if (const auto need = unit->reduction(); need != Need::Reduce) {
+      exceptions.push_back(Event{.need = need.value_or(Need::Reshard), .unit = id}.encode());
+    }
+  }
+  return stable_hash(exceptions);
+}
+
+void Engine::hold(Unit& unit, Gatherer::Holder holder) {
   const std::scoped_lock lock(mutex_);
   begin_use(unit);
-  gatherer_.set_held(unit, true);
+  gatherer_.hold(unit, holder);
   end_use(unit);
+}
+
+void Engine::let_go(const Unit& unit, Gatherer::Holder holder) {
+  const std::scoped_lock lock(mutex_);
+  end_local();  // Kernels that read raw pointers passed no trap.
+  gatherer_.let_go(unit, holder);
 }
 
 void Engine::reshard(Unit& unit) {
   const Entry entry(*this);
   abandon_failed_backward();
-  gatherer_.set_held(unit, false);
+  let_go(unit, Gatherer::Holder::Unshard);
   if (!unit.dropped_by) {
     require(unit, Need::Reshard);
   }
+}
+
+bool Engine::is_lent(const Unit& unit) {
+  const std::scoped_lock lock(mutex_);
+  return lent_.contains(unit.id());
 }
 
 bool Engine::is_unsharded(const Unit& unit) {
@@ -166,10 +232,11 @@ std::vector<Message> Engine::meet(const std::string& purpose, const Message& pay
   doing_to_ = nullptr;
   auto outcome = communicate([&] { return coordinator_.meet(purpose, payload); });
   report_forgery();
+  perform_hooked([&] { reducer_.land(); });
   if (outcome.disagreement) {
     // Every rank throws, so all can start again from nothing.
     pass_.reset();
-    communicate([&] { reducer_.discard(); });
+    reducer_.abandon_pass();
     release_copies();
     fail_on(rank(), "{}", *outcome.disagreement);
   }
@@ -179,22 +246,22 @@ std::vector<Message> Engine::meet(const std::string& purpose, const Message& pay
 void Engine::report_forgery() {
   if (forgery_) {
     // This rank may have left a meeting that the others go on with.
-    give_up(Error(*std::exchange(forgery_, std::nullopt)));
+    give_up(Error(*forgery_));
   }
 }
 
-void Engine::release_copies() {
-  communicate([&] { coordinator_.release_all(); });
+void Engine::release_copies(bool end_of_backward) {
+  communicate([&] { coordinator_.release_all(end_of_backward); });
   for (const auto& [id, unit] : units_) {
-    gatherer_.set_held(*unit, false);
+    gatherer_.expire(*unit);
   }
 }
 
 void Engine::begin_backward() {
   if (!pass_) {
+    reducer_.begin_pass();
     auto pass = std::make_shared<int>();
     pass_ = pass;
-    reducer_.set_in_backward(true);
     compat::at_end_of_backward(
         [self = shared_from_this(), pass = std::move(pass)] { self->end_backward(pass); });
   }
@@ -208,42 +275,52 @@ void Engine::end_backward(const std::shared_ptr<int>& pass) {
             "it ran. Only one thread at a time may use a sharded model.");
   }
   for (const UnitId id : reducer_.unreduced()) {
-    require(*units_.at(id), Need::Reduce);
+    const std::shared_ptr<Unit> unit = units_.contains(id) ? units_.at(id) : nullptr;
+    if (unit) {
+      require(*unit, unit->reduction().value_or(Need::Reduce));
+    }
   }
-  const auto arrivals = meet("finishing backward", reducer_.arrivals());
+  const auto arrivals =
+      meet(fmt::format("finishing backward\nno_sync and all-reduce settings with the digest {:x}",
+                       mode()),
+           reducer_.arrivals());
   pass_.reset();
   communicate([&] { reducer_.publish(arrivals); });
-  release_copies();
+  release_copies(/*end_of_backward=*/true);
 }
 
 // Autograd tells nobody when backward throws, so the next call finds out.
 void Engine::abandon_failed_backward() {
   if (pass_ && (pass_->expired() || compat::graph_task_id() == compat::kNoGraphTask)) {
     pass_.reset();
-    reducer_.set_in_backward(false);
+    reducer_.stop_pass();
     meet("recovering from a backward that threw");
-    communicate([&] { reducer_.discard(); });
+    reducer_.abandon_pass();
     release_copies();
   }
 }
 
+void Engine::perform_hooked(const std::function<void()>& work) {
+  const auto before = std::pair(doing_, doing_to_);
+  performing_ = true;
+  communicate(work);  // If it throws, the engine is never entered again.
+  performing_ = false;
+  std::tie(doing_, doing_to_) = before;
+}
+
 void Engine::perform(Action action) {
   const Unit& unit = *units_.at(action.unit);
-  const auto before = std::pair(doing_, doing_to_);
-  doing_ = action.kind == Action::Kind::Reduce ? "reducing the gradients of" : "gathering";
-  doing_to_ = &unit;
-  switch (action.kind) {
-    case Action::Kind::Gather:
+  perform_hooked([&] {
+    doing_ = "gathering";
+    doing_to_ = &unit;
+    if (action.kind == Action::Kind::Gather) {
       gatherer_.gather(unit);
-      break;
-    case Action::Kind::Release:
+    } else if (action.kind == Action::Kind::Release) {
       gatherer_.release(unit);
-      break;
-    case Action::Kind::Reduce:
-      reducer_.reduce(unit);
-      break;
-  }
-  std::tie(doing_, doing_to_) = before;
+    } else {
+      reducer_.reduce(unit, /*put_off=*/action.kind == Action::Kind::Scatter);
+    }
+  });
 }
 
 void Engine::give_up(const std::exception& error) {
@@ -270,9 +347,8 @@ void Engine::drop(Unit& unit) noexcept {
       doing_ = "freeing";
       doing_to_ = &unit;
       communicate([&] {
-        gatherer_.set_held(unit, false);
-        gatherer_.release(unit);
-        reducer_.forget(unit);
+        gatherer_.drop(unit);
+        reducer_.drop(unit);
       });
     } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): the next call reports it.
     }
@@ -302,7 +378,7 @@ bool Engine::note_dropped(UnitId id, int rank, std::int64_t gathers) {
 void Engine::retire(UnitId id) {
   const Unit& unit = *units_.at(id);
   gatherer_.forget(unit);
-  reducer_.forget(unit);
+  perform_hooked([&] { reducer_.forget(unit); });
   units_.erase(id);
   memory_.trim();
 }
@@ -312,7 +388,7 @@ bool Engine::leave() noexcept {
     const Entry entry(*this);
     abandon_failed_backward();
     meet("exiting");
-    communicate([&] { reducer_.discard(); });
+    await_all_but(0);
     release_copies();
     return true;
   } catch (const std::exception&) {

@@ -3,16 +3,20 @@
 #include <fsdp/stats.h>
 
 #include <cstddef>
+#include <deque>
 #include <map>
 #include <memory>
 #include <mutex>
 #include <optional>
+#include <set>
 #include <string>
 #include <vector>
 
 #include "comm/connect.h"
+#include "comm/groups.h"
 #include "compat/dispatch.h"
 #include "runtime/coordinator.h"
+#include "runtime/deferred.h"
 #include "runtime/gatherer.h"
 #include "runtime/memory.h"
 #include "runtime/reducer.h"
@@ -25,11 +29,15 @@ namespace fsdp::detail {
 class Engine final : public std::enable_shared_from_this<Engine>, private Coordinator::Host {
  public:
   explicit Engine(const Connection& connection);
+  ~Engine() override;
+  Engine(const Engine&) = delete;
+  Engine& operator=(const Engine&) = delete;
 
-  [[nodiscard]] int rank() const { return transport_->rank(); }
-  [[nodiscard]] int size() const { return transport_->size(); }
+  [[nodiscard]] int rank() const { return groups_.world().rank(); }
+  [[nodiscard]] int size() const { return groups_.world().size(); }
   [[nodiscard]] c10::Device device() const { return memory_.device(); }
-  [[nodiscard]] std::string backend() const { return transport_->name(); }
+  [[nodiscard]] std::string backend() const { return groups_.world().name(); }
+  [[nodiscard]] bool can_make(const MeshShape& mesh) const { return groups_.can_make(mesh); }
   [[nodiscard]] Stats stats();
   void reset_peak_stats();
 
@@ -41,18 +49,35 @@ class Engine final : public std::enable_shared_from_this<Engine>, private Coordi
   void begin_local(bool writes_shard);
   void end_local();
 
-  /// From the gradient hook.
-  void take_gradient(Unit& unit, std::size_t index, const at::Tensor& leaf);
+  /// Before an operator on the result of one of the program's collectives; `end_local` follows.
+  void await(Deferred& deferred);
 
-  void unshard(Unit& unit);
+  /// From the gradient hook.
+  void take_gradient(Unit& unit, std::size_t index, const at::Tensor& gradient);
+
+  /// The program zeroes a `.grad` whose sum is not all reduced.
+  void forget_unreduced(const Unit& unit, std::size_t index);
+
+  /// Changes what this rank alone needs to know. Ranks that differ in it are told at the end of
+  /// backward.
+  void set_sync(Unit& unit, bool ReduceSettings::* setting, bool value);
+
+  /// Keeps the unit gathered until `let_go`, the end of a backward or a write.
+  void hold(Unit& unit, Gatherer::Holder holder);
+  void let_go(const Unit& unit, Gatherer::Holder holder);
+
   void reshard(Unit& unit);
   [[nodiscard]] bool is_unsharded(const Unit& unit);
+
+  /// Whether the handles point into the copy of a `FullParameters` scope.
+  [[nodiscard]] bool is_lent(const Unit& unit);
 
   /// The model is gone.
   void drop(Unit& unit) noexcept;
 
   /// Serves the other ranks until they leave too. Returns false if they didn't all get that far.
   bool leave() noexcept;
+  void close_groups(bool gracefully) { groups_.close(gracefully); }
 
  private:
   friend class Meeting;
@@ -81,24 +106,33 @@ class Engine final : public std::enable_shared_from_this<Engine>, private Coordi
   void require(Unit& unit, Need need);
   std::vector<Message> meet(const std::string& purpose, const Message& payload = {});
   void report_forgery();
-  void release_copies();
+  void release_copies(bool end_of_backward = false);
+  void await_all_but(std::size_t count);
+  void refuse_in_backward(const char* what);
 
   void begin_backward();
   void end_backward(const std::shared_ptr<int>& pass);
   void abandon_failed_backward();
 
+  // For work that may run a comm hook, which must not come back into the engine.
+  void perform_hooked(const std::function<void()>& work);
+
   void perform(Action action) override;
+  [[nodiscard]] std::uint64_t mode() const override;
   bool note_dropped(UnitId id, int rank, std::int64_t gathers) override;
   void retire(UnitId id) override;
 
   std::recursive_mutex mutex_;
-  std::shared_ptr<Transport> transport_;
+  Groups groups_;
   Memory memory_;
   std::map<UnitId, std::shared_ptr<Unit>> units_;
   UnitId next_unit_ = 0;
   Gatherer gatherer_;
   Reducer reducer_;
   Coordinator coordinator_;
+  std::deque<std::shared_ptr<Deferred>> deferred_;
+  std::set<UnitId> lent_;
+  bool performing_ = false;
 
   // The backward pass under way. Its end-of-backward callback owns the token, so the token expires
   // when backward throws.

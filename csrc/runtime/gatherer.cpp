@@ -17,35 +17,63 @@ struct Gatherer::Copy {
 
   Gauge* resident;
   std::int64_t bytes;
-  std::int64_t number;
+  std::int64_t number;  // 0 for a copy of the caller's own.
   std::shared_ptr<Buffer> source;
   Lease gathered;  // Null if one rank's shard is the whole.
   Pending pending;
 };
 
 void Gatherer::gather(const Unit& unit) {
+  State& state = states_[unit.id()];
+  auto copy =
+      std::make_shared<Copy>(memory_->ledger().resident, unit.layout().full_bytes(), ++count_);
+  start(unit, state, *copy);
+  state.latest = std::move(copy);
+}
+
+void Gatherer::start(const Unit& unit, const State& state, Copy& copy) {
+  Transport& transport = state.has_part ? *unit.groups().after_forward : *unit.groups().shards;
+  const std::int64_t own_bytes = copy.bytes / transport.size();
+  copy.source = unit.flat_shard ? unit.flat_shard : forge(own_bytes);
+  if (state.has_part) {
+    const Buffer& part = state.part ? *state.part : *copy.source;
+    copy.gathered = memory_->lease(copy.bytes);
+    copy.pending = transport.all_gather({copy.gathered->view(0, at::kByte, {copy.bytes})},
+                                        {part.view(0, at::kByte, {own_bytes})});
+  } else if (!transport.is_local()) {
+    copy.gathered = memory_->lease(copy.bytes);
+    copy.pending =
+        transport.all_gather(unit.segments_in(*copy.gathered), unit.pieces_in(*copy.source));
+  }
+}
+
+// The route still lists a unit that this rank has dropped. A peer that reads such a copy learns of
+// it at the next vote, and until then computes NaN.
+std::shared_ptr<Buffer> Gatherer::forge(std::int64_t bytes) {
   constexpr int kNanBits = 0xff;
-  const Layout& layout = unit.layout();
-  auto copy = std::make_shared<Copy>(memory_->ledger().resident, layout.full_bytes(), ++count_);
-  copy->source = unit.flat_shard;
-  if (!copy->source) {
-    // The route still lists a unit that this rank has dropped. A peer that reads this copy learns
-    // of it at the next vote, and until then computes NaN.
-    copy->source = memory_->allocate(layout.shard_bytes());
-    copy->source->bytes().fill_(kNanBits);
-  }
-  if (!transport_->is_local()) {
-    copy->gathered = memory_->lease(layout.full_bytes());
-    copy->pending =
-        transport_->all_gather(unit.segments_in(*copy->gathered), unit.pieces_in(*copy->source));
-  }
-  states_[unit.id()].latest = std::move(copy);
+  auto buffer = memory_->allocate(bytes);
+  buffer->bytes().fill_(kNanBits);
+  return buffer;
 }
 
 void Gatherer::release(const Unit& unit) {
   State& state = states_[unit.id()];
+  const bool first_part =
+      !state.has_part && unit.groups().after_forward != nullptr && unit.layout().full_bytes() > 0;
+  state.has_part |= first_part;
+  free_latest(unit, state, first_part && unit.flat_shard);
+}
+
+void Gatherer::free_latest(const Unit& unit, State& state, bool keep_part) {
   if (state.latest) {
     state.latest->pending.wait();  // A copy that this rank never read may still be arriving.
+    if (keep_part) {
+      const Transport& group = *unit.groups().after_forward;
+      const std::int64_t bytes = state.latest->bytes / group.size();
+      state.part = memory_->lease(bytes);
+      state.part->view(0, at::kByte, {bytes})
+          .copy_(state.latest->full()->view(group.rank() * bytes, at::kByte, {bytes}));
+    }
     state.latest.reset();
   }
   unbind_if_idle(unit, state);
@@ -69,24 +97,60 @@ void Gatherer::unpin(const Unit& unit) {
   unbind_if_idle(unit, state);
 }
 
-void Gatherer::set_held(const Unit& unit, bool held) {
+void Gatherer::pin_to(const Unit& unit, Lease full) {
+  State& state = states_[unit.id()];
+  state.bound = std::make_shared<Copy>(memory_->ledger().resident, unit.layout().full_bytes(), 0);
+  state.bound->gathered = std::move(full);
+  unit.bind(state.bound->full());
+  ++state.pins;
+}
+
+void Gatherer::hold(const Unit& unit, Holder holder) {
+  State& state = states_[unit.id()];
+  state.unsharded |= holder == Holder::Unshard;
+  state.calls += holder == Holder::Call ? 1 : 0;
+}
+
+void Gatherer::let_go(const Unit& unit, Holder holder) {
   if (const auto found = states_.find(unit.id()); found != states_.end()) {
-    found->second.held = held;
-    unbind_if_idle(unit, found->second);
+    State& state = found->second;
+    state.unsharded &= holder != Holder::Unshard;
+    state.calls -= holder == Holder::Call && state.calls > 0 ? 1 : 0;
+    unbind_if_idle(unit, state);
+  }
+}
+
+void Gatherer::expire(const Unit& unit) {
+  State& state = states_[unit.id()];
+  state.unsharded = false;
+  state.calls = 0;
+  if (!state.latest) {  // Else it is kept after backward, and may be on its way from the parts.
+    state.has_part = false;
+    state.part.reset();
+  }
+  unbind_if_idle(unit, state);
+}
+
+void Gatherer::drop(const Unit& unit) {
+  State& state = states_[unit.id()];
+  state.unsharded = false;
+  state.calls = 0;
+  free_latest(unit, state, /*keep_part=*/false);
+  state.part.reset();
+}
+
+void Gatherer::forget(const Unit& unit) {
+  expire(unit);
+  if (bound(unit) == nullptr) {
+    states_.erase(unit.id());
   }
 }
 
 void Gatherer::unbind_if_idle(const Unit& unit, State& state) {
-  if (state.bound && state.bound != state.latest && state.pins == 0 && !state.held) {
+  if (state.bound && state.bound != state.latest && state.pins == 0 && state.calls == 0 &&
+      !state.unsharded) {
     unit.bind(nullptr);
     state.bound.reset();
-  }
-}
-
-void Gatherer::forget(const Unit& unit) {
-  set_held(unit, false);
-  if (bound(unit) == nullptr) {
-    states_.erase(unit.id());
   }
 }
 
@@ -97,7 +161,8 @@ const Gatherer::State& Gatherer::state_of(const Unit& unit) const {
 }
 
 bool Gatherer::is_held(const Unit& unit) const {
-  return state_of(unit).held;
+  const State& state = state_of(unit);
+  return state.unsharded || state.calls > 0 || (state.bound && state.bound->number == 0);
 }
 
 const Buffer* Gatherer::bound(const Unit& unit) const {

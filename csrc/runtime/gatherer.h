@@ -11,11 +11,14 @@
 namespace fsdp::detail {
 
 /// Keeps the gathered copies of units. The scheduler says when a copy comes and goes, the same on
-/// every rank. This rank alone may keep one longer: *pinned* for an operator, or *held* by
-/// `unshard()`. Used under the engine's lock.
+/// every rank. This rank alone may keep one longer: *pinned* for an operator, or *held* until
+/// further notice. Used under the engine's lock.
 class Gatherer {
  public:
-  Gatherer(Transport& transport, Memory& memory) : transport_(&transport), memory_(&memory) {}
+  /// `unshard()` holds a unit once however often it is called. Each `fsdp::call` has its own hold.
+  enum class Holder : std::uint8_t { Unshard, Call };
+
+  explicit Gatherer(Memory& memory) : memory_(&memory) {}
 
   // The scheduler's actions.
   void gather(const Unit& unit);
@@ -25,9 +28,25 @@ class Gatherer {
   void pin(const Unit& unit);
   void unpin(const Unit& unit);
 
-  /// A unit must be pinned when it starts to be held.
-  void set_held(const Unit& unit, bool held);
+  /// Pins the unit to a copy of the caller's own, in place of any other, until `unpin`.
+  void pin_to(const Unit& unit, Lease full);
+
+  /// The unit must be pinned.
+  void hold(const Unit& unit, Holder holder);
+  void let_go(const Unit& unit, Holder holder);
+
+  /// Whether the unit can be used without the scheduler.
   [[nodiscard]] bool is_held(const Unit& unit) const;
+
+  /// Ends every hold, and frees what was kept for a smaller group. All ranks do it at one meeting,
+  /// after the releases.
+  void expire(const Unit& unit);
+
+  /// Frees all of a unit that this rank has dropped.
+  void drop(const Unit& unit);
+
+  /// For a unit that is neither resident nor ever will be again.
+  void forget(const Unit& unit);
 
   /// The copy that the unit's handles point into, or null.
   [[nodiscard]] const Buffer* bound(const Unit& unit) const;
@@ -36,9 +55,6 @@ class Gatherer {
   [[nodiscard]] std::int64_t count() const { return count_; }
   [[nodiscard]] std::int64_t last_read(const Unit& unit) const;
 
-  /// For a unit that is neither resident nor ever will be again.
-  void forget(const Unit& unit);
-
  private:
   struct Copy;
 
@@ -46,14 +62,22 @@ class Gatherer {
     std::shared_ptr<Copy> latest;  // What the scheduler counts as resident.
     std::shared_ptr<Copy> bound;
     int pins = 0;
-    bool held = false;
+    int calls = 0;
+    bool unsharded = false;
     std::int64_t last_read = 0;
+
+    // Under `reshard_after_forward = k`: this rank's kth of the last copy. All ranks agree on
+    // whether there is one, even if this rank has dropped its own.
+    bool has_part = false;
+    Lease part;
   };
 
+  void start(const Unit& unit, const State& state, Copy& copy);
+  std::shared_ptr<Buffer> forge(std::int64_t bytes);
+  void free_latest(const Unit& unit, State& state, bool keep_part);
   static void unbind_if_idle(const Unit& unit, State& state);
   [[nodiscard]] const State& state_of(const Unit& unit) const;
 
-  Transport* transport_;
   Memory* memory_;
   std::unordered_map<UnitId, State> states_;
   std::int64_t count_ = 0;

@@ -1,13 +1,23 @@
 #pragma once
 
 #include "runtime/managed.h"
-#include "runtime/memory.h"
+#include "runtime/meeting.h"
 
 namespace fsdp::detail {
 
-/// Carries an operator's write to a handle on to the shards. Every rank must write to the
-/// parameter, but not to the same elements: under `max_norm` each renormalizes the rows of its own
-/// batch. An element takes its value from the lowest rank that changed it.
+/// A parameter's bytes in a buffer in the full layout, one row an element, so that any dtype and
+/// any NaN compare exactly.
+at::Tensor elements_of(const Unit& unit, std::size_t index, const Buffer& full);
+
+/// Combines the ranks' writes to their copies of a parameter, given as such elements. They need not
+/// have written the same ones: under `max_norm` each renormalizes the rows of its own batch. An
+/// element takes its value from the lowest rank that changed it.
+at::Tensor merge_writes(Meeting& meeting, const Engine& engine, const at::Tensor& before,
+                        const at::Tensor& after);
+
+void store_own_rows(const Unit& unit, std::size_t index, const at::Tensor& elements);
+
+/// One operator's write to a handle. Every rank must make it.
 class HandleWrite {
  public:
   /// Before the operator. The unit stays pinned until after `commit`.
@@ -16,11 +26,6 @@ class HandleWrite {
   void commit();
 
  private:
-  // The parameter's bytes, one row an element, so that any dtype and any NaN compare exactly.
-  [[nodiscard]] at::Tensor elements(const Buffer& buffer, std::int64_t offset,
-                                    std::int64_t bytes) const;
-  [[nodiscard]] at::Tensor whole() const;
-
   const Managed* handle_;
   const Buffer* full_;
   at::Tensor before_;

@@ -33,17 +33,40 @@ class ManagedStorage final : public compat::BorrowedStorage {
 
 class GradientWatcher final : public compat::GradientHook {
  public:
-  explicit GradientWatcher(Managed managed) : managed_(std::move(managed)) {}
+  GradientWatcher(Managed managed, std::shared_ptr<at::Tensor> set_aside)
+      : managed_(std::move(managed)), set_aside_(std::move(set_aside)) {}
 
   void operator()(const at::Tensor& leaf) override {
-    managed_.engine->take_gradient(*managed_.unit, managed_.index, leaf);
+    const at::Tensor gradient = std::exchange(leaf.mutable_grad(), std::move(*set_aside_));
+    managed_.engine->take_gradient(*managed_.unit, managed_.index, gradient);
   }
 
   [[nodiscard]] const Managed& managed() const { return managed_; }
 
  private:
   Managed managed_;
+  std::shared_ptr<at::Tensor> set_aside_;
 };
+
+struct IgnoredMark final : compat::GradientHook {
+  void operator()(const at::Tensor& /*leaf*/) override {}
+};
+
+// A replicated parameter is its own shard, and autograd must not add one rank's gradient to the
+// reduced one. So that steps aside for a moment.
+void set_gradient_aside(const at::Tensor& leaf, const std::shared_ptr<at::Tensor>& set_aside) {
+  if (!leaf.is_floating_point() && !leaf.is_complex()) {
+    return;
+  }
+  const bool requires_grad = leaf.requires_grad();
+  leaf.set_requires_grad(true);
+  leaf.register_hook([weak = WeakTensor(leaf), set_aside](const at::Tensor& gradient) {
+    if (const at::Tensor self = weak.lock(); gradient.defined() && compat::expects_gradient(self)) {
+      *set_aside = std::move(self.mutable_grad());
+    }
+  });
+  leaf.set_requires_grad(requires_grad);
+}
 
 }  // namespace
 
@@ -61,7 +84,22 @@ at::Tensor managed_tensor(Managed managed, void* data, at::IntArrayRef sizes) {
 }
 
 void watch_gradient(const at::Tensor& leaf, Managed managed) {
-  compat::set_gradient_hook(leaf, std::make_unique<GradientWatcher>(std::move(managed)));
+  auto set_aside = std::make_shared<at::Tensor>();
+  if (managed.role == Role::Replicated) {
+    set_gradient_aside(leaf, set_aside);
+  }
+  compat::set_gradient_hook(
+      leaf, std::make_unique<GradientWatcher>(std::move(managed), std::move(set_aside)));
+}
+
+void ignore(const at::Tensor& parameter) {
+  if (compat::gradient_hook(parameter) == nullptr) {
+    compat::set_gradient_hook(parameter, std::make_unique<IgnoredMark>());
+  }
+}
+
+bool is_ignored(const at::Tensor& parameter) {
+  return dynamic_cast<const IgnoredMark*>(compat::gradient_hook(parameter)) != nullptr;
 }
 
 const Managed* find_by_storage(const at::TensorBase& tensor) {

@@ -25,6 +25,8 @@ struct Managed {
   std::shared_ptr<const void> keep_alive;
 
   [[nodiscard]] const Parameter& parameter() const { return (*unit)[index]; }
+  /// Whether the tensor holds only this rank's rows.
+  [[nodiscard]] bool is_partial() const { return role != Role::Handle && !parameter().replicated; }
   [[nodiscard]] std::string name() const { return unit->name_of(index); }
 };
 
@@ -50,6 +52,10 @@ at::Tensor managed_tensor(Managed managed, void* data, at::IntArrayRef sizes);
 
 /// Sends the leaf's gradients to the engine.
 void watch_gradient(const at::Tensor& leaf, Managed managed);
+
+/// Marks a parameter that no unit is to take.
+void ignore(const at::Tensor& parameter);
+bool is_ignored(const at::Tensor& parameter);
 
 /// What a handle, shard or gradient, or a view of one, belongs to. Null for any other tensor.
 const Managed* find_by_storage(const at::TensorBase& tensor);

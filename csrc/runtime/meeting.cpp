@@ -2,7 +2,16 @@
 
 #include <utility>
 
+#include "runtime/managed.h"
+#include "support/fail.h"
+
 namespace fsdp::detail {
+namespace {
+
+// Bounds the memory of results that the program drops unread.
+constexpr std::size_t kMaxDeferred = 16;
+
+}  // namespace
 
 Meeting::Meeting(Engine& engine, const std::string& purpose) : engine_(&engine), entry_(engine) {
   engine.abandon_failed_backward();
@@ -10,31 +19,86 @@ Meeting::Meeting(Engine& engine, const std::string& purpose) : engine_(&engine),
 }
 
 void Meeting::all_reduce(const at::Tensor& tensor, c10d::ReduceOp::RedOpType op) {
-  engine_->communicate([&] { engine_->transport_->all_reduce(tensor, op).wait(); });
+  engine_->communicate([&] { engine_->groups_.world().all_reduce({tensor}, op).wait(); });
 }
 
 void Meeting::broadcast(const at::Tensor& tensor) {
-  engine_->communicate([&] { engine_->transport_->broadcast(tensor, /*root=*/0).wait(); });
+  engine_->communicate([&] { engine_->groups_.world().broadcast(tensor, /*root=*/0).wait(); });
 }
 
 Lease Meeting::gather(const Unit& unit) {
   return engine_->communicate([&] {
     Lease full = memory().lease(unit.layout().full_bytes());
-    engine_->transport_->all_gather(unit.segments_in(*full), unit.pieces_in(*unit.flat_shard))
+    unit.groups()
+        .shards->all_gather(unit.segments_in(*full), unit.pieces_in(*unit.flat_shard))
         .wait();
     return full;
   });
 }
 
+void Meeting::defer(const std::shared_ptr<Deferred>& deferred,
+                    const std::function<Pending(Transport&)>& issue) {
+  // Those that have been read, and dropped, need no place.
+  std::erase_if(engine_->deferred_, [](const auto& earlier) { return earlier->pending.is_done(); });
+  deferred->pending = engine_->communicate([&] { return issue(engine_->groups_.world()); });
+  engine_->deferred_.push_back(deferred);
+  engine_->await_all_but(kMaxDeferred);
+}
+
+const Buffer& Meeting::lend(const Unit& unit) {
+  engine_->gatherer_.pin_to(unit, gather(unit));
+  engine_->lent_.insert(unit.id());
+  return *engine_->gatherer_.bound(unit);
+}
+
+void Meeting::take_back(Engine& engine, Unit& unit) {
+  const std::scoped_lock lock(engine.mutex_);
+  engine.lent_.erase(unit.id());
+  engine.gatherer_.let_go(unit, Gatherer::Holder::Unshard);
+  engine.end_use(unit);
+}
+
 std::shared_ptr<Unit> Meeting::add_unit(std::string type, std::vector<Parameter> parameters,
-                                        bool reshard_after_forward) {
-  auto unit = std::make_shared<Unit>(engine_->next_unit_++, std::move(type), std::move(parameters),
-                                     engine_->rank(), engine_->size());
-  engine_->units_[unit->id()] = unit;
-  engine_->reducer_.add(*unit);
-  engine_->coordinator_.add_unit(unit->id(), {.bytes = unit->layout().full_bytes(),
-                                              .reshard_after_forward = reshard_after_forward});
+                                        const MeshShape& mesh, bool reshard_after_forward) {
+  Engine& engine = *engine_;
+  const UnitGroups groups = engine.communicate([&] { return engine.groups_.for_mesh(mesh); });
+  auto unit =
+      std::make_shared<Unit>(engine.next_unit_++, std::move(type), std::move(parameters), groups);
+  engine.units_[unit->id()] = unit;
+  engine.reducer_.add(*unit,
+                      [&engine, unit](std::size_t index, const std::shared_ptr<Buffer>& buffer,
+                                      std::int64_t offset) {
+                        return managed_tensor({.role = Role::Gradient,
+                                               .engine = engine.shared_from_this(),
+                                               .unit = unit,
+                                               .index = index,
+                                               .keep_alive = buffer},
+                                              buffer->at(offset), unit->shard_sizes(index));
+                      });
+  engine.coordinator_.residency().add(unit->id(), {.bytes = unit->layout().full_bytes(),
+                                                   .reshard_after_forward = reshard_after_forward});
   return unit;
+}
+
+UnitPlan& Meeting::plan(const Unit& unit) {
+  engine_->refuse_in_backward("changing a unit's settings");
+  if (unit.dropped_by) {
+    fail_on(engine_->rank(), "rank {} has destroyed its part of {}", *unit.dropped_by,
+            unit.label());
+  }
+  return engine_->coordinator_.residency().plan(unit.id());
+}
+
+void Meeting::require_reduced(const Unit& unit, const char* caller) {
+  engine_->reducer_.of(unit).follow_zero_grad();
+  for (std::size_t index = 0; index < unit.size(); ++index) {
+    if (unit[index].unreduced_gradient) {
+      fail_on(engine_->rank(),
+              "{}: the gradient of '{}' is not reduced yet. The last backward before this must run "
+              "outside no_sync, with gradient sync and the all-reduce on.",
+              caller, unit.name_of(index));
+    }
+  }
 }
 
 }  // namespace fsdp::detail

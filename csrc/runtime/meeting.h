@@ -9,25 +9,43 @@
 namespace fsdp::detail {
 
 /// A scope in which every rank has walked its route to the end, and has come for the same purpose.
-/// So all may issue the same collectives directly. Each returns ordered on the current stream.
+/// So all may issue the same collectives directly, and change what the scheduler works from.
 class Meeting {
  public:
   /// Throws on every rank if the purposes differ. See `Coordinator::meet` for their form.
   Meeting(Engine& engine, const std::string& purpose);
 
+  [[nodiscard]] Memory& memory() const { return engine_->memory_; }
+
+  // These return ordered on the current stream.
   void all_reduce(const at::Tensor& tensor, c10d::ReduceOp::RedOpType op);
   void broadcast(const at::Tensor& tensor);
 
   /// A copy of the unit in the full layout, which its handles know nothing of.
   Lease gather(const Unit& unit);
 
+  /// Issues a collective on the world's transport, and sees to it that it is waited for some time.
+  void defer(const std::shared_ptr<Deferred>& deferred,
+             const std::function<Pending(Transport&)>& issue);
+
+  void await_deferred() { engine_->await_all_but(0); }
+
   /// Call it before writing to shards.
   void release_copies() { engine_->release_copies(); }
 
-  [[nodiscard]] Memory& memory() const { return engine_->memory_; }
+  /// Points the unit's handles into a copy of their own until `take_back`, and returns that.
+  const Buffer& lend(const Unit& unit);
+  static void take_back(Engine& engine, Unit& unit);
 
   std::shared_ptr<Unit> add_unit(std::string type, std::vector<Parameter> parameters,
-                                 bool reshard_after_forward);
+                                 const MeshShape& mesh, bool reshard_after_forward);
+
+  /// For changes to the unit's settings. Throws during backward.
+  UnitPlan& plan(const Unit& unit);
+  void set_budget(std::int64_t bytes) { engine_->coordinator_.residency().set_budget(bytes); }
+
+  /// Throws if part of a gradient of the unit is still to be reduced.
+  void require_reduced(const Unit& unit, const char* caller);
 
  private:
   Engine* engine_;

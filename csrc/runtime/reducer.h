@@ -1,98 +1,64 @@
 #pragma once
 
-// Takes each handle's gradient to its shard's `.grad`.
-//
-// A gradient is copied, and divided, into its unit's *inbox*, a pooled buffer in the full layout.
-// The scheduler's reduction sums the inboxes of all ranks. The result is *staged* until the end of
-// backward, when the ranks learn which parameters got a gradient anywhere: the others must keep an
-// undefined `.grad`.
-
-#include <cstddef>
 #include <cstdint>
 #include <functional>
+#include <list>
 #include <map>
-#include <memory>
-#include <optional>
 #include <vector>
 
 #include "comm/control.h"
-#include "comm/transport.h"
-#include "runtime/memory.h"
-#include "runtime/unit.h"
+#include "runtime/gradients.h"
+#include "runtime/reduction.h"
 
 namespace fsdp::detail {
 
-/// Used under the engine's lock.
+/// The gradients of all units, and the reductions under way. Used under the engine's lock.
 class Reducer {
  public:
-  /// Makes a shard's gradient over the buffer, at a byte offset.
-  using MakeGradient = std::function<at::Tensor(const Unit&, std::size_t index,
-                                                const std::shared_ptr<Buffer>&, std::int64_t)>;
+  /// `working_on` hears of each unit whose reduction is waited for, in case that fails.
+  Reducer(Memory& memory, std::function<void(const Unit&)> working_on)
+      : memory_(&memory), working_on_(std::move(working_on)) {}
 
-  Reducer(Transport& transport, Memory& memory, MakeGradient make_gradient)
-      : transport_(&transport), memory_(&memory), make_gradient_(std::move(make_gradient)) {}
+  void add(Unit& unit, UnitGradients::MakeGradient make_gradient);
+  UnitGradients& of(const Unit& unit) { return units_.at(unit.id()); }
 
-  void add(const Unit& unit) { state_of(unit); }
+  /// The scheduler's action.
+  void reduce(const Unit& unit, bool put_off);
 
-  /// Takes the leaf's gradient. Returns true if it is the last that this graph task brings the
-  /// unit.
-  bool take(const Unit& unit, std::size_t index, const at::Tensor& leaf);
+  /// Finishes the reductions under way. That may issue collectives, so all ranks do it at once.
+  void land();
 
-  /// The scheduler's action. It sends zeros for the gradients that this rank lacks.
-  void reduce(const Unit& unit);
-
-  /// The units with an inbox that is not reduced yet, last first.
+  /// The units whose settings ask for a reduction that has not been issued, last first.
   [[nodiscard]] std::vector<UnitId> unreduced() const;
 
-  /// Which parameters got a gradient on this rank.
+  /// Which parameters have a gradient on this rank.
   [[nodiscard]] Message arrivals() const;
+
+  void begin_pass();
 
   /// Ends a backward pass, given every rank's arrivals.
   void publish(const std::vector<Message>& arrivals);
 
+  /// From here on, results are not added to a `.grad`.
+  void stop_pass() { in_backward_ = false; }
+
   /// Throws away all that has not reached a `.grad`.
-  void discard();
+  void abandon_pass();
 
-  /// While set, results are added straight to an existing `.grad`, which saves staging them.
-  /// Otherwise they may be another rank's, from a pass that will never end.
-  void set_in_backward(bool in_backward) { in_backward_ = in_backward; }
-
+  /// Frees the unit's gradients, unless a reduction of it is under way.
+  void drop(const Unit& unit);
   void forget(const Unit& unit);
 
   [[nodiscard]] std::int64_t count() const { return count_; }
 
  private:
-  struct State {
-    const Unit* unit = nullptr;
-    Lease inbox;
-    std::vector<bool> in_inbox;
-    std::vector<bool> arrived;  // In this pass.
-    int graph_task = -1;
-    std::int64_t awaited = 0;  // From that task.
-    Tensors staged;
-    std::shared_ptr<Buffer> flat;  // Behind the shards' gradients; reused when nobody holds it.
-  };
+  void advance();
+  [[nodiscard]] bool is_in_flight(const Unit& unit, bool only_put_off = false) const;
 
-  struct Flight {
-    State* state = nullptr;
-    bool in_place = false;
-    Lease inbox;
-    Lease scratch;
-    Pending pending;
-  };
-
-  State& state_of(const Unit& unit);
-  void open_inbox(State& state);
-  bool stage_flat(State& state);
-  void land();
-  void accumulate(State& state, const Buffer& inbox);
-  void publish(State& state, std::size_t index);
-
-  Transport* transport_;
   Memory* memory_;
-  MakeGradient make_gradient_;
-  std::map<UnitId, State> states_;
-  std::optional<Flight> flight_;  // One at a time bounds the memory; it overlaps the next unit.
+  std::function<void(const Unit&)> working_on_;
+  std::map<UnitId, UnitGradients> units_;
+  std::list<Reduction> flights_;  // One in each half at most, which bounds the memory.
   bool in_backward_ = false;
   std::int64_t count_ = 0;
 };

@@ -15,7 +15,11 @@ ShardedParameters sharded_parameters(const torch::nn::Module& module, const char
       continue;
     }
     const Managed* const managed = find_parameter(item.value());
-    if (managed == nullptr ? item->requires_grad() : managed->role == Role::Handle) {
+    if (managed != nullptr && managed->engine->is_lent(*managed->unit)) {
+      fail("{} can't be used inside a FullParameters scope, which holds '{}'", caller, item.key());
+    }
+    if (managed == nullptr ? item->requires_grad() && !is_ignored(*item)
+                           : managed->role == Role::Handle) {
       fail(
           "{}: parameter '{}' is in no unit, so the ranks don't train it together. Call "
           "fully_shard "

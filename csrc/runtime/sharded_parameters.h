@@ -14,7 +14,7 @@ namespace fsdp::detail {
 struct ShardedParameters {
   struct Entry {
     at::Tensor tensor;
-    const Managed* managed = nullptr;  ///< Null for a frozen parameter that is in no unit.
+    const Managed* managed = nullptr;  ///< Null for an ignored or frozen one that is in no unit.
   };
 
   std::shared_ptr<Engine> engine;

@@ -1,6 +1,7 @@
 #include "runtime/survey.h"
 
 #include <fmt/ranges.h>
+#include <fsdp/annotations.h>
 #include <torch/nn/modules/container/parameterdict.h>
 #include <torch/nn/modules/container/parameterlist.h>
 
@@ -11,16 +12,13 @@
 
 #include "compat/autograd.h"
 #include "compat/module.h"
+#include "runtime/records.h"
 #include "support/fail.h"
 
 namespace fsdp::detail {
 namespace {
 
 using Found = Survey::Found;
-
-std::string join(const std::string& path, const std::string& name) {
-  return path.empty() ? name : path + "." + name;
-}
 
 const char* obstacle(const at::Tensor& tensor) {
   if (tensor.layout() != at::kStrided || tensor.is_quantized() || tensor.is_nested()) {
@@ -71,7 +69,65 @@ void check_disjoint(const std::vector<Found>& parameters, int rank) {
   }
 }
 
+// NOLINTNEXTLINE(misc-no-recursion): as deep as the module tree.
+void walk(torch::nn::Module& module, const std::string& path, Ignored& skip,
+          const std::function<void(torch::nn::Module&, const std::string&)>& visit) {
+  if (!skip.insert(&module).second || annotations::has_mark(module, kIgnoredModule)) {
+    return;
+  }
+  for (const auto& child : module.named_children()) {
+    walk(*child.value(), join_path(path, child.key()), skip, visit);
+  }
+  visit(module, path);
+}
+
+// Lists the distinct parameters and buffers.
+struct Collector {
+  void operator()(torch::nn::Module& module, const std::string& path) {
+    const bool hands_out_its_table = module.as<torch::nn::ParameterList>() != nullptr ||
+                                     module.as<torch::nn::ParameterDict>() != nullptr;
+    for (auto& entry : compat::parameter_table(module)) {
+      if (entry->defined() && !skip.contains(entry->unsafeGetTensorImpl()) && !is_ignored(*entry)) {
+        add(entry.value(), join_path(path, entry.key())).replicated |= hands_out_its_table;
+      }
+    }
+    for (const auto& buffer : module.named_buffers(/*recurse=*/false)) {
+      if (skip.insert(buffer->unsafeGetTensorImpl()).second) {
+        result->buffers.push_back(buffer.value());
+        result->description += describe_tensor("buffer", join_path(path, buffer.key()),
+                                               buffer->scalar_type(), buffer->sizes());
+      }
+    }
+  }
+
+  Found& add(at::Tensor& entry, const std::string& name) {
+    const auto [position, first] =
+        positions.emplace(entry.unsafeGetTensorImpl(), parameters.size());
+    Found& found = first ? parameters.emplace_back() : parameters[position->second];
+    if (first) {
+      found.name = name;
+    } else {
+      result->description += fmt::format("\n'{}' tied to '{}'", name, found.name);
+    }
+    found.entries.push_back(&entry);
+    return found;
+  }
+
+  Survey* result;
+  Ignored skip;
+  std::vector<Found> parameters{};
+  std::unordered_map<const c10::TensorImpl*, std::size_t> positions{};
+};
+
 }  // namespace
+
+void for_each_module(const Roots& roots, const Ignored& ignored,
+                     const std::function<void(torch::nn::Module&, const std::string&)>& visit) {
+  Ignored skip = ignored;
+  for (const Root& root : roots) {
+    walk(*root.module, root.path, skip, visit);
+  }
+}
 
 std::string describe_tensor(const char* kind, const std::string& name, at::ScalarType dtype,
                             at::IntArrayRef sizes) {
@@ -79,41 +135,11 @@ std::string describe_tensor(const char* kind, const std::string& name, at::Scala
                      fmt::join(sizes, ", "));
 }
 
-Survey survey(torch::nn::Module& root, int rank) {
+Survey survey(const Roots& roots, const Ignored& ignored, int rank) {
   Survey result;
-  std::vector<Found> all;
-  std::unordered_map<const c10::TensorImpl*, std::size_t> positions;
-  std::unordered_set<const void*> seen;
-  root.apply([&](const std::string& path, torch::nn::Module& module) {
-    if (!seen.insert(&module).second) {
-      return;
-    }
-    const bool hands_out_its_table = module.as<torch::nn::ParameterList>() != nullptr ||
-                                     module.as<torch::nn::ParameterDict>() != nullptr;
-    for (auto& entry : compat::parameter_table(module)) {
-      if (entry->defined()) {
-        const auto [position, first] = positions.emplace(entry->unsafeGetTensorImpl(), all.size());
-        Found& found = first ? all.emplace_back() : all[position->second];
-        if (first) {
-          found.name = join(path, entry.key());
-        } else {
-          result.description +=
-              fmt::format("\n'{}' tied to '{}'", join(path, entry.key()), found.name);
-        }
-        found.entries.push_back(&entry.value());
-        found.replicated |= hands_out_its_table;
-      }
-    }
-    for (const auto& buffer : module.named_buffers(/*recurse=*/false)) {
-      if (seen.insert(buffer->unsafeGetTensorImpl()).second) {
-        result.buffers.push_back(buffer.value());
-        result.description += describe_tensor("buffer", join(path, buffer.key()),
-                                              buffer->scalar_type(), buffer->sizes());
-      }
-    }
-  });
-
-  for (Found& found : all) {
+  Collector collector{.result = &result, .skip = ignored};
+  for_each_module(roots, ignored, std::ref(collector));
+  for (Found& found : collector.parameters) {
     const at::Tensor& tensor = found.tensor();
     if (const Managed* const managed = find_parameter(tensor)) {
       const Parameter& parameter = managed->parameter();

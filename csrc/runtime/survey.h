@@ -1,15 +1,32 @@
 #pragma once
 
-// Looks through a module tree for what `fully_shard` will take. It changes nothing.
+// Looks through module trees for what `fully_shard` will take. It changes nothing.
 
 #include <torch/nn/module.h>
 
+#include <functional>
 #include <string>
+#include <unordered_set>
 #include <vector>
 
 #include "runtime/managed.h"
 
 namespace fsdp::detail {
+
+/// The modules of one call: usually one, with an empty path.
+struct Root {
+  torch::nn::Module* module = nullptr;
+  std::string path;
+};
+
+using Roots = std::vector<Root>;
+
+/// The modules and tensors that this call is told to ignore. Earlier calls have marked theirs.
+using Ignored = std::unordered_set<const void*>;
+
+/// Visits each module once, children before their parent, and passes over the ignored ones.
+void for_each_module(const Roots& roots, const Ignored& ignored,
+                     const std::function<void(torch::nn::Module&, const std::string& path)>& visit);
 
 struct Survey {
   /// A parameter, with every entry of a module's table that holds it: several if it is tied.
@@ -30,9 +47,9 @@ struct Survey {
 };
 
 /// Throws if a parameter can't be sharded.
-Survey survey(torch::nn::Module& root, int rank);
+Survey survey(const Roots& roots, const Ignored& ignored, int rank);
 
-/// A line such as "parameter 'fc.weight' of float[4, 3]".
+/// A line such as "parameter 'fc.weight' of Float[4, 3]".
 std::string describe_tensor(const char* kind, const std::string& name, at::ScalarType dtype,
                             at::IntArrayRef sizes);
 

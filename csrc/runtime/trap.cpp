@@ -11,6 +11,7 @@
 #include <vector>
 
 #include "compat/dispatch.h"
+#include "runtime/deferred.h"
 #include "runtime/engine.h"
 #include "runtime/handle_write.h"
 #include "runtime/managed.h"
@@ -32,24 +33,29 @@ struct Operand {
 
 using Operands = c10::SmallVector<Operand, 4>;
 
-Operands find_operands(Arguments arguments, const OpTraits& traits) {
-  Operands operands;
+template <typename Visit>
+void for_each_keyed(Arguments arguments, const OpTraits& traits, Visit visit) {
   for (std::size_t i = 0; i < arguments.size(); ++i) {
-    const auto visit = [&](const c10::IValue& value) {
-      if (const Managed* const managed =
-              value.isTensor() ? find_by_storage(value.toTensor()) : nullptr) {
-        operands.push_back({value.toTensor(), managed, traits.access[i] == Access::Write});
+    const auto visit_value = [&](const c10::IValue& value) {
+      if (value.isTensor() && compat::is_keyed(value.toTensor())) {
+        visit(value.toTensor(), traits.access[i] == Access::Write);
       }
     };
-    if (traits.access[i] == Access::None) {
-      continue;
-    }
-    if (arguments[i].isList()) {
-      std::ranges::for_each(arguments[i].toListRef(), visit);
-    } else {
-      visit(arguments[i]);
+    if (traits.access[i] != Access::None && arguments[i].isList()) {
+      std::ranges::for_each(arguments[i].toListRef(), visit_value);
+    } else if (traits.access[i] != Access::None) {
+      visit_value(arguments[i]);
     }
   }
+}
+
+Operands find_operands(Arguments arguments, const OpTraits& traits) {
+  Operands operands;
+  for_each_keyed(arguments, traits, [&](const at::Tensor& tensor, bool written) {
+    if (const Managed* const managed = find_by_storage(tensor)) {
+      operands.push_back({tensor, managed, written});
+    }
+  });
   return operands;
 }
 
@@ -102,7 +108,7 @@ class Use {
     for (const auto& [managed, full] : pinned_) {
       managed->engine->end_use(*managed->unit);
     }
-    for (Engine* const engine : local_) {
+    for (const auto& engine : local_) {
       engine->end_local();
     }
   }
@@ -120,29 +126,56 @@ class Use {
 
   void touch(const Managed& managed, bool written) {
     const bool writes_shard = written && managed.role == Role::Shard;
-    const bool known = std::ranges::find(local_, managed.engine.get()) != local_.end();
+    const bool known = std::ranges::find(local_, managed.engine) != local_.end();
     if (!known || writes_shard) {
       managed.engine->begin_local(writes_shard);
     }
     if (!known) {
-      local_.push_back(managed.engine.get());
+      local_.push_back(managed.engine);
+    }
+  }
+
+  void await(const at::Tensor& tensor) {
+    if (auto engine = await_if_deferred(tensor)) {
+      local_.push_back(std::move(engine));
     }
   }
 
  private:
   c10::SmallVector<std::pair<const Managed*, const Buffer*>, 2> pinned_;
-  c10::SmallVector<Engine*, 1> local_;
+  c10::SmallVector<std::shared_ptr<Engine>, 1> local_;
 };
 
+// Under `no_sync` a `.grad` lacks part of its sum. It may be zeroed, and nothing else.
+void check_reduced(const c10::OperatorHandle& op, const Operand& operand) {
+  const Managed& managed = *operand.managed;
+  const auto& unreduced = managed.parameter().unreduced_gradient;
+  const at::Tensor grad = unreduced ? unreduced->lock() : at::Tensor();
+  if (!grad.defined() || !grad.is_alias_of(operand.tensor)) {
+    return;
+  }
+  if (!op.schema().name().ends_with("zero_") || operand.tensor.numel() != grad.numel()) {
+    refuse(op, managed,
+           "would miss what is not reduced yet. The last backward before this must run outside "
+           "no_sync, with gradient sync and the all-reduce on.");
+  }
+  managed.engine->forget_unreduced(*managed.unit, managed.index);
+}
+
 void run_on_data(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::Stack* stack,
-                 const Operands& operands) {
+                 const OpTraits& traits, const Operands& operands) {
   Use use;
+  for_each_keyed(std::span(*stack).last(traits.access.size()), traits,
+                 [&](const at::Tensor& tensor, bool /*written*/) { use.await(tensor); });
   std::vector<HandleWrite> writes;
   for (const Operand& operand : operands) {
-    if (operand.is_handle()) {
-      const Buffer& full = use.pin(*operand.managed);
-      if (operand.written) {
-        writes.emplace_back(*operand.managed, full);
+    const Managed& managed = *operand.managed;
+    if (managed.role == Role::Gradient) {
+      check_reduced(op, operand);
+    } else if (operand.is_handle()) {
+      const Buffer& full = use.pin(managed);
+      if (operand.written && !managed.engine->is_lent(*managed.unit)) {
+        writes.emplace_back(managed, full);
       }
     }
   }
@@ -160,7 +193,8 @@ void run_on_data(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch:
 
 void run(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::Stack* stack,
          const OpTraits& traits, const Operands& operands) {
-  const auto local = std::ranges::find_if_not(operands, &Operand::is_handle);
+  const auto* const local =
+      std::ranges::find_if(operands, [](const Operand& o) { return o.managed->is_partial(); });
   if (traits.kind == OpKind::Rebind) {
     for (const Operand& operand : operands) {
       if (operand.managed->role != Role::Gradient) {
@@ -185,7 +219,7 @@ void run(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::St
   if (traits.kind == OpKind::View) {
     compat::redispatch(op, keys, stack);
   } else {
-    run_on_data(op, keys, stack, operands);
+    run_on_data(op, keys, stack, traits, operands);
   }
 }
 

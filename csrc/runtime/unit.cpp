@@ -45,36 +45,50 @@ Extent Parameter::extent() const {
           .dtype = static_cast<int>(dtype)};
 }
 
-Unit::Unit(UnitId id, std::string type, std::vector<Parameter> parameters, int rank, int ranks)
-    : id_(id),
+Unit::Unit(UnitId id, std::string type, std::vector<Parameter> parameters, const UnitGroups& groups)
+    : settings{.divide_factor = static_cast<double>(groups.world->size())},
+      id_(id),
       type_(std::move(type)),
       parameters_(std::move(parameters)),
-      rank_(rank),
-      layout_(extents_of(parameters_), ranks) {}
+      groups_(groups),
+      rank_(groups.shards->rank()),
+      layout_(extents_of(parameters_), groups.shards->size()) {}
+
+std::optional<Need> Unit::reduction() const {
+  if (!settings.sync) {
+    return std::nullopt;
+  }
+  // A hook does the whole reduction, so it has no second half to put off.
+  const bool put_off = !settings.all_reduce && !settings.hook && groups_.copies->size() > 1;
+  return put_off ? Need::Scatter : Need::Reduce;
+}
 
 std::string Unit::label() const {
   return path_.empty() ? fmt::format("unit {}", type_)
                        : fmt::format("unit '{}' ({})", path_, type_);
 }
 
-std::string Unit::name_of(std::size_t index) const {
-  return path_.empty() ? parameters_[index].name : path_ + "." + parameters_[index].name;
+void Unit::rename(std::vector<std::string> names) {
+  for (std::size_t index = 0; index < names.size(); ++index) {
+    parameters_[index].name = std::move(names[index]);
+  }
 }
 
-void Unit::set_path(std::string path) {
-  path_ = std::move(path);
+void Unit::explain_absence() const {
   for_each_handle_storage(parameters_, [&](compat::BorrowedStorage& storage, std::size_t index) {
     storage.set_absence_message(fmt::format(
         "libfsdp, rank {}: the memory of parameter '{}' was read directly while {} is sharded. "
-        "Call unshard() on the unit first.",
-        rank_, name_of(index), label()));
+        "Call the module through fsdp::call, or unshard() the unit first.",
+        groups_.world->rank(), name_of(index), label()));
   });
 }
 
 std::vector<std::int64_t> Unit::shard_sizes(std::size_t index) const {
   std::vector<std::int64_t> sizes = parameters_[index].sizes;
-  sizes.resize(std::max<std::size_t>(sizes.size(), 1));
-  sizes[0] = rows(index).count;
+  if (!parameters_[index].replicated) {
+    sizes.resize(std::max<std::size_t>(sizes.size(), 1));
+    sizes[0] = rows(index).count;
+  }
   return sizes;
 }
 
@@ -103,6 +117,10 @@ Tensors Unit::own_pieces_in(const Buffer& full) const {
         segment_view(full, segment, segment.full_offset + (rank_ * segment.piece_bytes), 1));
   }
   return views;
+}
+
+at::Tensor Unit::shard_in(const Buffer& flat_shard, std::size_t index) const {
+  return flat_shard.view(rows(index).shard_offset, parameters_[index].dtype, shard_sizes(index));
 }
 
 Tensors Unit::pieces_in(const Buffer& flat_shard) const {

@@ -10,7 +10,8 @@ namespace fsdp::detail {
 using UnitId = std::int32_t;
 
 /// What a rank's program needs of a unit. The first three are *uses*: they need it resident.
-enum class Need : std::uint8_t { Infer, Forward, Backward, Reduce, Reshard };
+/// `Scatter` is a reduction that leaves out the all-reduce between a mesh's copies.
+enum class Need : std::uint8_t { Infer, Forward, Backward, Reduce, Scatter, Reshard };
 
 struct Event {
   Need need = Need::Infer;
@@ -36,7 +37,7 @@ using Trace = std::vector<Event>;
 
 /// What the runtime must do. Every rank gets the same actions in the same order.
 struct Action {
-  enum class Kind : std::uint8_t { Gather, Release, Reduce };
+  enum class Kind : std::uint8_t { Gather, Release, Reduce, Scatter };
 
   Kind kind = Kind::Gather;
   UnitId unit = 0;

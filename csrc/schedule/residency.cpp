@@ -13,24 +13,25 @@ constexpr int kLookahead = 2;
 }  // namespace
 
 void Residency::add(UnitId unit, UnitPlan plan) {
-  plans_[unit] = plan;
-  update_budget();
+  largest_ = std::max(largest_, plan.bytes);
+  plans_[unit] = std::move(plan);
 }
 
 void Residency::remove(UnitId unit, Actions& actions) {
   release(unit, actions);
   plans_.erase(unit);
-  update_budget();
+  largest_ = 0;
+  for (auto& [other, plan] : plans_) {
+    largest_ = std::max(largest_, plan.bytes);
+    std::erase(plan.forward_prefetch, unit);
+    std::erase(plan.backward_prefetch, unit);
+  }
 }
 
-// Room for the unit in use and the next, and a quarter more so that a small unit that is shared
-// between them (a norm, a position table) doesn't stop the prefetch.
-void Residency::update_budget() {
-  std::int64_t largest = 0;
-  for (const auto& [unit, plan] : plans_) {
-    largest = std::max(largest, plan.bytes);
-  }
-  budget_ = (2 * largest) + (largest / 4);
+// Room for the unit in use and the next. By default a quarter more, so that a small unit that is
+// shared between them (a norm, a position table) doesn't stop the prefetch.
+std::int64_t Residency::budget() const {
+  return std::max(2 * largest_, budget_.value_or((2 * largest_) + (largest_ / 4)));
 }
 
 bool Residency::contains(UnitId unit) const {
@@ -44,14 +45,41 @@ std::int64_t Residency::charge(UnitId unit) const {
 
 void Residency::use(const Route& route, std::size_t position, Actions& actions) {
   const Event event = route.events()[position];
-  const bool gather =
+  const bool backward = event.need == Need::Backward;
+  const bool absent =
       std::erase_if(resident_, [&](Resident r) { return r.unit == event.unit; }) == 0;
-  resident_.push_back({.unit = event.unit, .used_in_backward = event.need == Need::Backward});
+  resident_.push_back(
+      {.unit = event.unit, .reason = backward ? Reason::Backward : Reason::Forward});
   make_room(route, position, position, 0, actions);
-  if (gather) {
+  if (absent) {
     actions.push_back({.kind = Action::Kind::Gather, .unit = event.unit});
   }
-  prefetch(route, position, actions);
+  const UnitPlan& plan = plans_.at(event.unit);
+  const std::vector<UnitId>& listed = backward ? plan.backward_prefetch : plan.forward_prefetch;
+  for (const UnitId unit : listed) {
+    if (!contains(unit)) {
+      make_room(route, position, position, charge(unit), actions);
+      gather(unit, Reason::Listed, actions);
+    }
+  }
+  if (listed.empty()) {
+    prefetch(route, position, actions);
+  }
+}
+
+void Residency::gather(UnitId unit, Reason reason, Actions& actions) {
+  resident_.push_back({.unit = unit, .reason = reason});
+  actions.push_back({.kind = Action::Kind::Gather, .unit = unit});
+}
+
+// Such a unit stands outside the budget.
+bool Residency::is_kept(Resident resident, std::size_t next_use) const {
+  const UnitPlan& plan = plans_.at(resident.unit);
+  if (resident.reason == Reason::Backward) {
+    return !plan.reshard_after_backward ||
+           (!plan.reshard_after_forward && next_use != Route::kNever);
+  }
+  return !plan.reshard_after_forward;
 }
 
 void Residency::prefetch(const Route& route, std::size_t position, Actions& actions) {
@@ -70,25 +98,22 @@ void Residency::prefetch(const Route& route, std::size_t position, Actions& acti
       if (!make_room(route, position, next, charge(event.unit), actions)) {
         return;
       }
-      resident_.push_back({.unit = event.unit});
-      actions.push_back({.kind = Action::Kind::Gather, .unit = event.unit});
+      gather(event.unit, Reason::Prefetch, actions);
     }
   }
 }
 
 bool Residency::make_room(const Route& route, std::size_t position, std::size_t horizon,
                           std::int64_t bytes, Actions& actions) {
-  std::int64_t excess = bytes - budget_;
+  std::int64_t excess = bytes - budget();
   std::vector<std::pair<std::size_t, UnitId>> candidates;
   for (const Resident& resident : resident_) {
-    const UnitPlan& plan = plans_.at(resident.unit);
     const std::size_t next_use = route.next_use(resident.unit, position);
-    // A unit that is kept after forward stands outside the budget until backward is done with it.
-    if (!plan.reshard_after_forward && (!resident.used_in_backward || next_use != Route::kNever)) {
+    if (is_kept(resident, next_use)) {
       continue;
     }
-    excess += plan.bytes;
-    if (next_use > horizon) {
+    excess += plans_.at(resident.unit).bytes;
+    if (next_use > horizon && resident.reason != Reason::Listed) {
       candidates.emplace_back(next_use, resident.unit);
     }
   }
@@ -112,9 +137,13 @@ void Residency::release(UnitId unit, Actions& actions) {
   }
 }
 
-void Residency::release_all(Actions& actions) {
+void Residency::release_all(Actions& actions, bool end_of_backward) {
   for (const Resident& resident : std::exchange(resident_, {})) {
-    actions.push_back({.kind = Action::Kind::Release, .unit = resident.unit});
+    if (end_of_backward && !plans_.at(resident.unit).reshard_after_backward) {
+      resident_.push_back({.unit = resident.unit, .reason = Reason::Backward});
+    } else {
+      actions.push_back({.kind = Action::Kind::Release, .unit = resident.unit});
+    }
   }
 }
 

@@ -3,6 +3,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <map>
+#include <optional>
 #include <vector>
 
 #include "schedule/event.h"
@@ -13,6 +14,11 @@ namespace fsdp::detail {
 struct UnitPlan {
   std::int64_t bytes = 0;  ///< When gathered.
   bool reshard_after_forward = true;
+  bool reshard_after_backward = true;
+
+  // If not empty, what a use gathers in place of the route's next units.
+  std::vector<UnitId> forward_prefetch{};
+  std::vector<UnitId> backward_prefetch{};
 };
 
 /// Decides which units are resident. It sees only the agreed route, never timing, free memory or
@@ -22,18 +28,28 @@ class Residency {
   void add(UnitId unit, UnitPlan plan);
   void remove(UnitId unit, Actions& actions);
 
+  /// A unit's bytes must not be changed through it.
+  UnitPlan& plan(UnitId unit) { return plans_.at(unit); }
+  void set_budget(std::int64_t bytes) { budget_ = bytes; }
+
   [[nodiscard]] bool contains(UnitId unit) const;
+  [[nodiscard]] bool empty() const { return resident_.empty(); }
 
   /// Makes the unit that the route uses at `position` resident, and prefetches those after it.
   void use(const Route& route, std::size_t position, Actions& actions);
 
   void release(UnitId unit, Actions& actions);
-  void release_all(Actions& actions);
+
+  /// At the end of backward, the units that are not to be resharded then stay.
+  void release_all(Actions& actions, bool end_of_backward = false);
 
  private:
+  // Why a unit is here: its last use, or a prefetch from the route or from a list.
+  enum class Reason : std::uint8_t { Forward, Backward, Prefetch, Listed };
+
   struct Resident {
     UnitId unit = 0;
-    bool used_in_backward = false;
+    Reason reason = Reason::Forward;
   };
 
   // Evicts units whose next use lies after `horizon` until `bytes` more fit in the budget. A
@@ -41,12 +57,15 @@ class Residency {
   bool make_room(const Route& route, std::size_t position, std::size_t horizon, std::int64_t bytes,
                  Actions& actions);
   void prefetch(const Route& route, std::size_t position, Actions& actions);
+  void gather(UnitId unit, Reason reason, Actions& actions);
+  [[nodiscard]] bool is_kept(Resident resident, std::size_t next_use) const;
   [[nodiscard]] std::int64_t charge(UnitId unit) const;
-  void update_budget();
+  [[nodiscard]] std::int64_t budget() const;
 
   std::map<UnitId, UnitPlan> plans_;
   std::vector<Resident> resident_;  // Least recently used first.
-  std::int64_t budget_ = 0;
+  std::int64_t largest_ = 0;
+  std::optional<std::int64_t> budget_;
 };
 
 }  // namespace fsdp::detail

@@ -1,6 +1,7 @@
 #include "schedule/scheduler.h"
 
 #include <algorithm>
+#include <array>
 #include <utility>
 
 #include "support/hash.h"
@@ -60,10 +61,12 @@ void Scheduler::step(Actions& actions) {
   const Event event = route_->events()[cursor_];
   if (event.is_use()) {
     residency_.use(*route_, cursor_, actions);
-  } else if (event.need == Need::Reduce) {
-    actions.push_back({.kind = Action::Kind::Reduce, .unit = event.unit});
-  } else {
+  } else if (event.need == Need::Reshard) {
     residency_.release(event.unit, actions);
+  } else {
+    actions.push_back(
+        {.kind = event.need == Need::Reduce ? Action::Kind::Reduce : Action::Kind::Scatter,
+         .unit = event.unit});
   }
   ++cursor_;
   if (recording_) {
@@ -90,20 +93,23 @@ Ballot Scheduler::ballot(std::optional<Event> want) const {
 
 bool Scheduler::tally(std::span<const Ballot> ballots, const ExchangeTraces& exchange) {
   Trace wants;
+  std::set<std::uint64_t> modes;
   for (const Ballot& ballot : ballots) {
+    modes.insert(ballot.mode);
     if (ballot.want && std::ranges::find(wants, *ballot.want) == wants.end()) {
       wants.push_back(*ballot.want);
     }
   }
   std::ranges::sort(wants);
+  const std::uint64_t opening = stable_hash(std::array{hash_of(wants), stable_hash(modes)});
 
   if (recording_ && recording_->steps > kMaxTrace) {
     recording_.reset();
   }
-  if (recording_ && (wants.empty() || starts_anew(*recording_, wants))) {
+  if (recording_ && (wants.empty() || starts_anew(*recording_, wants, opening))) {
     cut(ballots, exchange);
   }
-  const auto predicted = recording_ || wants.empty() ? nullptr : open(wants);
+  const auto predicted = recording_ || wants.empty() ? nullptr : open(wants, opening);
   route_ = predicted ? predicted : std::make_shared<const Route>(wants);
   cursor_ = 0;
   return wants.empty();
@@ -111,12 +117,13 @@ bool Scheduler::tally(std::span<const Ballot> ballots, const ExchangeTraces& exc
 
 // Inference has no end of backward to cut it. It is over when it comes round to a unit again, or
 // when something else begins.
-bool Scheduler::starts_anew(const Recording& recording, const Trace& wants) const {
+bool Scheduler::starts_anew(const Recording& recording, const Trace& wants,
+                            std::uint64_t opening) const {
   const auto ends_it = [&](Event want) {
     return !is_inference(want) || (want.is_use() && recording.walked.contains(want.unit));
   };
   return recording.inference &&
-         (std::ranges::any_of(wants, ends_it) || book_.predict(hash_of(wants)) != nullptr);
+         (std::ranges::any_of(wants, ends_it) || book_.predict(opening) != nullptr);
 }
 
 void Scheduler::cut(std::span<const Ballot> ballots, const ExchangeTraces& exchange) {
@@ -140,8 +147,7 @@ void Scheduler::cut(std::span<const Ballot> ballots, const ExchangeTraces& excha
 }
 
 // Starts a recording, and returns the route to expect if one is known that serves every want.
-std::shared_ptr<const Route> Scheduler::open(const Trace& wants) {
-  const std::uint64_t opening = hash_of(wants);
+std::shared_ptr<const Route> Scheduler::open(const Trace& wants, std::uint64_t opening) {
   recording_ = Recording{.opening = opening,
                          .inference = std::ranges::all_of(wants, is_inference),
                          .steps = 0,

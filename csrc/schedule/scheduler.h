@@ -27,6 +27,9 @@ namespace fsdp::detail {
 struct Ballot {
   std::optional<Event> want;  ///< Empty for a rank that waits at a meeting.
   std::uint64_t trace_hash = 0;
+
+  /// Names the settings that shape a step, so that steps under `no_sync` have routes of their own.
+  std::uint64_t mode = 0;
 };
 
 class Scheduler {
@@ -37,10 +40,10 @@ class Scheduler {
   /// Fetches every rank's trace. All ranks call it at the same vote, or none does.
   using ExchangeTraces = std::function<std::vector<Trace>(const Trace& own)>;
 
-  // All ranks make these three calls at the same vote, when the route has been walked.
-  void add_unit(UnitId unit, UnitPlan plan) { residency_.add(unit, plan); }
+  // All ranks make the same changes through these two, at the same vote, when the route has been
+  // walked.
+  Residency& residency() { return residency_; }
   void remove_unit(UnitId unit, Actions& actions);
-  void release_all(Actions& actions) { residency_.release_all(actions); }
 
   /// Walks the route up to the event. After a use, the unit is resident. Returns false if the event
   /// needs a vote; the route has then been walked to its end.
@@ -65,9 +68,10 @@ class Scheduler {
 
   void step(Actions& actions);
   void record(Event event);
-  [[nodiscard]] bool starts_anew(const Recording& recording, const Trace& wants) const;
+  [[nodiscard]] bool starts_anew(const Recording& recording, const Trace& wants,
+                                 std::uint64_t opening) const;
   void cut(std::span<const Ballot> ballots, const ExchangeTraces& exchange);
-  std::shared_ptr<const Route> open(const Trace& wants);
+  std::shared_ptr<const Route> open(const Trace& wants, std::uint64_t opening);
 
   Residency residency_;
   RouteBook book_;

@@ -7,7 +7,7 @@
 namespace gpt {
 
 std::optional<int> parse_options(int argc, char** argv, Options& options) {
-  const CLI::Range positive(std::int64_t{1}, std::int64_t{1} << 31U, "POSITIVE");
+  const CLI::Range positive(std::int64_t{1}, std::int64_t{1'000'000'000}, "POSITIVE");
   const CLI::Validator whole_heads(
       [](const std::string& width) {
         return std::stoll(width) % 32 == 0 ? "" : "not a multiple of 32";

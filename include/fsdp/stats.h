@@ -8,8 +8,14 @@ namespace fsdp {
 struct Stats {
   std::int64_t gathers = 0;      ///< All-gathers of a unit's parameters.
   std::int64_t reductions = 0;   ///< Reduce-scatters of a unit's gradients.
+  std::int64_t all_reduces = 0;  ///< Of any kind, but for those of a lone rank.
   std::int64_t votes = 0;        ///< Times that the ranks stopped to agree.
   std::int64_t allocations = 0;  ///< Buffers taken from the device's allocator.
+
+  // The sizes of the full tensors in each kind of collective, summed. A lone rank counts none.
+  std::int64_t all_gather_bytes = 0;
+  std::int64_t reduce_scatter_bytes = 0;
+  std::int64_t all_reduce_bytes = 0;
 
   std::int64_t live_bytes = 0;  ///< Shards, their gradients and the buffer pool.
   std::int64_t peak_live_bytes = 0;

@@ -5,9 +5,12 @@
 #include <torch/csrc/distributed/c10d/Backend.hpp>
 
 #include <chrono>
+#include <cstdint>
+#include <functional>
 #include <memory>
 #include <optional>
 #include <string>
+#include <vector>
 
 namespace fsdp {
 
@@ -27,6 +30,12 @@ struct InitOptions {
 
   /// A CPU group of the same ranks, for their votes. Needed beside an NCCL `group`.
   c10::intrusive_ptr<c10d::Backend> control_group = {};
+
+  /// Makes a group like `group` from some of its ranks, which all call it with the same list.
+  /// Needed beside `group` for a mesh with several copies and several shards, or a smaller reshard
+  /// group.
+  std::function<c10::intrusive_ptr<c10d::Backend>(const std::vector<int>& ranks)> make_subgroup =
+      {};
 };
 
 /// The ranks that train together. A cheap handle: copies refer to the same world.
@@ -42,6 +51,10 @@ class World {
 
   /// The c10d backend's name, or "none" for a lone CPU rank.
   [[nodiscard]] std::string backend() const;
+
+  /// Gathered units stay resident while they fit in this many bytes, which saves gathering them
+  /// again. There is always room for the two largest. Every rank must set the same.
+  void set_resident_budget(std::int64_t bytes) const;
 
   [[nodiscard]] Stats stats() const;
 

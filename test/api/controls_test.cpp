@@ -7,8 +7,6 @@
 namespace fsdp::test {
 namespace {
 
-using collectives::ReduceOp;
-
 constexpr double kInfinity = std::numeric_limits<double>::infinity();
 
 TEST_CASE("unshard keeps a unit for raw pointers, and reshard frees it", "[controls]") {
@@ -63,9 +61,7 @@ TEST_CASE("clip_grad_norm", "[controls]") {
     Stack model;
     run.shard_children(model);
     run.mean([&](int r) { return model.through({0, 2}, model.input(r, 0)).sum(); }).backward();
-    run.observe("the norm", run.sharded() ? clip_grad_norm(model, max_norm, norm_type).cpu()
-                                          : torch::tensor(nn::utils::clip_grad_norm_(
-                                                model.parameters(), max_norm, norm_type)));
+    run.clip(model, max_norm, norm_type);
     run.observe(model);
   });
 }
@@ -84,18 +80,6 @@ TEST_CASE("clip_grad_norm without gradients, with a NaN, and with bad arguments"
   REQUIRE(std::isnan(clip_grad_norm(model, 1, GENERATE(2.0, kInfinity)).item<double>()));
 }
 
-TEST_CASE("all_reduce", "[controls]") {
-  const Tensor own = torch::full({2, 3}, rank() + 1.0).t();
-  const auto reduced = [&](ReduceOp op) {
-    return collectives::all_reduce(own, op, world())[2][1].item<double>();
-  };
-  REQUIRE(reduced(ReduceOp::Sum) == ranks() * (ranks() + 1) / 2.0);
-  REQUIRE(reduced(ReduceOp::Mean) == (ranks() + 1) / 2.0);
-  REQUIRE(reduced(ReduceOp::Min) == 1);
-  REQUIRE(reduced(ReduceOp::Max) == ranks());
-  REQUIRE(own[0][0].item<double>() == rank() + 1);
-}
-
 TEST_CASE("a world on the caller's own group", "[controls]") {
   const World own({.device = world().device(), .group = new_gloo_group()});
   REQUIRE(own.rank() == rank());
@@ -106,6 +90,7 @@ TEST_CASE("a world on the caller's own group", "[controls]") {
     run.train(model, 3, model.losses());
   });
   REQUIRE(own.stats().reductions == 12);
+  collectives::barrier(world());  // No rank closes the group while another still reads from it.
   REQUIRE_THROWS_WITH(World(InitOptions()), ContainsSubstring("InitOptions::group"));
   REQUIRE_THROWS_WITH(init(InitOptions()), ContainsSubstring("exists already"));
 }

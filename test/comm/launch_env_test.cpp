@@ -29,7 +29,9 @@ std::string place_of(const std::string& assignments) {
   return text.str();
 }
 
-const std::string kStep = "SLURM_PROCID=5 SLURM_STEP_NUM_TASKS=8 SLURM_LOCALID=1 SLURM_JOB_ID=7 ";
+std::string srun(const std::string& more) {
+  return "SLURM_PROCID=5 SLURM_STEP_NUM_TASKS=8 SLURM_LOCALID=1 SLURM_JOB_ID=7 " + more;
+}
 
 TEST_CASE("each launcher's environment") {
   REQUIRE(launch_of("").size == 1);
@@ -43,18 +45,18 @@ TEST_CASE("each launcher's environment") {
                    "OMPI_COMM_WORLD_LOCAL_SIZE=3") == "2/3 local 2 at 127.0.0.1:29500");
   REQUIRE(place_of("PMI_RANK=2 PMI_SIZE=4 MPI_LOCALRANKID=0 MPI_LOCALNRANKS=2 MASTER_ADDR=a") ==
           "2/4 local 0 at a:29500 across hosts");
-  REQUIRE(place_of(kStep + "SLURM_STEP_NODELIST=gpu[03-07,12]-ib,login") ==
+  REQUIRE(place_of(srun("SLURM_STEP_NODELIST=gpu[03-07,12]-ib,login")) ==
           "5/8 local 1 at gpu03-ib:15007 across hosts");
-  REQUIRE(place_of(kStep + "SLURM_STEP_NUM_NODES=1 SLURM_STEP_ID=1") ==
+  REQUIRE(place_of(srun("SLURM_STEP_NUM_NODES=1 SLURM_STEP_ID=1")) ==
           "5/8 local 1 at 127.0.0.1:16004");
 }
 
 TEST_CASE("the innermost launcher decides") {
   const std::string store = " MASTER_ADDR=a MASTER_PORT=9";
-  REQUIRE(launch_of(kStep + "RANK=0 WORLD_SIZE=2" + store).size == 2);
-  REQUIRE(launch_of(kStep + "OMPI_COMM_WORLD_RANK=0 OMPI_COMM_WORLD_SIZE=3" + store).size == 3);
-  REQUIRE(launch_of(kStep + "PMI_RANK=5 PMI_SIZE=8" + store).local_rank == 1);
-  REQUIRE(launch_of(kStep + "WORLD_SIZE=8" + store).rank == 5);
+  REQUIRE(launch_of(srun("RANK=0 WORLD_SIZE=2" + store)).size == 2);
+  REQUIRE(launch_of(srun("OMPI_COMM_WORLD_RANK=0 OMPI_COMM_WORLD_SIZE=3" + store)).size == 3);
+  REQUIRE(launch_of(srun("PMI_RANK=5 PMI_SIZE=8" + store)).local_rank == 1);
+  REQUIRE(launch_of(srun("WORLD_SIZE=8" + store)).rank == 5);
   const Launch agent = launch_of(
       "RANK=0 WORLD_SIZE=2 TORCHELASTIC_USE_AGENT_STORE=True "
       "TORCHELASTIC_RESTART_COUNT=2" +
@@ -81,7 +83,7 @@ TEST_CASE("a malformed or missing variable is named") {
       {"OMPI_COMM_WORLD_RANK=0 OMPI_COMM_WORLD_SIZE=4 OMPI_COMM_WORLD_LOCAL_SIZE=2",
        "MASTER_ADDR is not set"},
       {"SLURM_STEP_NUM_TASKS=2", "SLURM_PROCID is not"},
-      {kStep + "SLURM_STEP_NODELIST=gpu[1-", "SLURM_STEP_NODELIST is \"gpu[1-\""},
+      {srun("SLURM_STEP_NODELIST=gpu[1-"), "SLURM_STEP_NODELIST is \"gpu[1-\""},
       {"FSDP_BACKEND=mpi", "FSDP_BACKEND is \"mpi\""},
   }));
   REQUIRE_THROWS_WITH(launch_of(assignments), Catch::Matchers::ContainsSubstring(message));

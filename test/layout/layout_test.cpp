@@ -90,8 +90,14 @@ TEST_CASE("any parameters on any number of ranks") {
   for (std::size_t i = 0; i < spans.size(); ++i) {
     REQUIRE(spans[i].first == (i == 0 ? 0 : spans[i - 1].second));
   }
-  // Padding is a few aligned runs of rows a rank, or the hundredth that a single segment may cost.
-  REQUIRE(layout.padding_bytes() <= allowance + (layout.full_bytes() / 100));
+  // Padding is a few aligned runs of rows a rank, or what a single segment a dtype may cost.
+  REQUIRE(layout.padding_bytes() <=
+          allowance + (layout.full_bytes() / 200) + (65536 * std::ssize(layout.segments())));
+}
+
+TEST_CASE("a small unit is one message") {
+  const std::vector<Extent> linear{{.rows = 32, .row_bytes = 128}, {.rows = 32, .row_bytes = 4}};
+  REQUIRE(Layout(linear, GENERATE(2, 3, 4, 64)).segments().size() == 1);
 }
 
 TEST_CASE("a Llama 3 8B block has at most 0.5% of padding at powers of two up to 2,048 ranks") {

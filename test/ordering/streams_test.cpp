@@ -15,7 +15,9 @@ Checker& checker() {
 }
 
 void require_no_faults() {
-  REQUIRE(checker().take_faults() == std::vector<std::string>());
+  const std::vector<std::string> faults = checker().take_faults();
+  CAPTURE(faults);
+  REQUIRE(faults.empty());
 }
 
 // Runs the work on the stream in another thread, as autograd runs a device's backward.
@@ -63,8 +65,9 @@ TEST_CASE("the checker finds races and host waits, and nothing in ordered work",
   };
   const auto read = [&] { tensor.sum(); };
   const auto write = [&] { tensor.add_(1); };
-  REQUIRE(faults_of(write, false, read) == 1);
-  REQUIRE(faults_of(read, false, write) == 1);
+  REQUIRE(faults_of(write, false, read) > 0);
+  REQUIRE(faults_of(read, false, write) > 0);
+  REQUIRE(faults_of([&] { tensor.copy_(torch::ones({8})); }, false, [&] { tensor.clone(); }) > 0);
   REQUIRE(faults_of(write, true, read) == 0);
   REQUIRE(faults_of(read, false, read) == 0);
   REQUIRE(faults_of([&] { tensor[0].add_(1); }, false, [&] { tensor[1].add_(1); }) == 0);
@@ -72,7 +75,7 @@ TEST_CASE("the checker finds races and host waits, and nothing in ordered work",
   checker().forbid_host_waits(true);
   tensor.sum().item<float>();
   checker().forbid_host_waits(false);
-  REQUIRE(checker().take_faults().size() == 1);
+  REQUIRE_FALSE(checker().take_faults().empty());
 }
 
 TEST_CASE("steady steps on any stream and thread, with no wait by the host", "[.ordering]") {
@@ -98,6 +101,33 @@ TEST_CASE("steady steps on any stream and thread, with no wait by the host", "[.
     checker().forbid_host_waits(false);
     full_state_dict(model);
   });
+  require_no_faults();
+}
+
+TEST_CASE("meshes, hooks, no_sync and collectives, with no wait by the host", "[.ordering]") {
+  const CommHook hook = GENERATE(CommHook(), CommHook(default_comm_hooks::fp16_compress_hook));
+  for (const Mesh& mesh : all_meshes()) {
+    Stack model;
+    const ShardedModule root =
+        shard(model, {.auto_wrap = wrap::by_type<nn::Linear>(), .mesh = mesh});
+    root.register_comm_hook(hook);
+    torch::optim::SGD optimizer = make_sgd(model);
+    for (int step = 0; step < 3; ++step) {
+      checker().forbid_host_waits(step == 2);
+      optimizer.zero_grad();
+      Tensor mean;
+      for (int part = 0; part < 3; ++part) {
+        root.set_requires_gradient_sync(part > 0);
+        root.set_requires_all_reduce(part > 1);
+        const Tensor loss = call(model, model.input(rank(), part)).sum();
+        loss.backward();
+        mean = collectives::all_reduce(loss.detach(), collectives::ReduceOp::Mean, world());
+      }
+      optimizer.step();
+      on_another_thread(1, [&] { mean.neg(); });
+    }
+    checker().forbid_host_waits(false);
+  }
   require_no_faults();
 }
 

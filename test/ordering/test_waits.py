@@ -84,7 +84,7 @@ def run_checker(library, skipped):
 
 
 def test_the_copy_passes_with_all_its_waits(library):
-    assert len(PLACES) >= 13
+    assert len(PLACES) >= 16
     result = run_checker(library, 0)
     assert result.returncode == 0, result.stdout + result.stderr
 

@@ -47,6 +47,7 @@ int main(int argc, char** argv) try {
     optimizer.step();
   }
   const auto sum = fsdp::full_state_dict(model)["0.weight"].sum().item<double>();
+  fsdp::collectives::all_gather(torch::ones({1 << 20}));  // Dropped, and still under way at exit.
   std::cout << c10::str("rank ", world.rank(), " of ", world.size(), ": ", std::lround(sum * 1e4),
                         "\n");
   return 0;

@@ -12,19 +12,6 @@ constexpr std::int64_t kLayerBytes = ((kWidth * kWidth) + kWidth) * 4;
 // At most a row of padding for each rank.
 constexpr std::int64_t kUnitBytes = kLayerBytes + (4 * kWidth * 4);
 
-// The counts for the work, and its peaks.
-Stats cost_of(const std::function<void()>& work) {
-  world().reset_peak_stats();
-  const Stats before = world().stats();
-  work();
-  Stats after = world().stats();
-  after.gathers -= before.gathers;
-  after.reductions -= before.reductions;
-  after.votes -= before.votes;
-  after.allocations -= before.allocations;
-  return after;
-}
-
 Stats steady_cost_of(const std::function<void()>& step) {
   for (int i = 0; i < 3; ++i) {
     step();
@@ -132,9 +119,7 @@ TEST_CASE("views and metadata need no gather", "[economy]") {
 TEST_CASE("a dropped model frees everything", "[economy]") {
   const auto* const last_act = GENERATE("nothing", "a step", "a forward", "unshard");
   const std::string act = last_act;
-  const auto meet = [] {
-    collectives::all_reduce(torch::ones({1}), collectives::ReduceOp::Sum, world());
-  };
+  const auto meet = [] { collectives::barrier(world()); };
   meet();
   const std::int64_t before = world().stats().live_bytes;
   {

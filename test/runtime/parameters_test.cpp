@@ -57,7 +57,7 @@ TEST_CASE("a module that two parents share", "[parameters]") {
 }
 
 struct Odd : nn::Module {
-  Tensor loss(int r, int step) {
+  [[nodiscard]] Tensor loss(int r, int step) const {
     const Tensor x = batch(r, step, {3, 5});
     return (x * row * scalar).sin().sum() + empty.sum() + hollow.sum() +
            (x.mm(column) * 3).cos().sum();
@@ -79,9 +79,7 @@ TEST_CASE("zero-dim, one-row and empty parameters, through step, clip, export an
     for (int step = 0; step < 3; ++step) {
       optimizer.zero_grad();
       run.mean([&](int r) { return model.loss(r, step); }).backward();
-      run.observe("the norm", run.sharded() ? clip_grad_norm(model, 0.5).cpu()
-                                            : torch::tensor(nn::utils::clip_grad_norm_(
-                                                  model.parameters(), 0.5)));
+      run.clip(model, 0.5);
       optimizer.step();
       run.observe(model);
     }
@@ -118,7 +116,7 @@ TEST_CASE("shards are rows that add up to the parameter", "[parameters]") {
 }
 
 struct Mixed : nn::Module {
-  Tensor loss(int r, int step) {
+  [[nodiscard]] Tensor loss(int r, int step) const {
     const Tensor x = batch(r, step, {3, 5}).index_select(1, order).mm(wide) * steps;
     return (x.to(torch::kFloat) * narrow).sin().mean().to(torch::kDouble) + (x * turn).abs().mean();
   }
@@ -191,8 +189,8 @@ TEST_CASE("weight-decay groups chosen by dim() or by name", "[parameters]") {
     std::vector<Tensor> decayed;
     std::vector<Tensor> others;
     for (const auto& item : model.named_parameters()) {
-      ((by_name ? item.key().ends_with("weight") : item->dim() >= 2) ? decayed : others)
-          .push_back(item.value());
+      const bool decays = by_name ? item.key().ends_with("weight") : item->dim() >= 2;
+      (decays ? decayed : others).push_back(item.value());
     }
     torch::optim::AdamW optimizer(others, torch::optim::AdamWOptions(0.01).weight_decay(0));
     optimizer.add_param_group({decayed, std::make_unique<torch::optim::AdamWOptions>(
@@ -238,9 +236,7 @@ TEST_CASE("containers, and parameters that are read from the table", "[parameter
     one_unit ? void(run.shard(model)) : run.shard_children(model);
     run.train(model, 3, [&](int r, int step) { return model.loss(r, step); });
     run.mean([&](int r) { return model.loss(r, 3); }).backward();  // It adds to the last gradients.
-    run.observe("the norm",
-                run.sharded() ? clip_grad_norm(model, 0.1).cpu()
-                              : torch::tensor(nn::utils::clip_grad_norm_(model.parameters(), 0.1)));
+    run.clip(model, 0.1);
     run.observe(model);
     const torch::NoGradGuard no_grad;
     run.each([&](int r) { return model.loss(r, 4); });

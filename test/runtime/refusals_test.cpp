@@ -7,29 +7,6 @@
 namespace fsdp::test {
 namespace {
 
-template <typename Function>
-void require_refusal(Function function, std::initializer_list<std::string> phrases) {
-  try {
-    function();
-  } catch (const UsageError& error) {
-    for (const std::string& phrase : phrases) {
-      REQUIRE_THAT(error.what(), ContainsSubstring(phrase));
-    }
-    return;
-  }
-  FAIL("nothing was refused");
-}
-
-// With one rank there is nobody to disagree with.
-template <typename Function>
-void require_disagreement(Function function, std::initializer_list<std::string> phrases) {
-  if (ranks() == 1) {
-    REQUIRE_NOTHROW(function());
-  } else {
-    require_refusal(function, phrases);
-  }
-}
-
 bool is_last() {
   return rank() > 0 && rank() == ranks() - 1;
 }
@@ -52,7 +29,7 @@ TEST_CASE("ranks that built different models", "[refusals]") {
     require_disagreement([&] { shard(model); }, {last + "buffer 'table' of Float[2]"});
   }
   SECTION("an option") {
-    const Stack model;
+    Stack model;
     require_disagreement([&] { shard(model, {.reshard_after_forward = !is_last()}); },
                          {last + "reshard_after_forward = false"});
   }
@@ -84,7 +61,7 @@ TEST_CASE("a rank uses a model that another has destroyed", "[refusals]") {
     require_disagreement([&] { model->loss(rank(), 0); },
                          {"unit 'layer0'", "has destroyed its part"});
   }
-  collectives::all_reduce(torch::ones({1}), collectives::ReduceOp::Sum, world());
+  collectives::barrier(world());
 }
 
 TEST_CASE("operators that would take a shard for the whole", "[refusals]") {

@@ -25,7 +25,7 @@ class Job {
   Job(std::size_t ranks, std::vector<UnitPlan> plans) : ranks_(ranks), plans_(std::move(plans)) {
     for (Rank& rank : ranks_) {
       for (std::size_t unit = 0; unit < plans_.size(); ++unit) {
-        rank.scheduler.add_unit(static_cast<UnitId>(unit), plans_[unit]);
+        rank.scheduler.residency().add(static_cast<UnitId>(unit), plans_[unit]);
       }
     }
   }
@@ -35,16 +35,16 @@ class Job {
     Cost cost;
     std::vector<std::size_t> done(ranks_.size());
     for (bool met = false; !met; ++cost.votes) {
-      std::vector<Ballot> ballots;
+      std::vector<Ballot> ballots(ranks_.size());
       for (std::size_t r = 0; r < ranks_.size(); ++r) {
-        ballots.push_back(advance(ranks_[r], traces[r], done[r]));
+        ballots[r] = advance(ranks_[r], traces[r], done[r]);
       }
       met = vote(ballots);
     }
     for (Rank& rank : ranks_) {
       Actions actions;
       if (release) {
-        rank.scheduler.release_all(actions);
+        rank.scheduler.residency().release_all(actions);
       }
       perform(rank, actions);
     }
@@ -98,8 +98,9 @@ class Job {
       if (!served) {
         return rank.scheduler.ballot(event);
       }
-      if (event.need == Need::Reduce) {
-        expect(!actions.empty() && actions.back() == Action{Action::Kind::Reduce, event.unit},
+      if (event.need == Need::Reduce || event.need == Need::Scatter) {
+        const auto kind = event.need == Need::Reduce ? Action::Kind::Reduce : Action::Kind::Scatter;
+        expect(!actions.empty() && actions.back() == Action{kind, event.unit},
                "a reduction was not issued");
       } else {
         expect(rank.resident.contains(event.unit) == event.is_use(), "a request was not met");
@@ -163,7 +164,7 @@ Trace random_trace(std::mt19937& random, std::size_t units) {
   const auto style = random() % 4;
   Trace trace = style == 0 ? uses(Need::Infer, path) : training_step(path);
   for (Event& event : trace) {
-    event.need = style == 1 ? static_cast<Need>(random() % 5) : event.need;
+    event.need = style == 1 ? static_cast<Need>(random() % 6) : event.need;
   }
   return trace;
 }

@@ -13,27 +13,27 @@
 namespace fsdp::test {
 namespace {
 
-// Below the engine's trap and autograd, so it sees every operator that reaches a kernel, with its
-// handles bound.
-constexpr c10::DispatchKey kLogKey = c10::DispatchKey::CustomRNGKeyId;
+// No backend uses this key, and it lies just below the engine's trap. So it sees every operator,
+// with its handles bound.
+constexpr c10::DispatchKey kLogKey = c10::DispatchKey::AutocastXLA;
 
 thread_local int thread_stream = 0;
 
-void collect(const c10::IValue& value, Checker::Tensors& tensors) {
-  if (value.isTensor() && value.toTensor().defined()) {
-    tensors.push_back(value.toTensor());
-  } else if (value.isList()) {
-    for (const c10::IValue& item : value.toListRef()) {
-      collect(item, tensors);
+void collect(const c10::IValue& argument, Checker::Tensors& tensors) {
+  for (const c10::IValue& value :
+       argument.isList() ? argument.toListRef() : c10::ArrayRef(argument)) {
+    if (value.isTensor() && value.toTensor().defined()) {
+      tensors.push_back(value.toTensor());
     }
   }
 }
 
-void log_operator(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
-  const Checker::Unlogged unlogged;
+void log_operator(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
+                  torch::jit::Stack* stack) {
   const detail::OpTraits& traits = detail::traits_of(op);
   Checker& checker = *Checker::instance();
-  if (traits.kind != detail::OpKind::Metadata && traits.kind != detail::OpKind::View) {
+  if (traits.kind != detail::OpKind::Metadata && traits.kind != detail::OpKind::View &&
+      traits.kind != detail::OpKind::Composite) {
     Checker::Tensors reads;
     Checker::Tensors writes;
     const auto arguments = torch::jit::last(*stack, traits.access.size());
@@ -51,7 +51,7 @@ void log_operator(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
       checker.host_waits(op.schema().name());
     }
   }
-  op.callBoxed(stack);
+  op.redispatchBoxed(keys & c10::DispatchKeySet(c10::DispatchKeySet::FULL_AFTER, kLogKey), stack);
 }
 
 // Empty for a tensor with no memory of its own to touch.
@@ -76,7 +76,10 @@ void merge(Checker::Clock& into, const Checker::Clock& other) {
 
 }  // namespace
 
-Checker::On::On(int stream) : before_(std::exchange(thread_stream, stream)), logged_(kLogKey) {}
+Checker::On::On(int stream) : before_(std::exchange(thread_stream, stream)) {
+  c10::impl::tls_set_dispatch_key_included(kLogKey, true);
+  c10::impl::tls_set_dispatch_key_excluded(kLogKey, false);
+}
 
 Checker::On::~On() {
   thread_stream = before_;
@@ -123,9 +126,10 @@ Checker::Clock Checker::launch(int stream, const std::string& name, const Tensor
   for (const bool write : {false, true}) {
     for (const at::Tensor& tensor : write ? writes : reads) {
       const auto [begin, end] = span_of(tensor);
-      auto found = allocations_.upper_bound(begin);
-      if (begin != end && found != allocations_.begin() &&
-          begin < (--found)->first + found->second.bytes) {
+      const auto after = allocations_.upper_bound(begin);
+      const auto found = after == allocations_.begin() ? allocations_.end() : std::prev(after);
+      if (begin != end && found != allocations_.end() &&
+          begin < found->first + found->second.bytes) {
         found->second.engines |= collective || compat::is_keyed(tensor);
         log(found->second, {begin, end, write, stream, time, name});
       }

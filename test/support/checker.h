@@ -40,7 +40,7 @@ class Checker final : public detail::Streams {
 
    private:
     int before_;
-    c10::impl::IncludeDispatchKeyGuard logged_;
+    c10::impl::ForceDispatchKeyGuard restore_keys_;
   };
 
   /// While one lives, the thread's operators are not logged.

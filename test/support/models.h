@@ -5,6 +5,7 @@
 #include <functional>
 #include <vector>
 
+#include "support/checks.h"
 #include "support/parity.h"
 
 namespace fsdp::test {

@@ -123,6 +123,12 @@ void Run::observe(ModuleRef module) {
   }
 }
 
+void Run::clip(ModuleRef module, double max_norm, double norm_type) {
+  observe("the norm", sharded_ ? clip_grad_norm(module, max_norm, norm_type).cpu()
+                               : torch::tensor(torch::nn::utils::clip_grad_norm_(
+                                     module->parameters(), max_norm, norm_type)));
+}
+
 void Run::train(ModuleRef module, torch::optim::Optimizer& optimizer, int steps,
                 const std::function<Tensor(int, int)>& loss) {
   for (const int end = step_ + steps; step_ < end; ++step_) {

@@ -38,7 +38,8 @@ class Run {
   [[nodiscard]] const std::vector<Observation>& observations() const { return observations_; }
 
   // In the plain run these only move the module to the device.
-  ShardedModule shard(ModuleRef module, const ShardOptions& options = {}) const;
+  ShardedModule shard(ModuleRef module,
+                      const ShardOptions& options = {}) const;  // NOLINT(*-nodiscard)
   void shard_children(ModuleRef module, const ShardOptions& options = {}) const;
 
   /// Sharded, this rank's value; plain, the mean of all ranks'. Observes this rank's.
@@ -51,6 +52,9 @@ class Run {
 
   /// Every parameter and its gradient.
   void observe(ModuleRef module);
+
+  /// Clips with the stock function or with ours, and observes the norm.
+  void clip(ModuleRef module, double max_norm, double norm_type = 2);
 
   /// Ordinary steps, each observed.
   void train(ModuleRef module, torch::optim::Optimizer& optimizer, int steps,

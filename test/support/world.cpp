@@ -1,11 +1,13 @@
 #include "support/world.h"
 
 #include <c10/util/env.h>
+#include <fmt/ranges.h>
 #include <torch/csrc/distributed/c10d/HashStore.hpp>
 #include <torch/csrc/distributed/c10d/PrefixStore.hpp>
 #include <torch/csrc/distributed/c10d/TCPStore.hpp>
 
 #include <cstring>
+#include <numeric>
 
 #include "runtime/engine.h"
 #include "support/checker.h"
@@ -29,16 +31,21 @@ World checked_world() {
   const std::shared_ptr<Checker>& checker = Checker::instance();
   watch_allocations([&](const void* data, std::size_t bytes) { checker->allocated(data, bytes); },
                     [&](const void* data) { checker->freed(data); });
+  const bool null_work = c10::utils::has_env("FSDP_TEST_NULL_WORK");
   const auto poison = [](const at::Tensor& bytes) {
     std::memset(bytes.data_ptr(), kNanByte, bytes.nbytes());
   };
-  return World(std::make_shared<detail::Engine>(detail::Connection{
-      .device = c10::kCPU,
-      .group = late_backend(new_gloo_group(), c10::utils::has_env("FSDP_TEST_NULL_WORK")),
-      .control = new_gloo_group(),
-      .streams = checker,
-      .stock_collectives = true,
-      .on_pool_return = poison}));
+  return World(std::make_shared<detail::Engine>(
+      detail::Connection{.device = c10::kCPU,
+                         .group = late_backend(new_gloo_group(), null_work),
+                         .control = new_gloo_group(),
+                         .streams = checker,
+                         .make_subgroup =
+                             [=](const std::vector<int>& members) {
+                               return late_backend(gloo_group("checked", members), null_work);
+                             },
+                         .stock_collectives = true,
+                         .on_pool_return = poison}));
 }
 
 }  // namespace
@@ -55,6 +62,12 @@ const World& world() {
 
 compat::Backend new_gloo_group() {
   static int groups = 0;
+  std::vector<int> all(launched_world().size());
+  std::iota(all.begin(), all.end(), 0);
+  return gloo_group("all-" + std::to_string(groups++), all);
+}
+
+compat::Backend gloo_group(const std::string& name, const std::vector<int>& members) {
   const World& launched = launched_world();
   c10::intrusive_ptr<c10d::Store> store = c10::make_intrusive<c10d::HashStore>();
   if (launched.size() > 1) {
@@ -63,10 +76,11 @@ compat::Backend new_gloo_group() {
     options.waitWorkers = false;
     store = c10::make_intrusive<c10d::TCPStore>("127.0.0.1", options);
   }
-  const std::string prefix = "test/" + std::to_string(groups++);
+  const std::string prefix = fmt::format("test/{}/{}", name, fmt::join(members, ","));
+  const auto own = std::ranges::find(members, launched.rank()) - members.begin();
   return compat::create_gloo({.store = c10::make_intrusive<c10d::PrefixStore>(prefix, store),
-                              .rank = launched.rank(),
-                              .size = launched.size(),
+                              .rank = static_cast<int>(own),
+                              .size = static_cast<int>(members.size()),
                               .timeout = kTimeout},
                              /*loopback=*/true);
 }
@@ -78,7 +92,9 @@ ShardedModule shard(ModuleRef module, ShardOptions options) {
 
 void shard_children(ModuleRef module, const ShardOptions& options) {
   for (const auto& child : module->children()) {
-    shard(child, options);
+    if (!annotations::is_managed(*child)) {
+      shard(child, options);
+    }
   }
   shard(module, options);
 }

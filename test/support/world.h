@@ -28,10 +28,13 @@ inline int ranks() {
 /// A new Gloo group of all ranks. Every rank must call it.
 compat::Backend new_gloo_group();
 
+/// A Gloo group of these ranks, which all call it with a name that they have not used before.
+compat::Backend gloo_group(const std::string& name, const std::vector<int>& members);
+
 /// `fully_shard` in the suite's world.
 ShardedModule shard(ModuleRef module, ShardOptions options = {});
 
-/// A unit for each child, and one for the rest.
+/// A unit for each child that has none yet, and one for the rest.
 void shard_children(ModuleRef module, const ShardOptions& options = {});
 
 }  // namespace fsdp::test

@@ -2,6 +2,7 @@
 
 cache=${FSDP_CACHE:-${XDG_CACHE_HOME:-$HOME/.cache}/libfsdp}
 default_torch=2.13.0
+system_python=$(command -v python3 || echo python3) # Before any environment of ours is on PATH.
 
 die() {
   echo "tools/dev: $*" >&2
@@ -25,7 +26,7 @@ provide() {
   if [[ $kind == conda ]]; then
     "$(conda_client)" create --yes --quiet --prefix "$prefix" --override-channels -c conda-forge "$@" >&2
   else
-    python3 -m venv "$prefix" || die "python3 with its venv module, or a conda client, is needed"
+    "$system_python" -m venv "$prefix" || die "python3 with its venv module, or a conda client, is needed"
     "$prefix/bin/pip" install --quiet "$@" >&2
   fi
   echo "$*" >"$prefix/.packages"
@@ -95,7 +96,7 @@ set_up() {
   find_torch
   find_tools
   build_dir=$root/build/$flavor${FSDP_VARIANT:+-$FSDP_VARIANT}
-  export PATH=$build_dir/bin:$tools_prefix/bin:${python:+$(dirname "$python"):}$PATH
+  export PATH=$build_dir/bin:${python:+$(dirname "$python"):}$tools_prefix/bin:$PATH
   export CMAKE_PREFIX_PATH=$torch_prefix:$tools_prefix${CMAKE_PREFIX_PATH:+:$CMAKE_PREFIX_PATH}
   export CCACHE_DIR=${CCACHE_DIR:-$cache/ccache}
   export CCACHE_SLOPPINESS=pch_defines,time_macros,include_file_mtime,include_file_ctime

@@ -1,0 +1,149 @@
+#include "api/auto_wrap.h"
+
+#include <fsdp/annotations.h>
+
+#include <algorithm>
+
+#include "runtime/engine.h"
+#include "runtime/records.h"
+#include "support/fail.h"
+
+namespace fsdp::detail {
+namespace {
+
+bool is_one_of(const Roots& roots, const torch::nn::Module& module) {
+  return std::ranges::find(roots, &module, &Root::module) != roots.end();
+}
+
+// The parameters below the module that no unit has, or is planned to have.
+std::vector<at::Tensor> free_parameters(const Root& root, const Ignored& unavailable) {
+  std::vector<at::Tensor> parameters;
+  Ignored seen;
+  for_each_module({root}, {}, [&](const torch::nn::Module& module, const std::string& /*path*/) {
+    for (const at::Tensor& parameter : module.parameters(/*recurse=*/false)) {
+      const void* const key = parameter.unsafeGetTensorImpl();
+      if (!unavailable.contains(key) && !is_ignored(parameter) &&
+          find_parameter(parameter) == nullptr && seen.insert(key).second) {
+        parameters.push_back(parameter);
+      }
+    }
+  });
+  return parameters;
+}
+
+MeshShape resolve_mesh(const Mesh& mesh, const Engine& engine, const std::string& where) {
+  const int size = engine.size();
+  const auto other = [&](std::optional<int> given) {
+    return size / std::max(given.value_or(1), 1);
+  };
+  const int shards = mesh.shard.value_or(other(mesh.replicate));
+  const int copies = mesh.replicate.value_or(other(shards));
+  if (shards < 1 || copies < 1 || static_cast<std::int64_t>(shards) * copies != size) {
+    const auto shown = [](std::optional<int> given) {
+      return given ? fmt::to_string(*given) : "?";
+    };
+    fail_on(engine.rank(),
+            "the mesh {} x {} (replicate x shard) of {} doesn't fit the world's {} rank(s)",
+            shown(mesh.replicate), shown(mesh.shard), where, size);
+  }
+  return {.copies = copies, .shards = shards, .shards_after_forward = shards};
+}
+
+}  // namespace
+
+void check_nesting(const Roots& roots, const Ignored& ignored, bool auto_wrap, int rank) {
+  for (const Root& root : roots) {
+    const torch::nn::Module& module = *root.module;
+    const auto record = annotations::is_managed(module) ? find_record(module) : nullptr;
+    if (record && record->is_root) {
+      fail_on(rank, "module {} is sharded already", describe_module(module, record->path));
+    }
+    if (annotations::is_managed(module)) {
+      fail_on(
+          rank,
+          "module {} is part of a unit that a parent made. Shard the children before their parent.",
+          describe_module(module, record ? record->path : ""));
+    }
+    if (ignored.contains(&module) || annotations::has_mark(module, kIgnoredModule)) {
+      fail_on(rank, "module {} is to be ignored, and so can't be sharded",
+              describe_module(module, root.path));
+    }
+  }
+  for_each_module(auto_wrap ? roots : Roots(), ignored,
+                  [&](torch::nn::Module& module, const std::string& path) {
+                    if (const auto record = find_record(module); record && record->is_root) {
+                      fail_on(rank,
+                              "auto_wrap was given, but module {} is sharded already. Shard by "
+                              "hand or by a policy, "
+                              "or put that module in ignored_modules.",
+                              describe_module(module, path));
+                    }
+                  });
+}
+
+std::vector<PlannedUnit> plan_auto_wrap(const Roots& roots, const Ignored& ignored,
+                                        const ShardOptions& options, const Engine& engine) {
+  std::vector<PlannedUnit> units;
+  if (!options.auto_wrap) {
+    return units;
+  }
+  if (!options.auto_wrap->selects) {
+    fail_on(engine.rank(), "the auto_wrap policy has no function");
+  }
+  Ignored unavailable = ignored;
+  for_each_module(roots, ignored, [&](torch::nn::Module& module, const std::string& path) {
+    if (is_one_of(roots, module) || annotations::is_managed(module)) {
+      return;
+    }
+    const Root root{.module = &module, .path = path};
+    const std::vector<at::Tensor> parameters = free_parameters(root, unavailable);
+    wrap::Candidate candidate{.module = &module, .path = path};
+    for (const at::Tensor& parameter : parameters) {
+      candidate.numel += parameter.numel();
+    }
+    ShardOptions own{.mesh = options.mesh, .reshard_after_forward = options.reshard_after_forward};
+    if (!options.auto_wrap->selects(candidate, own)) {
+      return;
+    }
+    const std::string where = describe_module(module, path);
+    if (own.auto_wrap || own.world || !own.ignored_modules.empty() || !own.ignored_params.empty()) {
+      fail_on(engine.rank(),
+              "for module {}, the policy may change only mesh and reshard_after_forward", where);
+    }
+    units.push_back({.root = root, .options = resolve_options(own, engine, where)});
+    for (const at::Tensor& parameter : parameters) {
+      unavailable.insert(parameter.unsafeGetTensorImpl());
+    }
+  });
+  if (units.empty()) {
+    fail_on(engine.rank(), "the auto_wrap policy {} matches no module below {}",
+            options.auto_wrap->description,
+            describe_module(*roots.front().module, roots.front().path));
+  }
+  return units;
+}
+
+UnitOptions resolve_options(const ShardOptions& options, const Engine& engine,
+                            const std::string& where) {
+  UnitOptions resolved{.mesh = resolve_mesh(options.mesh, engine, where)};
+  if (const int* const ranks = std::get_if<int>(&options.reshard_after_forward)) {
+    if (*ranks < 1 || resolved.mesh.shards % *ranks != 0) {
+      fail_on(engine.rank(),
+              "reshard_after_forward of {} is {}; expected true, false or a divisor of {}", where,
+              *ranks, resolved.mesh.shards);
+    }
+    resolved.reshard_after_forward = *ranks > 1;
+    resolved.mesh.shards_after_forward = *ranks > 1 ? *ranks : resolved.mesh.shards;
+  } else {
+    resolved.reshard_after_forward = std::get<bool>(options.reshard_after_forward);
+  }
+  if (!engine.can_make(resolved.mesh)) {
+    fail_on(engine.rank(),
+            "the options of {} need groups of some of the ranks. With a group of your "
+            "own, give InitOptions::make_subgroup too.",
+            where);
+  }
+  return resolved;
+}
+
+}  // namespace fsdp::detail

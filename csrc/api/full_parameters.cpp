@@ -1,0 +1,134 @@
+#include <ATen/ops/stack.h>
+#include <fsdp/full_parameters.h>
+#include <torch/csrc/autograd/variable.h>
+
+#include <exception>
+#include <map>
+
+#include "compat/module.h"
+#include "runtime/handle_write.h"
+#include "runtime/records.h"
+#include "runtime/sharded_parameters.h"
+
+namespace fsdp {
+
+class FullParameters::Scope {
+ public:
+  Scope(torch::nn::Module& module, const FullParametersOptions& options)
+      : writeback_(options.writeback) {
+    const auto parameters = detail::sharded_parameters(module, "FullParameters");
+    engine_ = parameters.engine;
+    const auto record = detail::find_record(module);
+    for (const auto& [tensor, managed] : parameters.entries) {
+      const auto owner = managed != nullptr ? managed->unit->owner.lock() : nullptr;
+      const auto is_owner = [&](const auto& unit) { return unit.lock() == owner; };
+      if (owner &&
+          (options.recurse || (record && std::ranges::any_of(record->boundary, is_owner)))) {
+        units_[owner->unit().id()].owner = owner;
+        if (managed->role == detail::Role::Replicated) {
+          replicated_.emplace_back(tensor, at::Tensor());
+        }
+      }
+    }
+    purpose_ = fmt::format("a FullParameters scope\nrecurse = {} and writeback = {}{}",
+                           options.recurse, options.writeback, parameters.description);
+    detail::Meeting meeting(*engine_, "entering " + purpose_);
+    meeting.release_copies();
+    for (auto& [id, lent] : units_) {
+      lent.full = &meeting.lend(lent.owner->unit());
+    }
+    for (auto& [parameter, before] : replicated_) {
+      before = parameter.clone();
+    }
+    module.apply([&](torch::nn::Module& child) { show_handles(child); });
+  }
+
+  ~Scope() {
+    for (const auto& [entry, shard] : swapped_) {
+      *entry = shard;
+    }
+    for (const auto& [id, lent] : units_) {
+      detail::Meeting::take_back(*engine_, lent.owner->unit());
+    }
+  }
+  Scope(const Scope&) = delete;
+  Scope& operator=(const Scope&) = delete;
+
+  void end() {
+    if (std::uncaught_exceptions() > exceptions_ || !writeback_) {
+      const compat::PlainScope plain;
+      for (const auto& [parameter, before] : replicated_) {
+        parameter.data().copy_(before);
+      }
+      return;
+    }
+    detail::Meeting meeting(*engine_, "leaving " + purpose_);
+    meeting.release_copies();
+    for (const auto& [id, lent] : units_) {
+      write_back(meeting, lent.owner->unit(), *lent.full);
+    }
+    for (const auto& [parameter, before] : replicated_) {
+      const auto bytes = [](const at::Tensor& t) { return t.data().view({-1, 1}).view(at::kByte); };
+      if (parameter.numel() > 0) {
+        bytes(parameter).copy_(
+            detail::merge_writes(meeting, *engine_, bytes(before), bytes(parameter)));
+      }
+    }
+  }
+
+ private:
+  struct Lent {
+    std::shared_ptr<detail::UnitOwner> owner;
+    const detail::Buffer* full = nullptr;
+  };
+
+  void show_handles(torch::nn::Module& module) {
+    for (auto& entry : compat::parameter_table(module)) {
+      const detail::Managed* const managed = detail::find_by_storage(entry.value());
+      if (managed != nullptr && managed->role == detail::Role::Shard &&
+          units_.contains(managed->unit->id())) {
+        swapped_.emplace_back(&entry.value(),
+                              std::exchange(entry.value(), managed->parameter().handle.lock()));
+      }
+    }
+  }
+
+  // The shards still hold the old values, so the scope needs no second copy of the model.
+  void write_back(detail::Meeting& meeting, const detail::Unit& unit,
+                  const detail::Buffer& full) const {
+    const detail::Lease old = meeting.gather(unit);
+    detail::Tensors differs;
+    for (std::size_t index = 0; index < unit.size(); ++index) {
+      differs.push_back(elements_of(unit, index, full).ne(elements_of(unit, index, *old)).any());
+    }
+    const at::Tensor anywhere = at::stack(differs).to(at::kInt);
+    meeting.all_reduce(anywhere, c10d::ReduceOp::MAX);
+    const at::Tensor changed = anywhere.cpu();
+    for (std::size_t index = 0; index < unit.size(); ++index) {
+      const at::Tensor handle = unit[index].handle.lock();
+      if (changed[static_cast<std::int64_t>(index)].item<int>() != 0 && handle.defined()) {
+        store_own_rows(unit, index,
+                       detail::merge_writes(meeting, *engine_, elements_of(unit, index, *old),
+                                            elements_of(unit, index, full)));
+        torch::autograd::impl::bump_version(handle);  // A raw pointer didn't.
+      }
+    }
+  }
+
+  bool writeback_;
+  int exceptions_ = std::uncaught_exceptions();
+  std::shared_ptr<detail::Engine> engine_;
+  std::string purpose_;
+  std::map<detail::UnitId, Lent> units_;
+  std::vector<std::pair<at::Tensor*, at::Tensor>> swapped_;
+  std::vector<std::pair<at::Tensor, at::Tensor>> replicated_;  // With their values before.
+};
+
+FullParameters::FullParameters(ModuleRef module, const FullParametersOptions& options)
+    : scope_(std::make_unique<Scope>(*module, options)) {}
+
+FullParameters::~FullParameters() noexcept(false) {
+  scope_->end();
+}
+
+}  // namespace fsdp

@@ -1,0 +1,59 @@
+#pragma once
+
+#include <fsdp/stats.h>
+
+#include <functional>
+#include <map>
+#include <memory>
+#include <utility>
+#include <vector>
+
+#include "comm/connect.h"
+#include "comm/transport.h"
+
+namespace fsdp::detail {
+
+/// A mesh, with every size worked out.
+struct MeshShape {
+  int copies = 1;
+  int shards = 1;
+  int shards_after_forward = 1;  ///< Divides `shards`.
+};
+
+/// The transports that one unit uses on this rank.
+struct UnitGroups {
+  Transport* world = nullptr;
+  Transport* shards = nullptr;         ///< Consecutive ranks that hold one copy.
+  Transport* copies = nullptr;         ///< The ranks that hold the same shard.
+  Transport* after_forward = nullptr;  ///< Null unless it is smaller than `shards`.
+};
+
+/// The world's transport, and those of its subgroups, each made once.
+class Groups {
+ public:
+  explicit Groups(const Connection& connection);
+
+  [[nodiscard]] Transport& world() const { return *world_; }
+
+  [[nodiscard]] bool can_make(const MeshShape& mesh) const;
+
+  /// Every rank must ask for the same meshes in the same order.
+  UnitGroups for_mesh(const MeshShape& mesh);
+
+  void count_into(Stats& stats) const;
+  void close(bool gracefully);
+
+ private:
+  // This rank's group, when the world is split into groups of `size` ranks that lie `stride` apart.
+  // A size of 0 gives a group of this rank alone that never calls a backend.
+  Transport& split(int size, int stride);
+  [[nodiscard]] std::shared_ptr<Transport> transport_for(Backend backend) const;
+
+  c10::Device device_;
+  bool stock_collectives_;
+  std::function<Backend(const std::vector<int>&)> make_subgroup_;
+  std::shared_ptr<Transport> world_;
+  std::map<std::pair<int, int>, std::shared_ptr<Transport>> subgroups_;
+};
+
+}  // namespace fsdp::detail

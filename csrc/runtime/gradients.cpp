@@ -1,0 +1,248 @@
+#include "runtime/gradients.h"
+
+#include <ATen/ScalarOps.h>
+#include <ATen/ops/_foreach_add.h>
+#include <ATen/ops/mul.h>
+#include <c10/util/accumulate.h>
+
+#include <algorithm>
+#include <utility>
+
+#include "compat/autograd.h"
+#include "support/fail.h"
+
+namespace fsdp::detail {
+
+Tensors differentiable(Tensors segments) {
+  std::erase_if(segments, [](const at::Tensor& segment) {
+    return !segment.is_floating_point() && !segment.is_complex();
+  });
+  return segments;
+}
+
+UnitGradients::UnitGradients(Unit& unit, Memory& memory, MakeGradient make_gradient)
+    : unit_(&unit),
+      memory_(&memory),
+      make_gradient_(std::move(make_gradient)),
+      slots_(unit.size()) {}
+
+void UnitGradients::open_inbox() {
+  if (!inbox_) {
+    inbox_ = memory_->lease(unit_->layout().full_bytes());
+  }
+}
+
+at::Tensor UnitGradients::new_gradient(std::size_t index) {
+  const auto element = static_cast<std::int64_t>(c10::elementSize((*unit_)[index].dtype));
+  const std::int64_t bytes = c10::multiply_integers(unit_->shard_sizes(index)) * element;
+  return make_gradient_(index, memory_->allocate(bytes), 0);
+}
+
+bool UnitGradients::take(std::size_t index, const at::Tensor& gradient) {
+  const Unit& unit = *unit_;
+  Slot& slot = slots_[index];
+  if (graph_task_ != compat::graph_task_id()) {
+    count_awaited();
+  }
+  at::Tensor target = slot.whole;
+  const bool adds = slot.in_inbox || target.defined();
+  if (!unit[index].replicated) {
+    open_inbox();
+    target = unit.whole_in(*inbox_, index);
+    slot.in_inbox = true;
+  } else if (!adds) {
+    target = slot.whole = new_gradient(index);
+  }
+  // Dividing first costs nothing beyond the copy, and keeps a half-precision sum in range.
+  const double scale = 1 / unit.settings.divide_factor;
+  if (adds || gradient.is_sparse()) {
+    (adds ? target : target.zero_()).add_(gradient, scale);
+  } else {
+    at::mul_out(target, gradient, at::native::wrapped_scalar_tensor(scale));
+  }
+  slot.arrived = true;
+  return !unit[index].replicated && --awaited_ == 0;
+}
+
+void UnitGradients::count_awaited() {
+  graph_task_ = compat::graph_task_id();
+  awaited_ = 0;
+  for (std::size_t i = 0; i < slots_.size(); ++i) {
+    const at::Tensor handle = (*unit_)[i].handle.lock();
+    if (!(*unit_)[i].replicated && handle.defined() && compat::expects_gradient(handle)) {
+      ++awaited_;
+    }
+  }
+}
+
+Lease UnitGradients::close_inbox(bool in_backward) {
+  if (!in_backward || !inbox_) {
+    Lease zeros = memory_->lease(unit_->layout().full_bytes());
+    zeros->view(0, at::kByte, {unit_->layout().full_bytes()}).zero_();
+    return zeros;
+  }
+  for (std::size_t i = 0; i < slots_.size(); ++i) {
+    if (!std::exchange(slots_[i].in_inbox, false) && !(*unit_)[i].replicated) {
+      unit_->whole_in(*inbox_, i).zero_();
+    }
+  }
+  // Stale bytes could read as NaN, to a hook or to NCCL's optional check.
+  for (const Gap& gap : unit_->layout().gaps()) {
+    inbox_->view(gap.offset, at::kByte, {gap.bytes}).zero_();
+  }
+  return std::move(inbox_);
+}
+
+const Buffer* UnitGradients::stage_flat() {
+  const Unit& unit = *unit_;
+  for (std::size_t i = 0; i < unit.size(); ++i) {
+    const at::Tensor shard = unit[i].shard.lock();
+    if (!unit[i].replicated && (!shard.defined() || !shard.requires_grad() ||
+                                shard.grad().defined() || slots_[i].staged.defined())) {
+      return nullptr;
+    }
+  }
+  if (flat_.use_count() != 1) {
+    flat_ = memory_->allocate(unit.layout().shard_bytes());
+  }
+  for (std::size_t i = 0; i < unit.size(); ++i) {
+    if (!unit[i].replicated) {
+      slots_[i].staged = make_gradient_(i, flat_, unit.rows(i).shard_offset);
+    }
+  }
+  return flat_.get();
+}
+
+void UnitGradients::accumulate(const Buffer& reduced, bool in_backward) {
+  const Unit& unit = *unit_;
+  Tensors totals;
+  Tensors terms;
+  for (std::size_t i = 0; i < unit.size(); ++i) {
+    const at::Tensor shard = unit[i].shard.lock();
+    if (unit[i].replicated || !shard.defined() ||
+        !(shard.requires_grad() || unit[i].unreduced_gradient)) {
+      continue;
+    }
+    at::Tensor& staged = slots_[i].staged;
+    if (staged.defined() || (in_backward && shard.grad().defined())) {
+      totals.push_back(staged.defined() ? staged : shard.grad());
+      terms.push_back(unit.own_rows_in(reduced, i));
+    } else {
+      staged = new_gradient(i).copy_(unit.own_rows_in(reduced, i));
+    }
+  }
+  if (!totals.empty()) {
+    at::_foreach_add_(totals, terms);
+  }
+}
+
+void UnitGradients::put_off(const Tensors& pieces) {
+  if (!put_off_now_) {
+    put_off_now_ = memory_->lease(unit_->layout().shard_bytes());
+    put_off_now_->bytes().zero_();
+  }
+  if (!pieces.empty()) {
+    at::_foreach_add_(differentiable(unit_->pieces_in(*put_off_now_)), pieces);
+  }
+}
+
+std::vector<Lease> UnitGradients::take_put_off() {
+  std::vector<Lease> sums;
+  for (Lease* const sum : {&put_off_before_, &put_off_now_}) {
+    if (*sum) {
+      sums.push_back(std::move(*sum));
+    }
+  }
+  return sums;
+}
+
+bool UnitGradients::has_gradient(std::size_t index) const {
+  return slots_[index].arrived || (*unit_)[index].unreduced_gradient;
+}
+
+void UnitGradients::publish(std::size_t index) {
+  Parameter& parameter = (*unit_)[index];
+  Slot& slot = slots_[index];
+  const at::Tensor shard = parameter.shard.lock();
+  if (!shard.defined()) {
+    return;
+  }
+  const bool complete = unit_->reduction() == Need::Reduce;
+  if (parameter.replicated && complete) {
+    slot.staged = slot.whole.defined() ? std::move(slot.whole) : new_gradient(index).zero_();
+    unit_->groups().world->all_reduce({slot.staged}, c10d::ReduceOp::SUM).wait();
+  }
+  at::Tensor& grad = shard.mutable_grad();
+  // While sums are unreduced, a `.grad` of zeros lets the trap refuse it, and shows `zero_grad`.
+  if (!grad.defined() && !slot.staged.defined() && stage_flat() != nullptr) {
+    flat_->bytes().zero_();
+  }
+  if (!grad.defined()) {
+    grad = slot.staged.defined() ? std::move(slot.staged) : new_gradient(index).zero_();
+  } else if (slot.staged.defined()) {
+    grad.add_(slot.staged);
+  }
+  parameter.unreduced_gradient = complete ? std::nullopt : std::optional(WeakTensor(grad));
+}
+
+void UnitGradients::end_pass() {
+  if (put_off_now_ && put_off_before_) {
+    put_off(differentiable(unit_->pieces_in(*put_off_before_)));
+  }
+  if (put_off_now_) {
+    put_off_before_ = std::move(put_off_now_);
+  }
+  graph_task_ = compat::kNoGraphTask;
+  for (Slot& slot : slots_) {
+    slot.arrived = false;
+    slot.staged.reset();
+  }
+}
+
+void UnitGradients::abandon_pass() {
+  inbox_.reset();
+  take_put_off();
+  graph_task_ = compat::kNoGraphTask;
+  for (std::size_t i = 0; i < slots_.size(); ++i) {
+    slots_[i] = {};
+    slots_[i].lost = (*unit_)[i].unreduced_gradient.has_value();
+  }
+}
+
+void UnitGradients::free() {
+  abandon_pass();
+  flat_.reset();
+}
+
+void UnitGradients::follow_zero_grad() {
+  for (std::size_t i = 0; i < slots_.size(); ++i) {
+    const Parameter& parameter = (*unit_)[i];
+    const at::Tensor shard = parameter.unreduced_gradient ? parameter.shard.lock() : at::Tensor();
+    if (shard.defined() &&
+        (!shard.grad().defined() || !shard.grad().is_same(parameter.unreduced_gradient->lock()))) {
+      forget_unreduced(i);
+    }
+  }
+}
+
+void UnitGradients::check_nothing_lost() const {
+  if (const auto lost = std::ranges::find_if(slots_, &Slot::lost); lost != slots_.end()) {
+    fail_on(unit_->groups().world->rank(),
+            "the unreduced gradient of '{}' was lost when a backward threw. Call zero_grad() and "
+            "accumulate again.",
+            unit_->name_of(lost - slots_.begin()));
+  }
+}
+
+void UnitGradients::forget_unreduced(std::size_t index) {
+  (*unit_)[index].unreduced_gradient.reset();
+  slots_[index] = {.staged = slots_[index].staged};  // What is staged is the next pass's.
+  if (put_off_before_ && !(*unit_)[index].replicated) {
+    unit_->shard_in(*put_off_before_, index).zero_();
+  }
+  if (std::ranges::none_of(slots_, &Slot::in_inbox)) {
+    inbox_.reset();
+  }
+}
+
+}  // namespace fsdp::detail

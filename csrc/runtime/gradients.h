@@ -1,0 +1,102 @@
+#pragma once
+
+// One unit's gradients, on their way from the handles to the shards' `.grad`.
+//
+// A gradient is copied, and divided, into the *inbox*, a pooled buffer in the full layout. A
+// reduction sums the inboxes of all ranks. Its result is *staged* until the end of backward, when
+// the ranks learn which parameters got a gradient anywhere: the others must keep an undefined
+// `.grad`.
+
+#include <cstddef>
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <vector>
+
+#include "runtime/memory.h"
+#include "runtime/unit.h"
+
+namespace fsdp::detail {
+
+/// Those of a unit's segments, or pieces of them, that can have a gradient.
+Tensors differentiable(Tensors segments);
+
+/// Used under the engine's lock.
+class UnitGradients {
+ public:
+  /// Makes a shard's gradient over the buffer, at a byte offset.
+  using MakeGradient =
+      std::function<at::Tensor(std::size_t index, const std::shared_ptr<Buffer>&, std::int64_t)>;
+
+  UnitGradients(Unit& unit, Memory& memory, MakeGradient make_gradient);
+
+  [[nodiscard]] const Unit& unit() const { return *unit_; }
+
+  /// Returns true if the gradient is the last that the current graph task brings the unit.
+  bool take(std::size_t index, const at::Tensor& gradient);
+
+  /// Hands over the inbox, with zeros for the gradients that this rank lacks. Outside its own
+  /// backward a rank hands over only zeros, since `zero_grad` may yet clear what it has.
+  Lease close_inbox(bool in_backward);
+  [[nodiscard]] bool has_inbox() const { return inbox_ != nullptr; }
+
+  /// If the whole unit trains and has no gradient yet, a reduction can write straight into the flat
+  /// shard that becomes the `.grad`s. Stages and returns that, or else null.
+  const Buffer* stage_flat();
+
+  /// Adds a result that lies in this rank's pieces of an inbox. Inside a backward it goes straight
+  /// to an existing `.grad`. Outside, it may be another rank's, from a pass that will never end.
+  void accumulate(const Buffer& reduced, bool in_backward);
+
+  // Sums that wait for the all-reduce between a mesh's copies, as flat shards.
+  void put_off(const Tensors& pieces);
+  [[nodiscard]] bool has_put_off() const { return put_off_before_ || put_off_now_; }
+  std::vector<Lease> take_put_off();
+
+  /// Whether the parameter got a gradient on this rank in this pass, or one earlier is unreduced.
+  [[nodiscard]] bool has_gradient(std::size_t index) const;
+
+  /// At the end of backward, on every rank, for a parameter that has a gradient on any.
+  void publish(std::size_t index);
+  void end_pass();
+
+  /// After a backward that threw.
+  void abandon_pass();
+
+  /// For a unit that this rank has dropped.
+  void free();
+
+  /// Forgets the unreduced sums of parameters whose `.grad` the program has reset or replaced.
+  void follow_zero_grad();
+  void forget_unreduced(std::size_t index);
+
+  /// Throws if a backward that threw took such sums with it.
+  void check_nothing_lost() const;
+
+ private:
+  struct Slot {
+    bool in_inbox = false;
+    bool arrived = false;
+    bool lost = false;  // An unreduced sum went with a backward that threw.
+    at::Tensor staged{};
+    at::Tensor whole{};  // The inbox of a replicated parameter.
+  };
+
+  void open_inbox();
+  void count_awaited();
+  at::Tensor new_gradient(std::size_t index);
+
+  Unit* unit_;
+  Memory* memory_;
+  MakeGradient make_gradient_;
+  std::vector<Slot> slots_;
+  Lease inbox_;
+  // From earlier passes, which `zero_grad` clears, and from peers that may be past theirs.
+  Lease put_off_before_;
+  Lease put_off_now_;
+  std::shared_ptr<Buffer> flat_;  // Reused when no `.grad` holds it any more.
+  int graph_task_ = -1;
+  std::int64_t awaited_ = 0;  // From that task.
+};
+
+}  // namespace fsdp::detail

@@ -1,0 +1,70 @@
+#pragma once
+
+#include <fsdp/fully_shard.h>
+#include <fsdp/hooks.h>
+
+#include <memory>
+#include <ostream>
+#include <utility>
+
+namespace fsdp {
+
+namespace detail {
+
+template <typename M>
+struct Implementation {
+  using Type = M;
+};
+
+template <typename M>
+  requires requires { typename M::ContainedType; }
+struct Implementation<M> {
+  using Type = typename M::ContainedType;
+};
+
+}  // namespace detail
+
+/// The wrapper form of `fully_shard`, for a module type or a holder type. It is a module holder
+/// itself, so it adds nothing to the parameters' names, and it has the unit's controls.
+template <typename M>
+class FullyShardedDataParallel
+    : public torch::nn::ModuleHolder<typename detail::Implementation<M>::Type>,
+      public ShardedModule {
+  using Module = typename detail::Implementation<M>::Type;
+  using Holder = torch::nn::ModuleHolder<Module>;
+
+ public:
+  explicit FullyShardedDataParallel(std::shared_ptr<Module> module,
+                                    const ShardOptions& options = {})
+      : Holder(module), ShardedModule(fully_shard(module, options)) {}
+
+  explicit FullyShardedDataParallel(const Holder& holder, const ShardOptions& options = {})
+      : Holder(holder), ShardedModule(fully_shard(holder, options)) {}
+
+  /// Both go through `fsdp::call`.
+  template <typename... Args>
+  auto forward(Args&&... args) {
+    return call(this->ptr(), std::forward<Args>(args)...);
+  }
+
+  template <typename... Args>
+  auto operator()(Args&&... args) {
+    return forward(std::forward<Args>(args)...);
+  }
+
+  [[nodiscard]] std::vector<at::Tensor> parameters() const { return this->get()->parameters(); }
+
+  friend std::ostream& operator<<(std::ostream& stream, const FullyShardedDataParallel& wrapper) {
+    return stream << static_cast<const ShardedModule&>(wrapper);
+  }
+};
+
+template <typename M>
+FullyShardedDataParallel(std::shared_ptr<M>, const ShardOptions& = {})
+    -> FullyShardedDataParallel<M>;
+
+template <typename M>
+FullyShardedDataParallel(const torch::nn::ModuleHolder<M>&, const ShardOptions& = {})
+    -> FullyShardedDataParallel<M>;
+
+}  // namespace fsdp
