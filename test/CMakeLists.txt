@@ -15,7 +15,7 @@ add_executable(logic-tests ${logic_tests})
 fsdp_set_options(logic-tests)
 target_link_libraries(logic-tests PRIVATE test_options Catch2::Catch2WithMain)
 add_test(NAME logic COMMAND logic-tests)
-set_tests_properties(logic PROPERTIES LABELS native)
+
 
 add_executable(annotations-alone api/annotations_alone.cpp)
 fsdp_set_options(annotations-alone)
@@ -38,7 +38,7 @@ fsdp_compile_by_folder(rank-tests)
 function(add_rank_test name ranks)
   cmake_parse_arguments(PARSE_ARGV 2 arg "" "CASES" "ENVIRONMENT")
   add_test(NAME ${name} COMMAND fsdp-run -n ${ranks} $<TARGET_FILE:rank-tests> ${arg_CASES})
-  set_tests_properties(${name} PROPERTIES LABELS native ENVIRONMENT "FSDP_BACKEND=gloo;${arg_ENVIRONMENT}")
+  set_tests_properties(${name} PROPERTIES ENVIRONMENT "FSDP_BACKEND=gloo;${arg_ENVIRONMENT}")
 endfunction()
 
 foreach(ranks 1 2 3 4)
@@ -59,7 +59,7 @@ add_test(NAME waits COMMAND ${pytest} ${CMAKE_CURRENT_SOURCE_DIR}/ordering)
 set(environment FSDP_BUILD_DIR=${PROJECT_BINARY_DIR} FSDP_PYTHON=${FSDP_PYTHON}
                 FSDP_TORCH_DIR=${Torch_DIR} FSDP_BACKEND=gloo PYTHONDONTWRITEBYTECODE=1)
 set_tests_properties(programs waits PROPERTIES ENVIRONMENT "${environment}")
-set_tests_properties(waits PROPERTIES LABELS slow)
+
 
 get_directory_property(tests TESTS)
 set_tests_properties(${tests} PROPERTIES TIMEOUT 900)

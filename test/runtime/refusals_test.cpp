@@ -31,7 +31,8 @@ TEST_CASE("ranks that built different models", "[refusals]") {
   SECTION("an option") {
     Stack model;
     require_disagreement([&] { shard(model, {.reshard_after_forward = !is_last()}); },
-                         {last + "reshard_after_forward = false"});
+                         {last + "a mesh of 1 x " + std::to_string(ranks()) +
+                          " with reshard_after_forward = false"});
   }
 }
 

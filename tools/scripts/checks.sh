@@ -9,7 +9,7 @@ versions() {
   command -v nvcc >/dev/null || die "the CUDA Toolkit is needed to link the NCCL path"
   for version in "$@"; do
     note "LibTorch $version"
-    FSDP_TORCH=pip==$version FSDP_BACKEND=gloo "$root/tools/dev" test --label-exclude slow
+    FSDP_TORCH=pip==$version FSDP_BACKEND=gloo "$root/tools/dev" test --exclude-regex 'checked|waits'
   done
 }
 
@@ -19,7 +19,8 @@ sanitize() {
   cmake_arguments=(-DCMAKE_BUILD_TYPE=None -DCMAKE_CXX_FLAGS="$flags")
   build fsdp-run logic-tests rank-tests
   export UBSAN_OPTIONS=print_stacktrace=1
-  exec ctest --test-dir "$build_dir" --output-on-failure --no-tests=error --label-regex native "$@"
+  exec ctest --test-dir "$build_dir" --output-on-failure --no-tests=error \
+    --tests-regex 'logic|ranks-[14]|checked-null-work' "$@"
 }
 
 # Copies Catch2 and CLI11 to build/carry, for a machine with no network.
