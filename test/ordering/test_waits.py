@@ -17,6 +17,7 @@ WAIT = re.compile(r"(\.|->)(wait\([^()]*\)|(?<=order\.)(?:enter|leave|before_fre
 # Its waits are the host's, for CPU tensors.
 NOT_ON_STREAMS = {"csrc/comm/control.cpp"}
 SWITCH = """
+#pragma once
 #include <cstdlib>
 namespace mutant {
 template <typename Call> struct Site { int number; Call call; };
@@ -29,18 +30,21 @@ template <typename Target, typename Call> void operator|(Target&& target, Site<C
 
 def mutate():
     """Returns the files of the copy, and the places of the waits."""
-    files, places = {"switch.h": SWITCH}, []
+    files, places = {"csrc/switch.h": SWITCH}, []
     for top in ["CMakeLists.txt", "cmake", "include", "csrc"]:
         for path in sorted(p for p in [ROOT / top, *(ROOT / top).rglob("*")] if p.is_file()):
             name, text = str(path.relative_to(ROOT)), path.read_text()
 
             def switched(match, name=name, text=text):
+                if "return " in text[text.rfind("\n", 0, match.start()) : match.start()]:
+                    return match[0]  # It fetches a hook's result; the wait itself is the bucket's.
                 places.append(f"{name}:{text.count(chr(10), 0, match.start()) + 1}")
                 call = f"[&](auto&& target) {{ target{match[1]}{match[2]}; }}"
                 return f" | mutant::Site{{{len(places)}, {call}}};"
 
             mutable = name.startswith("csrc") and name not in NOT_ON_STREAMS
-            files[name] = WAIT.sub(switched, text) if mutable else text
+            mutated = WAIT.sub(switched, text) if mutable else text
+            files[name] = text if mutated == text else '#include "switch.h"\n' + mutated
     return files, places
 
 
@@ -61,7 +65,6 @@ def library():
     options = {
         "Torch_DIR": os.environ["FSDP_TORCH_DIR"],
         "CMAKE_BUILD_TYPE": "None",
-        "CMAKE_CXX_FLAGS": f"-include {source / 'switch.h'}",
         "FSDP_BUILD_TOOLS": "OFF",
         "FSDP_BUILD_EXAMPLES": "OFF",
     }
