@@ -69,6 +69,7 @@ at::Tensor clip_grad_norm(ModuleRef module, double max_norm, double norm_type) {
       meeting.require_reduced(*managed->unit, "clip_grad_norm");
     }
     if (gradient.defined() && gradient.numel() > 0) {
+      detail::await_if_deferred(gradient);
       scaled[gradient.scalar_type()].push_back(gradient);
       // Each element counts once: in the mesh's first copy, or if it is whole, on rank 0.
       const bool is_shard = managed != nullptr && managed->is_partial();

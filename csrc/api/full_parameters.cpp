@@ -43,6 +43,8 @@ class FullParameters::Scope {
     module.apply([&](torch::nn::Module& child) { show_handles(child); });
   }
 
+  [[nodiscard]] const std::shared_ptr<detail::Engine>& engine() const { return engine_; }
+
   ~Scope() {
     for (const auto& [entry, shard] : swapped_) {
       *entry = shard;
@@ -129,6 +131,11 @@ FullParameters::FullParameters(ModuleRef module, const FullParametersOptions& op
 
 FullParameters::~FullParameters() noexcept(false) {
   scope_->end();
+  const auto engine = scope_->engine();  // NOLINT(performance-*): it must outlive the scope.
+  scope_.reset();
+  if (std::uncaught_exceptions() == 0) {
+    engine->resume_calls();
+  }
 }
 
 }  // namespace fsdp

@@ -1,6 +1,7 @@
 #include <c10/util/env.h>
 #include <fsdp/world.h>
 
+#include <cstdio>
 #include <cstdlib>
 #include <iostream>
 #include <mutex>
@@ -17,6 +18,7 @@ namespace {
 struct DefaultWorld {
   std::mutex mutex;
   std::shared_ptr<detail::Engine> engine;
+  bool owns_groups = false;
 };
 
 DefaultWorld& default_world() {
@@ -33,11 +35,17 @@ void leave_at_exit(int status, void* /*argument*/) {
     detail::Engine& engine = *default_world().engine;
     const bool together = status == 0 && engine.leave();
     try {
-      if (engine.device().is_cuda()) {
+      if (default_world().owns_groups && engine.device().is_cuda()) {
         engine.close_groups(together);
       }
     } catch (const std::exception& error) {
       std::cerr << "libfsdp: NCCL did not shut down cleanly: " << error.what() << '\n';
+    }
+    if (status == 0 && engine.forgery()) {  // Nobody else will say that the results were NaN.
+      std::cerr << fmt::format("libfsdp, rank {}: {}\n", engine.rank(), *engine.forgery());
+      std::cout.flush();
+      static_cast<void>(std::fflush(nullptr));
+      std::_Exit(1);
     }
   }).join();
 }
@@ -53,20 +61,16 @@ std::shared_ptr<detail::Engine> engine_on_own_group(const InitOptions& options) 
 }
 
 void join(DefaultWorld& world, const InitOptions& options) {
-  if (options.group || options.control_group) {
-    world.engine = engine_on_own_group(options);
-    return;
-  }
   if (options.timeout.count() <= 0) {
     detail::fail("the timeout is {} ms; expected a positive one", options.timeout.count());
   }
-  const detail::Connection connection =
-      detail::connect(detail::read_launch(c10::utils::get_env), options.device, options.timeout);
-  world.engine = std::make_shared<detail::Engine>(connection);
-
-  if (connection.group) {
-    ::on_exit(leave_at_exit, nullptr);
-  }
+  world.owns_groups = !options.group && !options.control_group;
+  world.engine =
+      world.owns_groups
+          ? std::make_shared<detail::Engine>(detail::connect(
+                detail::read_launch(c10::utils::get_env), options.device, options.timeout))
+          : engine_on_own_group(options);
+  ::on_exit(leave_at_exit, nullptr);
 }
 
 }  // namespace

@@ -7,6 +7,7 @@
 #include <utility>
 
 #include "compat/autograd.h"
+#include "compat/module.h"
 #include "compat/storage.h"
 #include "runtime/meeting.h"
 #include "runtime/records.h"
@@ -20,6 +21,7 @@ using Found = Survey::Found;
 
 // For a tensor that stays whole: moves it to the device and gives it rank 0's values.
 void replicate(Meeting& meeting, const at::Tensor& tensor) {
+  await_if_deferred(tensor);
   const at::Tensor moved = tensor.to(meeting.memory().device());
   if (moved.layout() == at::kStrided) {
     const at::Tensor dense = moved.contiguous();
@@ -60,6 +62,11 @@ void revoke_aliases(const c10::Storage& old, const at::Tensor& handle, const std
   }
 }
 
+std::shared_ptr<const void> together(const std::shared_ptr<const void>& owner,
+                                     const at::Tensor& tensor) {
+  return std::make_shared<const std::pair<std::shared_ptr<const void>, at::Tensor>>(owner, tensor);
+}
+
 void hook(Managed managed, const Found& found) {
   Unit& unit = *managed.unit;
   Parameter& parameter = unit[managed.index];
@@ -74,9 +81,7 @@ void hook(Managed managed, const Found& found) {
 
     Managed as_shard = managed;
     as_shard.role = Role::Shard;
-    as_shard.keep_alive =
-        std::make_shared<const std::pair<std::shared_ptr<const void>, at::Tensor>>(
-            managed.keep_alive, handle);
+    as_shard.keep_alive = together(managed.keep_alive, handle);
     const at::Tensor shard = managed_tensor(
         std::move(as_shard), unit.flat_shard->at(unit.rows(managed.index).shard_offset),
         unit.shard_sizes(managed.index));
@@ -93,12 +98,10 @@ void hook(Managed managed, const Found& found) {
       *entry = shard;
     }
   } else {
-    // The key only marks it: the trap finds nothing behind its storage.
-    handle.set_data(compat::tensor_over(handle.storage(),
-                                        handle.storage_offset() * handle.element_size(),
-                                        parameter.dtype, parameter.sizes, /*keyed=*/true));
+    Managed whole = managed;
+    whole.keep_alive = together(managed.keep_alive, handle.detach());
+    handle.set_data(managed_tensor(std::move(whole), handle.data_ptr(), parameter.sizes));
   }
-
   watch_gradient(handle, std::move(managed));
 }
 
@@ -149,6 +152,7 @@ std::shared_ptr<UnitOwner> make_unit(Meeting& meeting, const std::shared_ptr<Eng
 }
 
 void mark(torch::nn::Module& module, const std::string& path) {
+  compat::reread_parameters(module);
   annotations::set_mark(module, annotations::kManagedModule);
   annotations::set_mark(module, annotations::kUseOrigParams);
   const auto record = make_record(module);

@@ -24,7 +24,8 @@ at::Tensor deferred_tensor(std::shared_ptr<Engine> engine, std::shared_ptr<Defer
                            const at::Tensor& view);
 
 /// If the tensor is one of those, or a view of one, orders its data on the current stream and
-/// returns its engine.
+/// returns its engine. The engine's own operators skip the trap, so it calls this on the program's
+/// tensors itself.
 std::shared_ptr<Engine> await_if_deferred(const at::TensorBase& tensor);
 
 }  // namespace fsdp::detail

@@ -111,7 +111,7 @@ void Engine::begin_local(bool writes_shard) {
   // after.
   if (writes_shard && coordinator_.may_hold_copies()) {
     meet("writing to its shards");
-    release_copies();
+    release_copies(Occasion::Write);
   }
 }
 
@@ -138,6 +138,7 @@ void Engine::take_gradient(Unit& unit, std::size_t index, const at::Tensor& grad
   abandon_failed_backward();
   begin_backward();
   check_attached(unit, index, rank());
+  await_if_deferred(gradient);
   if (gradient.requires_grad()) {
     fail_on(rank(),
             "backward with create_graph reached parameter '{}', but a reduced gradient is not "
@@ -192,6 +193,15 @@ void Engine::let_go(const Unit& unit, Gatherer::Holder holder) {
   gatherer_.let_go(unit, holder);
 }
 
+void Engine::resume_calls() {
+  const std::scoped_lock lock(mutex_);
+  for (const UnitId id : gatherer_.take_interrupted()) {
+    if (const auto found = units_.find(id); found != units_.end() && found->second->flat_shard) {
+      hold(*found->second, Gatherer::Holder::Call);
+    }
+  }
+}
+
 void Engine::reshard(Unit& unit) {
   const Entry entry(*this);
   abandon_failed_backward();
@@ -237,7 +247,7 @@ std::vector<Message> Engine::meet(const std::string& purpose, const Message& pay
     // Every rank throws, so all can start again from nothing.
     pass_.reset();
     reducer_.abandon_pass();
-    release_copies();
+    release_copies(Occasion::Reset);
     fail_on(rank(), "{}", *outcome.disagreement);
   }
   return std::move(outcome.payloads);
@@ -250,10 +260,10 @@ void Engine::report_forgery() {
   }
 }
 
-void Engine::release_copies(bool end_of_backward) {
-  communicate([&] { coordinator_.release_all(end_of_backward); });
+void Engine::release_copies(Occasion occasion) {
+  communicate([&] { coordinator_.release_all(occasion == Occasion::EndOfBackward); });
   for (const auto& [id, unit] : units_) {
-    gatherer_.expire(*unit);
+    gatherer_.expire(*unit, occasion == Occasion::Write);
   }
 }
 
@@ -286,7 +296,7 @@ void Engine::end_backward(const std::shared_ptr<int>& pass) {
            reducer_.arrivals());
   pass_.reset();
   communicate([&] { reducer_.publish(arrivals); });
-  release_copies(/*end_of_backward=*/true);
+  release_copies(Occasion::EndOfBackward);
 }
 
 // Autograd tells nobody when backward throws, so the next call finds out.
@@ -296,7 +306,7 @@ void Engine::abandon_failed_backward() {
     reducer_.stop_pass();
     meet("recovering from a backward that threw");
     reducer_.abandon_pass();
-    release_copies();
+    release_copies(Occasion::Reset);
   }
 }
 
@@ -318,7 +328,9 @@ void Engine::perform(Action action) {
     } else if (action.kind == Action::Kind::Release) {
       gatherer_.release(unit);
     } else {
-      reducer_.reduce(unit, /*put_off=*/action.kind == Action::Kind::Scatter);
+      // A route from before a hook was registered may still list the first half alone.
+      reducer_.reduce(unit,
+                      /*put_off=*/action.kind == Action::Kind::Scatter && !unit.settings.hook);
     }
   });
 }
@@ -389,7 +401,7 @@ bool Engine::leave() noexcept {
     abandon_failed_backward();
     meet("exiting");
     await_all_but(0);
-    release_copies();
+    release_copies(Occasion::Reset);
     return true;
   } catch (const std::exception&) {
     return false;  // The ranks that had more to do report why.

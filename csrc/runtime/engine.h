@@ -66,6 +66,9 @@ class Engine final : public std::enable_shared_from_this<Engine>, private Coordi
   void hold(Unit& unit, Gatherer::Holder holder);
   void let_go(const Unit& unit, Gatherer::Holder holder);
 
+  /// After a write, gathers again what `fsdp::call` was holding.
+  void resume_calls();
+
   void reshard(Unit& unit);
   [[nodiscard]] bool is_unsharded(const Unit& unit);
 
@@ -77,6 +80,9 @@ class Engine final : public std::enable_shared_from_this<Engine>, private Coordi
 
   /// Serves the other ranks until they leave too. Returns false if they didn't all get that far.
   bool leave() noexcept;
+  /// Set if this rank has computed with a unit that a peer had dropped.
+  [[nodiscard]] const std::optional<std::string>& forgery() const { return forgery_; }
+
   void close_groups(bool gracefully) { groups_.close(gracefully); }
 
  private:
@@ -106,7 +112,8 @@ class Engine final : public std::enable_shared_from_this<Engine>, private Coordi
   void require(Unit& unit, Need need);
   std::vector<Message> meet(const std::string& purpose, const Message& payload = {});
   void report_forgery();
-  void release_copies(bool end_of_backward = false);
+  enum class Occasion : std::uint8_t { Write, EndOfBackward, Reset };
+  void release_copies(Occasion occasion);
   void await_all_but(std::size_t count);
   void refuse_in_backward(const char* what);
 

@@ -120,8 +120,13 @@ void Gatherer::let_go(const Unit& unit, Holder holder) {
   }
 }
 
-void Gatherer::expire(const Unit& unit) {
+void Gatherer::expire(const Unit& unit, bool for_a_write) {
   State& state = states_[unit.id()];
+  if (for_a_write) {
+    interrupted_.insert(interrupted_.end(), state.calls, unit.id());
+  } else {
+    std::erase(interrupted_, unit.id());
+  }
   state.unsharded = false;
   state.calls = 0;
   if (!state.latest) {  // Else it is kept after backward, and may be on its way from the parts.

@@ -3,6 +3,8 @@
 #include <cstdint>
 #include <memory>
 #include <unordered_map>
+#include <utility>
+#include <vector>
 
 #include "comm/transport.h"
 #include "runtime/memory.h"
@@ -40,7 +42,10 @@ class Gatherer {
 
   /// Ends every hold, and frees what was kept for a smaller group. All ranks do it at one meeting,
   /// after the releases.
-  void expire(const Unit& unit);
+  void expire(const Unit& unit, bool for_a_write = false);
+
+  /// The holds of calls that a write has ended, which must be taken again.
+  std::vector<UnitId> take_interrupted() { return std::exchange(interrupted_, {}); }
 
   /// Frees all of a unit that this rank has dropped.
   void drop(const Unit& unit);
@@ -80,6 +85,7 @@ class Gatherer {
 
   Memory* memory_;
   std::unordered_map<UnitId, State> states_;
+  std::vector<UnitId> interrupted_;
   std::int64_t count_ = 0;
 };
 

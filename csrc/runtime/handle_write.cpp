@@ -13,6 +13,10 @@ at::Tensor elements_at(const Buffer& buffer, std::int64_t offset, std::int64_t b
   return buffer.view(offset, at::kByte, {bytes / width, width});
 }
 
+std::string describe_write(const Managed& managed) {
+  return fmt::format("writing to parameter '{}' of unit {}", managed.name(), managed.unit->id());
+}
+
 }  // namespace
 
 at::Tensor elements_of(const Unit& unit, std::size_t index, const Buffer& full) {
@@ -39,6 +43,13 @@ void store_own_rows(const Unit& unit, std::size_t index, const at::Tensor& eleme
   shard.copy_(elements.narrow(0, rows.first * row_bytes / elements.size(1), shard.size(0)));
 }
 
+void share_random_fill(const Managed& replicated) {
+  Meeting meeting(*replicated.engine, describe_write(replicated));
+  if (const at::Tensor parameter = replicated.parameter().handle.lock(); parameter.defined()) {
+    meeting.broadcast(parameter);
+  }
+}
+
 HandleWrite::HandleWrite(const Managed& handle, const Buffer& full)
     : handle_(&handle), full_(&full) {
   const compat::PlainScope scope;
@@ -47,8 +58,7 @@ HandleWrite::HandleWrite(const Managed& handle, const Buffer& full)
 
 void HandleWrite::commit() {
   const Unit& unit = *handle_->unit;
-  Meeting meeting(*handle_->engine,
-                  fmt::format("writing to parameter '{}' of unit {}", handle_->name(), unit.id()));
+  Meeting meeting(*handle_->engine, describe_write(*handle_));
   meeting.release_copies();
   const at::Tensor after = elements_of(unit, handle_->index, *full_);
   store_own_rows(unit, handle_->index, merge_writes(meeting, *handle_->engine, before_, after));

@@ -31,7 +31,7 @@ class Meeting {
   void await_deferred() { engine_->await_all_but(0); }
 
   /// Call it before writing to shards.
-  void release_copies() { engine_->release_copies(); }
+  void release_copies() { engine_->release_copies(Engine::Occasion::Write); }
 
   /// Points the unit's handles into a copy of their own until `take_back`, and returns that.
   const Buffer& lend(const Unit& unit);

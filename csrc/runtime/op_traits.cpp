@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <initializer_list>
+#include <limits>
 #include <string>
 #include <string_view>
 #include <unordered_map>
@@ -106,6 +107,30 @@ OpTraits inspect(const c10::OperatorHandle& op) {
 }
 
 }  // namespace
+
+bool picks_rows(const c10::OperatorHandle& op, c10::ArrayRef<c10::IValue> arguments) {
+  const std::string& name = op.schema().name();
+  if (among(name, {"aten::as_strided", "aten::diagonal"})) {
+    return true;
+  }
+  if (!among(name, {"aten::select", "aten::slice", "aten::split", "aten::split_with_sizes",
+                    "aten::unbind", "aten::unfold"})) {
+    return false;
+  }
+  const auto number = [&](const char* argument, std::int64_t otherwise) {
+    const auto index = op.schema().argumentIndexWithName(argument);
+    return index && arguments[*index].isInt() ? arguments[*index].toInt() : otherwise;
+  };
+  constexpr std::int64_t kEnd = std::numeric_limits<std::int64_t>::max();
+  if (name == "aten::slice" && number("start", 0) == 0 && number("end", kEnd) == kEnd &&
+      number("step", 1) == 1) {
+    return false;
+  }
+  // The rows lie along the largest stride, however the tensor has been transposed or flattened.
+  const at::Tensor& self = arguments[0].toTensor();
+  return self.dim() > 0 &&
+         self.stride(number("dim", number("dimension", 0))) == std::ranges::max(self.strides());
+}
 
 const OpTraits& traits_of(const c10::OperatorHandle& op) {
   struct Known {

@@ -23,10 +23,13 @@ enum class Access : std::uint8_t { None, Read, Write };
 
 struct OpTraits {
   OpKind kind = OpKind::Whole;
-  bool returns_data = false;  ///< False for `equal` or `item`, which autograd can't record.
-  bool recurrent = false;  ///< An RNN layer, which holds shards once `to()` has reread its table.
+  bool returns_data = false;   ///< False for `equal` or `item`, which autograd can't record.
+  bool recurrent = false;      ///< An RNN layer, which passes shards for its weights.
   std::vector<Access> access;  ///< To the data of each argument.
 };
+
+/// Whether a view picks some rows of its first argument, and not just some columns of every row.
+bool picks_rows(const c10::OperatorHandle& op, c10::ArrayRef<c10::IValue> arguments);
 
 /// Cached for each thread. The reference stays valid while the operator is registered.
 const OpTraits& traits_of(const c10::OperatorHandle& op);

@@ -32,7 +32,7 @@ Reduction::Reduction(UnitGradients& gradients, Memory& memory, bool put_off, boo
   in_place_ = flat == nullptr;
   results_ = differentiable(in_place_ ? unit().own_pieces_in(*inbox_) : unit().pieces_in(*flat));
   const Tensors segments = differentiable(unit().segments_in(*inbox_));
-  if (unit().settings.hook && !put_off) {
+  if (unit().settings.hook) {
     start_hooks(memory, segments);
   } else {
     Transport& shards = *unit().groups().shards;

@@ -66,9 +66,9 @@ Operands find_operands(Arguments arguments, const OpTraits& traits) {
 
 // A gradient must flow to the handle, so what autograd records acts on the whole parameter.
 bool means_whole(const at::Tensor& tensor, const Managed& managed, const OpTraits& traits) {
-  return managed.role == Role::Shard && !LocalScope::is_active() &&
-         (traits.recurrent ||
-          (traits.returns_data && c10::GradMode::is_enabled() && tensor.requires_grad()));
+  return managed.role == Role::Shard &&
+         (traits.recurrent || (traits.returns_data && c10::GradMode::is_enabled() &&
+                               tensor.requires_grad() && !LocalScope::is_active()));
 }
 
 void substitute_handles(const c10::OperatorHandle& op, const OpTraits& traits, Arguments arguments,
@@ -191,6 +191,22 @@ void run_on_data(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch:
   }
 }
 
+// Once the operator's own pins are gone.
+void finish_writes(const c10::OperatorHandle& op, const Operands& operands) {
+  for (const Operand& operand : operands) {
+    const Managed& managed = *operand.managed;
+    if (!operand.written || managed.role == Role::Gradient) {
+      continue;
+    }
+    if (managed.role != Role::Replicated) {
+      managed.engine->resume_calls();
+    } else if (op.hasTag(at::Tag::nondeterministic_seeded) &&
+               !managed.engine->is_lent(*managed.unit)) {
+      share_random_fill(managed);
+    }
+  }
+}
+
 void run(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::Stack* stack,
          const OpTraits& traits, const Operands& operands) {
   const auto* const local =
@@ -204,7 +220,9 @@ void run(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::St
       }
     }
   } else if (local != operands.end() && !LocalScope::is_active()) {
-    if (traits.kind == OpKind::Whole) {
+    if (traits.kind == OpKind::Whole ||
+        (traits.kind == OpKind::View &&
+         picks_rows(op, torch::jit::last(*stack, traits.access.size())))) {
       refuse(
           op, *local->managed,
           "would act on this rank's rows as if they were all. Use fsdp::clip_grad_norm for "
@@ -220,6 +238,7 @@ void run(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::St
     compat::redispatch(op, keys, stack);
   } else {
     run_on_data(op, keys, stack, traits, operands);
+    finish_writes(op, operands);
   }
 }
 

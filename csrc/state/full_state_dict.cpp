@@ -17,6 +17,7 @@ at::Tensor copy_of_rank_0(detail::Meeting& meeting, const at::Tensor& tensor) {
   if (tensor.layout() != at::kStrided) {
     return tensor.clone();
   }
+  detail::await_if_deferred(tensor);
   at::Tensor copy = tensor.to(tensor.options().device(meeting.memory().device()),
                               /*non_blocking=*/false, /*copy=*/true, at::MemoryFormat::Contiguous);
   meeting.broadcast(copy);

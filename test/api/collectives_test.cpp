@@ -73,6 +73,29 @@ TEST_CASE("a collective between forward and backward, where ranks took different
   });
 }
 
+TEST_CASE("a result may be a gradient or a buffer that the engine reads", "[collectives]") {
+  const auto mean = [](const Tensor& tensor) {
+    return collectives::all_reduce(tensor, ReduceOp::Mean, world());
+  };
+  check_parity([&](Run& run) {
+    Stack model(2);
+    model.to(world().device());
+    const Tensor& bias = model.layers[1]->bias;
+    const Tensor buffer = model.register_buffer("buffer", mean(torch::ones({2}, world().device())));
+    run.shard(model, {.ignored_params = {bias}});
+    model.layers[0]->bias.register_hook(
+        [&](const Tensor& g) { return run.sharded() ? mean(g) : g; });
+    run.mean([&](int r) { return model.loss(r, 0); }).backward();
+    if (run.sharded()) {
+      bias.mutable_grad() = mean(bias.grad());
+      buffer.set_data(mean(buffer));
+      REQUIRE(full_state_dict(model)["buffer"].sum().item<double>() == 2);
+    }
+    run.clip(model, 0.01);
+    run.observe("the ignored gradient", bias.grad());
+  });
+}
+
 TEST_CASE("collectives refuse a backward, bad arguments, and ranks that differ", "[collectives]") {
   const Tensor leaf = torch::ones({ranks()}, world().device()).requires_grad_();
   const Tensor sum = collectives::all_reduce(leaf * 2, ReduceOp::Sum, world());

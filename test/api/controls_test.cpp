@@ -74,9 +74,7 @@ TEST_CASE("clip_grad_norm without gradients, with a NaN, and with bad arguments"
   REQUIRE_THROWS_WITH(clip_grad_norm(model, 1, 0), ContainsSubstring("norm_type 0"));
 
   model.loss(rank(), 0).backward();
-  if (rank() == ranks() - 1) {
-    model.parameters()[1].grad().fill_(std::nan(""));
-  }
+  model.parameters()[1].grad().fill_(std::nan(""));  // The bias lies on the last ranks alone.
   REQUIRE(std::isnan(clip_grad_norm(model, 1, GENERATE(2.0, kInfinity)).item<double>()));
 }
 

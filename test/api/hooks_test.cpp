@@ -58,6 +58,25 @@ TEST_CASE("kernels that read raw pointers work in forward and backward", "[hooks
   });
 }
 
+struct Renormalizing : nn::Module {
+  Tensor forward(const Tensor& x) {
+    weight.data().mul_(0.9);
+    return RawProduct::apply(x, weight);
+  }
+  Tensor weight = register_parameter("weight", torch::randn({6, 6}));
+};
+
+TEST_CASE("a write inside a call leaves the pointers valid", "[hooks]") {
+  check_parity([](Run& run) {
+    Renormalizing layer;
+    run.shard(layer);
+    for (int step = 0; step < 3; ++step) {
+      call(layer, batch(0, step, {3, 6})).sum().backward();
+      run.observe(layer);
+    }
+  });
+}
+
 struct Many : nn::Module {
   static std::map<std::string, Tensor> forward(const std::vector<Tensor>& list, int& calls,
                                                std::optional<Tensor> maybe,

@@ -22,6 +22,26 @@ TEST_CASE("the plain hooks train as one process, on every mesh", "[comm-hooks]")
   }
 }
 
+TEST_CASE("a hook that is registered after all-reduces were put off", "[comm-hooks]") {
+  for (const Mesh& mesh : all_meshes()) {
+    check_parity([&](Run& run) {
+      Stack model;
+      const ShardedModule root =
+          run.shard(model, {.auto_wrap = wrap::by_type<nn::Linear>(), .mesh = mesh});
+      for (int part = 0; part < 8; ++part) {
+        if (part == 6) {
+          root.register_comm_hook(hooks::reduce_scatter_hook);
+        }
+        const Tensor loss = run.mean([&](int r) { return model.loss(r, part); });
+        root.set_requires_all_reduce(part % 2 == 1);
+        loss.backward();
+        root.set_requires_all_reduce(true);
+      }
+      run.observe(model);
+    });
+  }
+}
+
 TEST_CASE("the compressing hooks halve the bytes", "[comm-hooks]") {
   // A few roundings, each of half a unit in the format's last place.
   const auto [hook, tolerance] = GENERATE(table<CommHook, double>(

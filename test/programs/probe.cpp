@@ -1,6 +1,7 @@
 // A small training program for the tests of whole jobs.   probe [FAULT]
 //
-// The last rank commits the fault in its third step: kill, throw, freeze, leave or drop.
+// The last rank commits the fault in its third step: kill, throw, freeze, leave or drop. With
+// "short", it cuts a last evaluation short.
 
 #include <fsdp/fsdp.h>
 #include <torch/torch.h>
@@ -21,7 +22,18 @@ bool commit(const std::string& fault, torch::nn::Sequential& model, const fsdp::
   if (fault == "drop") {  // In the middle of the route, whose gathers it then has to play.
     model[0]->as<torch::nn::Linear>()->forward(torch::ones({4}, world.device()));
   }
-  return fault.empty();
+  return fault.empty() || fault == "short";
+}
+
+// The second pass follows a learned route, so no vote tells the others that a rank has gone.
+void evaluate(torch::nn::Sequential& model, const fsdp::World& world) {
+  const torch::NoGradGuard no_grad;
+  model->forward(torch::ones({4}, world.device()));
+  if (world.rank() == world.size() - 1) {
+    commit("drop", model, world);
+  } else {
+    model->forward(torch::ones({4}, world.device()));
+  }
 }
 
 }  // namespace
@@ -45,6 +57,10 @@ int main(int argc, char** argv) try {
     optimizer.zero_grad();
     model->forward(torch::ones({4}, world.device())).square().sum().backward();
     optimizer.step();
+  }
+  if (fault == "short") {
+    evaluate(model, world);
+    return 0;
   }
   const auto sum = fsdp::full_state_dict(model)["0.weight"].sum().item<double>();
   fsdp::collectives::all_gather(torch::ones({1 << 20}));  // Dropped, and still under way at exit.

@@ -63,6 +63,7 @@ def test_a_port_in_use_is_named():
         ("freeze", "failed while"),
         ("leave", "rank 2 has destroyed its part"),
         ("drop", "after rank 2 had destroyed its part"),
+        ("short", "after rank 2 had destroyed its part"),
     ],
 )
 def test_the_survivors_stop_without_a_launcher(fault, message):

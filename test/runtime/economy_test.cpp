@@ -10,7 +10,9 @@ namespace {
 constexpr std::int64_t kWidth = 96;
 constexpr std::int64_t kLayerBytes = ((kWidth * kWidth) + kWidth) * 4;
 // At most a row of padding for each rank.
-constexpr std::int64_t kUnitBytes = kLayerBytes + (4 * kWidth * 4);
+std::int64_t unit_bytes() {
+  return kLayerBytes + (ranks() * kWidth * 4);
+}
 
 Stats steady_cost_of(const std::function<void()>& step) {
   for (int i = 0; i < 3; ++i) {
@@ -31,9 +33,9 @@ TEST_CASE("a steady step", "[economy]") {
   REQUIRE(cost.votes == 2);
   REQUIRE(cost.allocations == 0);
   REQUIRE(cost.resident_bytes == 0);
-  REQUIRE(cost.peak_resident_bytes <= (reshard ? 2 : 8) * kUnitBytes);
+  REQUIRE(cost.peak_resident_bytes <= (reshard ? 2 : 8) * unit_bytes());
   // Shards and gradients, the resident units, two inboxes and the peers' pieces.
-  REQUIRE(cost.peak_live_bytes <= ((2 * 8 / ranks()) + (reshard ? 2 : 8) + 4) * kUnitBytes);
+  REQUIRE(cost.peak_live_bytes <= ((2 * 8 / ranks()) + (reshard ? 2 : 8) + 4) * unit_bytes());
 }
 
 TEST_CASE("the next unit is on its way, and a reduction starts before backward ends", "[economy]") {
@@ -61,8 +63,8 @@ TEST_CASE("adapters on frozen layers: resident bytes don't grow with depth", "[e
         }
         run.shard_children(model);
         const Stats cost = cost_of([&] { run.train(model, 3, model.losses()); });
-        REQUIRE(cost.peak_resident_bytes <= 2 * kUnitBytes);
-        REQUIRE(cost.peak_live_bytes <= ((depth / ranks()) + 7) * kUnitBytes);
+        REQUIRE(cost.peak_resident_bytes <= 2 * unit_bytes());
+        REQUIRE(cost.peak_live_bytes <= ((depth / ranks()) + 7) * unit_bytes());
       },
       kSinglePrecision);
 }
@@ -76,7 +78,7 @@ TEST_CASE("a forward without a backward leaves nothing pinned", "[economy]") {
       graphs.push_back(model.loss(rank(), i));
     }
   });
-  REQUIRE(cost.peak_resident_bytes <= 2 * kUnitBytes);
+  REQUIRE(cost.peak_resident_bytes <= 2 * unit_bytes());
 }
 
 TEST_CASE("inference prefetches too, and plays no reductions", "[economy]") {

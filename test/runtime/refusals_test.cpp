@@ -76,6 +76,11 @@ TEST_CASE("operators that would take a shard for the whole", "[refusals]") {
   require_refusal([&] { torch::linalg_norm(weight.detach()); }, {"'layer0.weight'", "LocalScope"});
   require_refusal([&] { model.input(0, 0).matmul(weight.detach().t()); }, {"'layer0.weight'"});
 
+  require_refusal([&] { weight.data()[0].zero_(); }, {"aten::select", "'layer0.weight'"});
+  require_refusal([&] { weight.grad().t().narrow(1, 0, 0).zero_(); }, {"aten::slice"});
+  require_refusal([&] { weight.data().diagonal().zero_(); }, {"aten::diagonal"});
+  REQUIRE_NOTHROW(weight.data().slice(0).select(1, 2).zero_());
+
   const LocalScope local;
   REQUIRE(torch::equal(weight.detach().sum(), weight.detach().clone().sum()));
 }

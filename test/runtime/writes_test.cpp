@@ -66,6 +66,17 @@ TEST_CASE("a random fill with each rank's own seed takes rank 0's values", "[wri
   });
 }
 
+TEST_CASE("so does one of a replicated parameter", "[writes]") {
+  check_parity([](Run& run) {
+    nn::ParameterList list(torch::ones({3, 2}));
+    run.shard(list);
+    torch::manual_seed(run.sharded() ? rank() + 7 : 7);
+    nn::init::normal_(list[0]);
+    list[0].data()[1].uniform_();
+    run.observe(list);
+  });
+}
+
 TEST_CASE("max_norm renormalizes rows that another rank owns", "[writes]") {
   check_parity([](Run& run) {
     nn::Embedding table(nn::EmbeddingOptions(24, 6).max_norm(1.0));
@@ -99,12 +110,22 @@ TEST_CASE("to() the device that the model is on changes nothing", "[writes]") {
   check_write([](Run&, Stack& model) { model.to(world().device()); });
 }
 
+struct Lstm : nn::LSTMImpl {
+  static std::vector<Tensor> weights_of(const nn::LSTMImpl& lstm) {
+    return lstm.*&Lstm::flat_weights_;
+  }
+};
+
 TEST_CASE("an LSTM after to(), which rereads its parameters, and after cuDNN's repacking",
           "[writes]") {
   check_parity([](Run& run) {
     nn::LSTM lstm(3, 4);
     run.shard(lstm);
-    if (run.sharded()) {
+    lstm->flatten_parameters();
+    if (run.sharded()) {  // What that does on CUDA.
+      for (const Tensor& weight : Lstm::weights_of(*lstm)) {
+        REQUIRE_NOTHROW(weight.data_ptr());
+      }
       at::_cudnn_rnn_flatten_weight(lstm->all_weights(), 4, 3, /*mode=*/2, 4, 0, 1, false, false);
     }
     lstm->to(world().device());

@@ -35,7 +35,7 @@ SHAPES = {
     "tiny": Shape(64, 48, 16, steps=40),
     "medium": Shape(512, 12, 128),
     "wide": Shape(1024, 12, 64, steps=12),
-    "large": Shape(2048, 20, 1024, batch=8, steps=10),
+    "large": Shape(2048, 20, 1024, batch=2, steps=10),
     "smoke": Shape(32, 2, 8, steps=3),
 }
 
