@@ -41,9 +41,10 @@ class Call {
   Call(const char* name, const std::string& detail, const at::Tensor& input, const World& world)
       : name_(name), engine_(world.engine()), input_(input), values_(checked(input)) {
     detail::install_trap();
-    meeting_.emplace(*engine_, fmt::format("calling {}", name) +
-                                   detail::describe_tensor("an argument", detail,
-                                                           input.scalar_type(), input.sizes()));
+    meeting_ = std::make_unique<detail::Meeting>(
+        *engine_,
+        fmt::format("calling {}", name) +
+            detail::describe_tensor("an argument", detail, input.scalar_type(), input.sizes()));
   }
 
   // A buffer that lives until the wait, or for the output, as long as the result.
@@ -92,7 +93,7 @@ class Call {
   at::Tensor input_;
   at::Tensor values_;
   std::shared_ptr<detail::Deferred> deferred_ = std::make_shared<detail::Deferred>();
-  std::optional<detail::Meeting> meeting_;
+  std::unique_ptr<detail::Meeting> meeting_;
 };
 
 }  // namespace

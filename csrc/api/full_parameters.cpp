@@ -129,6 +129,7 @@ class FullParameters::Scope {
 FullParameters::FullParameters(ModuleRef module, const FullParametersOptions& options)
     : scope_(std::make_unique<Scope>(*module, options)) {}
 
+// NOLINTNEXTLINE(bugprone-unsafe-to-allow-exceptions): a failed write-back must not pass unseen.
 FullParameters::~FullParameters() noexcept(false) {
   scope_->end();
   const auto engine = scope_->engine();  // NOLINT(performance-*): it must outlive the scope.

@@ -43,6 +43,7 @@ TensorList read(const TensorSlots& slots) {
 }  // namespace
 
 // Keeps units gathered for raw pointers. It doesn't keep them alive.
+// NOLINTNEXTLINE(misc-use-internal-linkage): it is a member of CallScope::State.
 class Boundary {
  public:
   explicit Boundary(const ShardedModule::Units& units) {

@@ -29,6 +29,11 @@ class PairwiseTransport final : public Transport {
 
   [[nodiscard]] bool is_local() const override { return size() == 1; }
 
+  [[nodiscard]] std::int64_t scratch_bytes(std::int64_t piece_bytes) const override {
+    return piece_bytes * (size() - 1);
+  }
+
+ protected:
   Pending start_all_gather(Tensors full, Tensors pieces) override {
     Pending pending;
     for (std::size_t i = 0; i < full.size(); ++i) {
@@ -60,10 +65,6 @@ class PairwiseTransport final : public Transport {
       }
     });
     return pending;
-  }
-
-  [[nodiscard]] std::int64_t scratch_bytes(std::int64_t piece_bytes) const override {
-    return piece_bytes * (size() - 1);
   }
 
  private:

@@ -21,6 +21,11 @@ class StockTransport final : public Transport {
 
   [[nodiscard]] bool is_local() const override { return false; }
 
+  [[nodiscard]] std::int64_t scratch_bytes(std::int64_t /*piece_bytes*/) const override {
+    return 0;
+  }
+
+ protected:
   Pending start_all_gather(Tensors full, Tensors pieces) override {
     Pending pending;
     // As bytes, segments of any dtypes go in one call, even those that the backend doesn't know.
@@ -49,10 +54,6 @@ class StockTransport final : public Transport {
       }
     }
     return pending;
-  }
-
-  [[nodiscard]] std::int64_t scratch_bytes(std::int64_t /*piece_bytes*/) const override {
-    return 0;
   }
 
  private:

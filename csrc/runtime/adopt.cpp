@@ -118,6 +118,7 @@ void link_earlier_units(const std::vector<Found>& taken) {
       *entry = shard.defined() ? shard : *entry;
     }
   }
+  // NOLINTNEXTLINE(bugprone-nondeterministic-pointer-iteration-order): any order gives the same.
   for (auto& [unit, unit_names] : names) {
     if (std::ranges::none_of(unit_names,
                              &std::string::empty)) {  // Else it is only tied to from here.

@@ -17,8 +17,8 @@ class Bucket final : public GradBucket {
       for (Call& call : calls_) {
         finish(call);
       }
-    } catch (
-        const std::exception&) {  // NOLINT(bugprone-empty-catch): the next collective fails too.
+    } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch)
+      // The next collective fails too, and reports it.
     }
   }
   Bucket(const Bucket&) = delete;

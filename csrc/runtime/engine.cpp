@@ -158,7 +158,7 @@ void Engine::forget_unreduced(const Unit& unit, std::size_t index) {
   }
 }
 
-void Engine::refuse_in_backward(const char* what) {
+void Engine::refuse_in_backward(const char* what) const {
   if (compat::graph_task_id() != compat::kNoGraphTask) {
     fail_on(rank(), "{} is not possible during backward", what);
   }

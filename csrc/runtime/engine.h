@@ -100,7 +100,7 @@ class Engine final : public std::enable_shared_from_this<Engine>, private Coordi
 
   // Something that fails here has left this rank out of step for good.
   template <typename Function>
-  auto communicate(Function function) {
+  auto communicate(const Function& function) {
     try {
       return function();
     } catch (const std::exception& error) {
@@ -115,7 +115,7 @@ class Engine final : public std::enable_shared_from_this<Engine>, private Coordi
   enum class Occasion : std::uint8_t { Write, EndOfBackward, Reset };
   void release_copies(Occasion occasion);
   void await_all_but(std::size_t count);
-  void refuse_in_backward(const char* what);
+  void refuse_in_backward(const char* what) const;
 
   void begin_backward();
   void end_backward(const std::shared_ptr<int>& pass);

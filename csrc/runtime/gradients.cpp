@@ -217,9 +217,12 @@ void UnitGradients::free() {
 void UnitGradients::follow_zero_grad() {
   for (std::size_t i = 0; i < slots_.size(); ++i) {
     const Parameter& parameter = (*unit_)[i];
-    const at::Tensor shard = parameter.unreduced_gradient ? parameter.shard.lock() : at::Tensor();
-    if (shard.defined() &&
-        (!shard.grad().defined() || !shard.grad().is_same(parameter.unreduced_gradient->lock()))) {
+    if (!parameter.unreduced_gradient) {
+      continue;
+    }
+    const at::Tensor unreduced = parameter.unreduced_gradient->lock();
+    const at::Tensor shard = parameter.shard.lock();
+    if (shard.defined() && (!unreduced.defined() || !shard.grad().is_same(unreduced))) {
       forget_unreduced(i);
     }
   }

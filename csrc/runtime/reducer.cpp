@@ -15,7 +15,7 @@ constexpr std::int64_t kGroupsPerUnit = 0x8000'0000;
 }  // namespace
 
 void Reducer::add(Unit& unit, UnitGradients::MakeGradient make_gradient) {
-  units_.try_emplace(unit.id(), unit, *memory_, std::move(make_gradient));
+  units_.emplace(unit.id(), UnitGradients(unit, *memory_, std::move(make_gradient)));
 }
 
 void Reducer::reduce(const Unit& unit, bool put_off) {

@@ -19,7 +19,7 @@ struct Implementation {
 template <typename M>
   requires requires { typename M::ContainedType; }
 struct Implementation<M> {
-  using Type = typename M::ContainedType;
+  using Type = M::ContainedType;
 };
 
 }  // namespace detail
@@ -27,14 +27,15 @@ struct Implementation<M> {
 /// The wrapper form of `fully_shard`, for a module type or a holder type. It is a module holder
 /// itself, so it adds nothing to the parameters' names, and it has the unit's controls.
 template <typename M>
+// NOLINTNEXTLINE(misc-multiple-inheritance)
 class FullyShardedDataParallel
     : public torch::nn::ModuleHolder<typename detail::Implementation<M>::Type>,
       public ShardedModule {
-  using Module = typename detail::Implementation<M>::Type;
+  using Module = detail::Implementation<M>::Type;
   using Holder = torch::nn::ModuleHolder<Module>;
 
  public:
-  explicit FullyShardedDataParallel(std::shared_ptr<Module> module,
+  explicit FullyShardedDataParallel(const std::shared_ptr<Module>& module,
                                     const ShardOptions& options = {})
       : Holder(module), ShardedModule(fully_shard(module, options)) {}
 
@@ -60,7 +61,7 @@ class FullyShardedDataParallel
 };
 
 template <typename M>
-FullyShardedDataParallel(std::shared_ptr<M>, const ShardOptions& = {})
+FullyShardedDataParallel(const std::shared_ptr<M>&, const ShardOptions& = {})
     -> FullyShardedDataParallel<M>;
 
 template <typename M>

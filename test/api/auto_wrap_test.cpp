@@ -1,3 +1,5 @@
+#include <fmt/format.h>
+
 #include <catch2/generators/catch_generators.hpp>
 #include <sstream>
 
@@ -190,16 +192,13 @@ TEST_CASE("the table of units", "[wrap]") {
   nn::Sequential model(nn::Linear(3, 5), nn::Linear(4, 4));
   std::ostringstream table;
   table << replicate(model, {.auto_wrap = wrap::by_name("0"), .world = world()});
-  const std::string mesh = std::to_string(ranks()) + "x1";
-  REQUIRE(table.str() ==
-          "unit    type                       mesh  elements  bytes a rank  padding\n"
-          "0       torch::nn::LinearImpl      " +
-              mesh +
-              "         20            96       16\n"
-              "(root)  torch::nn::SequentialImpl  " +
-              mesh +
-              "         20            80        0\n"
-              "total                                          40           176       16\n");
+  const std::string expected = fmt::format(
+      "unit    type                       mesh  elements  bytes a rank  padding\n"
+      "0       torch::nn::LinearImpl      {0:<4}        20            96       16\n"
+      "(root)  torch::nn::SequentialImpl  {0:<4}        20            80        0\n"
+      "total                                          40           176       16\n",
+      fmt::format("{}x1", ranks()));
+  REQUIRE(table.str() == expected);
 }
 
 TEST_CASE("annotations", "[wrap]") {

@@ -54,7 +54,7 @@ TEST_CASE("kernels that read raw pointers work in forward and backward", "[hooks
       });
     });
     REQUIRE(cost.resident_bytes == 0);
-    REQUIRE((one_unit || cost.peak_resident_bytes <= 3 * 6 * 8 * 8));
+    REQUIRE((one_unit || cost.peak_resident_bytes <= 3L * 6 * 8 * 8));
   });
 }
 
@@ -79,7 +79,7 @@ TEST_CASE("a write inside a call leaves the pointers valid", "[hooks]") {
 
 struct Many : nn::Module {
   static std::map<std::string, Tensor> forward(const std::vector<Tensor>& list, int& calls,
-                                               std::optional<Tensor> maybe,
+                                               const std::optional<Tensor>& maybe,
                                                std::unique_ptr<int> owned) {
     calls += *owned;
     return {{"sum", list[0] + list[1] + maybe.value_or(torch::zeros({}))}};
@@ -96,7 +96,7 @@ TEST_CASE("hooks see and replace tensors, in order, until they are removed", "[h
       });
   HookHandle once;
   once = register_forward_pre_hook(module, [&](nn::Module&, TensorList&) {
-    order += "b";
+    order += 'b';
     once.remove();
   });
   register_forward_hook(module,

@@ -62,7 +62,7 @@ TEST_CASE("the compressing hooks halve the bytes", "[comm-hooks]") {
           run.observe(model);
           REQUIRE(compressed.reduce_scatter_bytes * 2 == plain.reduce_scatter_bytes);
           // fp16 also agrees on one number for each unit.
-          REQUIRE(compressed.all_reduce_bytes <= (plain.all_reduce_bytes / 2) + (3 * 4));
+          REQUIRE(compressed.all_reduce_bytes <= (plain.all_reduce_bytes / 2) + (3L * 4));
           REQUIRE((plain.reduce_scatter_bytes + plain.all_reduce_bytes > 0 || ranks() == 1 ||
                    !run.sharded()));
         },
@@ -119,7 +119,7 @@ TEST_CASE("a user's hook keeps state and finishes later", "[comm-hooks]") {
     });
     run.train(model, 1, [&](int r, int step) {
       const Tensor x = model.through({0, 1}, model.input(r, step));
-      x.register_hook([&](const Tensor&) { order += "|"; });
+      x.register_hook([&](const Tensor&) { order += '|'; });
       return model.through({2}, x).sum();
     });
     root.register_comm_hook({});

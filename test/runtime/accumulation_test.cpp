@@ -7,7 +7,9 @@
 namespace fsdp::test {
 namespace {
 
-const wrap::Policy kLayers = wrap::by_type<nn::Linear>();
+wrap::Policy each_layer() {
+  return wrap::by_type<nn::Linear>();
+}
 
 void backward_on(Run& run, Stack& model, const std::vector<int>& path, int step) {
   run.mean([&](int r) {
@@ -26,7 +28,7 @@ std::shared_ptr<Stack> stack_with_gain() {
 TEST_CASE("no_sync reduces once for all microbatches", "[accumulation]") {
   check_parity([](Run& run) {
     const auto model = stack_with_gain();
-    const ShardedModule root = run.shard(model, {.auto_wrap = kLayers});
+    const ShardedModule root = run.shard(model, {.auto_wrap = each_layer()});
     torch::optim::SGD optimizer = make_sgd(model);
     for (int step = 0; step < 3; ++step) {
       optimizer.zero_grad(/*set_to_none=*/step != 2);
@@ -50,7 +52,7 @@ TEST_CASE("zero_grad clears what is not reduced yet", "[accumulation]") {
   for (const Mesh& mesh : all_meshes()) {
     check_parity([&](Run& run) {
       const auto model = stack_with_gain();
-      const ShardedModule root = run.shard(model, {.auto_wrap = kLayers, .mesh = mesh});
+      const ShardedModule root = run.shard(model, {.auto_wrap = each_layer(), .mesh = mesh});
       whole ? root.set_requires_gradient_sync(false) : root.set_requires_all_reduce(false);
       backward_on(run, *model, {0, 1, 2}, 0);
       model->zero_grad(set_to_none);
@@ -68,7 +70,7 @@ TEST_CASE("zero_grad between forward and backward, while a peer is already reduc
   for (const Mesh& mesh : all_meshes()) {
     check_parity([&](Run& run) {
       const auto model = stack_with_gain();
-      const ShardedModule root = run.shard(model, {.auto_wrap = kLayers, .mesh = mesh});
+      const ShardedModule root = run.shard(model, {.auto_wrap = each_layer(), .mesh = mesh});
       const auto put_off = [&](bool on) {
         whole ? root.set_requires_gradient_sync(!on) : root.set_requires_all_reduce(!on);
       };
@@ -96,7 +98,7 @@ TEST_CASE("zero_grad between forward and backward, while a peer is already reduc
 
 TEST_CASE("a gradient that is not reduced yet can't be used", "[accumulation]") {
   Stack model;
-  shard(model, {.auto_wrap = kLayers});
+  shard(model, {.auto_wrap = each_layer()});
   torch::optim::SGD optimizer = make_sgd(model);
   {
     const auto guard = no_sync(model);
@@ -120,7 +122,7 @@ TEST_CASE("a gradient that is not reduced yet can't be used", "[accumulation]") 
 TEST_CASE("the gradient divide factor", "[accumulation]") {
   check_parity([](Run& run) {
     const auto model = stack_with_gain();
-    const ShardedModule root = run.shard(model, {.auto_wrap = kLayers});
+    const ShardedModule root = run.shard(model, {.auto_wrap = each_layer()});
     root.set_gradient_divide_factor(0.5);
     for (int part = 0; part < 2; ++part) {
       const Tensor loss = run.mean(
@@ -136,7 +138,7 @@ TEST_CASE("units that stay after backward are gathered once for all microbatches
           "[accumulation]") {
   check_parity([](Run& run) {
     const auto model = stack_with_gain();
-    const ShardedModule root = run.shard(model, {.auto_wrap = kLayers});
+    const ShardedModule root = run.shard(model, {.auto_wrap = each_layer()});
     root.set_reshard_after_forward(false);
     root.set_reshard_after_backward(false);
     torch::optim::SGD optimizer = make_sgd(model);

@@ -72,7 +72,7 @@ TEST_CASE("replicate is plain data parallelism", "[mesh]") {
 
 TEST_CASE("resharding to a smaller group after forward", "[mesh]") {
   for (const Mesh& mesh : all_meshes()) {
-    const int group = *mesh.shard;
+    const int group = mesh.shard.value_or(1);
     check_parity([&](Run& run) {
       Stack model(6, kMeshWidth);
       run.shard_children(model, {.reshard_after_forward = group});
@@ -135,8 +135,8 @@ void choose_controls(Dice& dice, Run& run, Stack& model) {
   const std::vector<Mesh> meshes = all_meshes();
   for (std::size_t i = 0; i < model.layers.size(); ++i) {
     const Mesh mesh = meshes[dice.below(meshes.size())];
-    const std::array<std::variant<bool, int>, 3> reshards{true, false,
-                                                          *mesh.shard == 4 ? 2 : *mesh.shard};
+    const std::array<std::variant<bool, int>, 3> reshards{
+        true, false, mesh.shard == 4 ? 2 : mesh.shard.value_or(1)};
     const ShardOptions options{.mesh = mesh, .reshard_after_forward = reshards.at(dice.below(3))};
     const std::array<CommHook, 4> hooks{nullptr, nullptr, default_comm_hooks::reduce_scatter_hook,
                                         default_comm_hooks::all_reduce_hook};
@@ -152,6 +152,15 @@ void choose_controls(Dice& dice, Run& run, Stack& model) {
   }
 }
 
+Tensor wander(Stack& model, const Tensor& input, Dice path, bool with_boundaries) {
+  Tensor x = input * model.named_parameters()["gain"];
+  for (int i = 0; i < 4; ++i) {
+    auto& layer = model.layers[path.below(model.layers.size())];
+    x = (with_boundaries ? call(layer, x) : layer(x)).tanh();
+  }
+  return x.sum();
+}
+
 TEST_CASE("random combinations of all controls", "[mesh]") {
   const int seed = GENERATE(range(0, 16));
   CAPTURE(seed);
@@ -163,7 +172,7 @@ TEST_CASE("random combinations of all controls", "[mesh]") {
     choose_controls(dice, run, model);
     const ShardedModule root = run.shard(model);
     torch::optim::SGD optimizer = make_sgd(model);
-    const bool paths_differ = dice.toss();
+    const int variation = dice.below(2);  // With 0, all take one path at every step.
     for (int step = 0; step < 3; ++step) {
       optimizer.zero_grad(dice.toss());
       for (int part = dice.below(3); part >= 0; --part) {
@@ -171,13 +180,8 @@ TEST_CASE("random combinations of all controls", "[mesh]") {
         root.set_requires_all_reduce(dice.toss() || part == 0);
         const bool with_boundaries = dice.toss();
         run.mean([&](int r) {
-             Dice path((seed * 1000) + (paths_differ ? (step * 100) + (part * 10) + r : 0));
-             Tensor x = model.input(r, (10 * step) + part) * model.named_parameters()["gain"];
-             for (int i = 0; i < 4; ++i) {
-               auto& layer = model.layers[path.below(5)];
-               x = (with_boundaries ? call(layer, x) : layer(x)).tanh();
-             }
-             return x.sum();
+             const Dice path((seed * 1000) + (variation * ((step * 100) + (part * 10) + r)));
+             return wander(model, model.input(r, (10 * step) + part), path, with_boundaries);
            })
             .backward();
       }

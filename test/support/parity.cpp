@@ -68,6 +68,7 @@ std::vector<Tensor> distinct_parameters(ModuleRef module) {
 }
 
 torch::optim::SGD make_sgd(ModuleRef module) {
+  // NOLINTNEXTLINE(modernize-return-braced-init-list): the constructor is explicit.
   return torch::optim::SGD(distinct_parameters(module),
                            torch::optim::SGDOptions(0.05).momentum(0.9).weight_decay(0.01));
 }

@@ -38,8 +38,8 @@ class Run {
   [[nodiscard]] const std::vector<Observation>& observations() const { return observations_; }
 
   // In the plain run these only move the module to the device.
-  ShardedModule shard(ModuleRef module,
-                      const ShardOptions& options = {}) const;  // NOLINT(*-nodiscard)
+  // NOLINTNEXTLINE(modernize-use-nodiscard)
+  ShardedModule shard(ModuleRef module, const ShardOptions& options = {}) const;
   void shard_children(ModuleRef module, const ShardOptions& options = {}) const;
 
   /// Sharded, this rank's value; plain, the mean of all ranks'. Observes this rank's.

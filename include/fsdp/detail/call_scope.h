@@ -40,7 +40,7 @@ auto& dereference(M& module) {
 }
 
 template <typename T>
-concept TupleLike = !std::ranges::range<T> && requires { std::tuple_size<T>::value; };
+concept TupleLike = !std::ranges::range<T> && requires { sizeof(std::tuple_size<T>); };
 
 template <typename T>
 concept OptionalLike = std::same_as<T, std::optional<typename T::value_type>>;
