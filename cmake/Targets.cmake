@@ -40,6 +40,17 @@ macro(fsdp_need name version repository tag)
   endif()
 endmacro()
 
+# Both are headers, which users of the library don't need.
+fsdp_need(nlohmann_json 3.11 nlohmann/json v3.12.0)
+find_path(FSDP_XXHASH_INCLUDE_DIR xxhash.h)
+if(NOT FSDP_XXHASH_INCLUDE_DIR)
+  message(STATUS "xxHash is not installed; downloading v0.8.3")
+  FetchContent_Declare(xxhash GIT_SHALLOW ON GIT_TAG v0.8.3
+                       GIT_REPOSITORY https://github.com/Cyan4973/xxHash.git)
+  FetchContent_MakeAvailable(xxhash)
+  set(FSDP_XXHASH_INCLUDE_DIR ${xxhash_SOURCE_DIR})
+endif()
+
 if(FSDP_BUILD_TOOLS OR FSDP_BUILD_EXAMPLES OR FSDP_BUILD_TESTS)
   fsdp_need(CLI11 2 CLIUtils/CLI11 v2.5.0)
 endif()

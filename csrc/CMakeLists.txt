@@ -9,7 +9,8 @@ target_include_directories(fsdp
   PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>
          $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>
   PRIVATE ${CMAKE_CURRENT_SOURCE_DIR} compat/gloo_stubs)
-target_link_libraries(fsdp PUBLIC fsdp::torch)
+target_link_libraries(fsdp PUBLIC fsdp::torch PRIVATE $<BUILD_INTERFACE:nlohmann_json::nlohmann_json>)
+target_include_directories(fsdp SYSTEM PRIVATE ${FSDP_XXHASH_INCLUDE_DIR})
 target_link_options(fsdp PRIVATE LINKER:--no-undefined)
 set_target_properties(fsdp PROPERTIES INSTALL_RPATH_USE_LINK_PATH ON)
 

@@ -24,8 +24,8 @@ at::Tensor ControlChannel::gather_rows(const Message& own, std::int64_t width) {
     const int count = std::min(have, size - have);
     Tensors incoming{rows.narrow(0, have, count)};
     Tensors outgoing{rows.narrow(0, 0, count)};
-    for (const auto& work : {backend_->recv(incoming, (rank + have) % size, kControlTag),
-                             backend_->send(outgoing, (rank + size - have) % size, kControlTag)}) {
+    for (const auto& work : {backend_->recv(incoming, (rank + have) % size, tag_),
+                             backend_->send(outgoing, (rank + size - have) % size, tag_)}) {
       work->wait();
     }
   }

@@ -15,7 +15,14 @@ using Message = std::vector<std::int64_t>;
 class ControlChannel {
  public:
   /// The backend needs `send` and `recv` for CPU tensors. It may be null for a lone rank.
-  explicit ControlChannel(Backend backend) : backend_(std::move(backend)) {}
+  explicit ControlChannel(Backend backend, int tag = kControlTag)
+      : backend_(std::move(backend)), tag_(tag) {}
+
+  /// Another channel on the same group. With another tag, another thread may use it meanwhile.
+  [[nodiscard]] ControlChannel sibling(int tag) const { return ControlChannel(backend_, tag); }
+
+  [[nodiscard]] int rank() const { return backend_ ? backend_->getRank() : 0; }
+  [[nodiscard]] int size() const { return backend_ ? backend_->getSize() : 1; }
 
   /// Returns every rank's message, by rank. Their lengths may differ.
   std::vector<Message> exchange(const Message& own);
@@ -26,6 +33,7 @@ class ControlChannel {
   at::Tensor gather_rows(const Message& own, std::int64_t width);
 
   Backend backend_;
+  int tag_;
   // Follows the longest message seen, so that a steady step's messages take one round.
   std::int64_t width_ = 16;
 };

@@ -90,5 +90,6 @@ std::shared_ptr<Transport> make_transport(Backend backend, c10::Device device);
 /// Tags for `send` and `recv`, far from those that a program which shares the group would pick.
 inline constexpr int kDataTag = 0x66736400;
 inline constexpr int kControlTag = kDataTag + 1;
+inline constexpr int kBackgroundTag = kDataTag + 2;
 
 }  // namespace fsdp::detail

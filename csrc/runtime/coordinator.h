@@ -55,6 +55,7 @@ class Coordinator {
   /// The next vote tells the others.
   void report_dropped(UnitId unit, std::int64_t gathers);
 
+  [[nodiscard]] const ControlChannel& control() const { return control_; }
   [[nodiscard]] std::int64_t votes() const { return votes_; }
 
  private:

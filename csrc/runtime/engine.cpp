@@ -337,11 +337,10 @@ void Engine::perform(Action action) {
 
 void Engine::give_up(const std::exception& error) {
   if (!failure_) {
-    const auto* const torch_error = dynamic_cast<const c10::Error*>(&error);
-    failure_ =
+failure_ =
         fmt::format("libfsdp, rank {}: failed while {}{}{}: {}", rank(), doing_,
                     doing_to_ != nullptr ? " " : "", doing_to_ != nullptr ? doing_to_->label() : "",
-                    torch_error != nullptr ? torch_error->what_without_backtrace() : error.what());
+                    reason_of(error));
   }
   throw CommError(*failure_);
 }

@@ -26,14 +26,14 @@ void Meeting::broadcast(const at::Tensor& tensor) {
   engine_->communicate([&] { engine_->groups_.world().broadcast(tensor, /*root=*/0).wait(); });
 }
 
+void Meeting::all_gather(Transport& among, Tensors full, Tensors pieces) {
+  engine_->communicate([&] { among.all_gather(std::move(full), std::move(pieces)).wait(); });
+}
+
 Lease Meeting::gather(const Unit& unit) {
-  return engine_->communicate([&] {
-    Lease full = memory().lease(unit.layout().full_bytes());
-    unit.groups()
-        .shards->all_gather(unit.segments_in(*full), unit.pieces_in(*unit.flat_shard))
-        .wait();
-    return full;
-  });
+  Lease full = engine_->communicate([&] { return memory().lease(unit.layout().full_bytes()); });
+  all_gather(*unit.groups().shards, unit.segments_in(*full), unit.pieces_in(*unit.flat_shard));
+  return full;
 }
 
 void Meeting::defer(const std::shared_ptr<Deferred>& deferred,

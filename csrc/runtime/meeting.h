@@ -20,6 +20,12 @@ class Meeting {
   // These return ordered on the current stream.
   void all_reduce(const at::Tensor& tensor, c10d::ReduceOp::RedOpType op);
   void broadcast(const at::Tensor& tensor);
+  void all_gather(Transport& among, Tensors full, Tensors pieces);
+
+  /// For messages of the caller's own. With the votes' tag, it may be used only during the meeting.
+  [[nodiscard]] ControlChannel channel(int tag) const {
+    return engine_->coordinator_.control().sibling(tag);
+  }
 
   /// A copy of the unit in the full layout, which its handles know nothing of.
   Lease gather(const Unit& unit);

@@ -3,6 +3,8 @@
 #include <fmt/format.h>
 #include <fsdp/error.h>
 
+#include <exception>
+#include <string>
 #include <utility>
 
 namespace fsdp::detail {
@@ -17,5 +19,8 @@ template <typename Kind = UsageError, typename... Args>
   throw Kind(fmt::format("libfsdp, rank {}: ", rank) +
              fmt::format(message, std::forward<Args>(args)...));
 }
+
+/// An error's own words, to quote in another: without our opening or LibTorch's backtrace.
+std::string reason_of(const std::exception& error);
 
 }  // namespace fsdp::detail

@@ -16,6 +16,12 @@ class UsageError : public Error {
   using Error::Error;
 };
 
+/// A file could not be read or written, or is not what it should be. The world stays usable.
+class CheckpointError : public Error {
+ public:
+  using Error::Error;
+};
+
 /// A peer died, timed out or could not be reached. Every later call on that world throws too.
 class CommError : public Error {
  public:

@@ -1,20 +1,26 @@
 #pragma once
 
 #include <fsdp/annotations.h>
+#include <fsdp/checkpoint.h>
 #include <fsdp/clip.h>
 #include <fsdp/collectives.h>
 #include <fsdp/comm_hook.h>
 #include <fsdp/default_comm_hooks.h>
+#include <fsdp/ema.h>
 #include <fsdp/error.h>
 #include <fsdp/full_parameters.h>
 #include <fsdp/fully_shard.h>
 #include <fsdp/hooks.h>
 #include <fsdp/local_scope.h>
 #include <fsdp/no_sync.h>
+#include <fsdp/optimizer_adapter.h>
+#include <fsdp/optimizer_state.h>
 #include <fsdp/options.h>
+#include <fsdp/pretrained.h>
 #include <fsdp/sharded_module.h>
 #include <fsdp/state_dict.h>
 #include <fsdp/stats.h>
+#include <fsdp/values.h>
 #include <fsdp/world.h>
 #include <fsdp/wrap.h>
 #include <fsdp/wrapper.h>

@@ -23,13 +23,14 @@ sanitize() {
     --tests-regex 'logic|ranks-[14]|checked-null-work' "$@"
 }
 
-# Copies Catch2 and CLI11 to build/carry, for a machine with no network.
+# Copies the small libraries to build/carry, for a machine with no network.
 pack_tools() {
   find_tools
   [[ -d $tools_prefix/include/catch2 ]] || die "packing takes Catch2 from conda, and there is no conda client"
   rm -rf "$root/build/carry"
   mkdir -p "$root/build/carry"
-  (cd "$tools_prefix" && cp -rL --parents include/{catch2,CLI} lib/cmake/Catch2 share/cmake/CLI11 \
+  (cd "$tools_prefix" && cp -rL --parents include/{catch2,CLI,nlohmann,xxhash.h} lib/cmake/Catch2 \
+    share/cmake/{CLI11,nlohmann_json} \
     lib/lib{Catch2*.so.*,stdc++.so.6} "$root/build/carry")
   strip --strip-debug "$root/build/carry/lib/libstdc++.so.6"
   note "take build/carry along with the source"

@@ -54,11 +54,11 @@ find_torch() {
     elif [[ $(uname -m) != x86_64 ]]; then
       packages=("pytorch=$default_torch=cpu*")
     fi
-    provide conda "torch-$flavor" python=3.12 "${packages[@]}"
+    provide conda "torch-$flavor" python=3.12 safetensors "${packages[@]}"
     use_python "$cache/torch-$flavor/bin/python"
   elif [[ $choice == pip==* ]]; then
     flavor=pip-${choice#pip==}
-    provide pip "torch-$flavor" "torch==${choice#pip==}" numpy
+    provide pip "torch-$flavor" "torch==${choice#pip==}" numpy safetensors
     use_python "$cache/torch-$flavor/bin/python"
   else
     if [[ -f $choice/share/cmake/Torch/TorchConfig.cmake ]]; then
@@ -77,13 +77,14 @@ need_python() {
   [[ -n $python ]] || die "this needs PyTorch for Python: set FSDP_TORCH to a Python that has it"
 }
 
-# Without conda, CMake looks for Catch2 and CLI11 on the system, and else downloads them.
+# Without conda, CMake looks for the small libraries on the system, and else downloads them.
 find_tools() {
   command -v "${CXX:-c++}" >/dev/null || die "a C++20 compiler is needed: GCC 12 or later, or Clang 16"
   if [[ -n ${FSDP_TOOLS:-} ]]; then
     tools_prefix=$FSDP_TOOLS
   elif [[ -n $(conda_client) ]]; then
-    provide conda tools-conda 'cmake>=3.25' ninja ccache pytest 'catch2=3' 'cli11=2'
+    provide conda tools-conda 'cmake>=3.25' ninja ccache pytest 'catch2=3' 'cli11=2' \
+      'nlohmann_json=3' 'xxhash=0.8'
     tools_prefix=$cache/tools-conda
   else
     provide pip tools-pip 'cmake>=3.25' ninja pytest

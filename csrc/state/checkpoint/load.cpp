@@ -1,0 +1,195 @@
+#include <fsdp/checkpoint.h>
+
+#include <mutex>
+
+#include "state/checkpoint/background.h"
+#include "state/checkpoint/saved_folder.h"
+#include "state/checkpoint/subjects.h"
+#include "state/files/checksum.h"
+#include "state/model_load.h"
+#include "state/optim/optimizer_load.h"
+#include "state/values.h"
+
+namespace fsdp {
+namespace detail {
+namespace {
+
+using NameOfKey = std::function<std::string(const std::string&)>;
+
+// All that one call will change, checked by its constructor.
+class CheckpointLoad {
+ public:
+  CheckpointLoad(Session& session, const fs::path& path, const Subjects& subjects,
+                 const TrainingState& state)
+      : session_(&session), folder_(session, path) {
+    Team& team = session.team();
+    team.together([&] {
+      for (const auto& [name, model] : subjects.models) {
+        sources_.push_back(folder_.model(name));
+        add_report(models_.emplace_back(model, *sources_.back()).report(), name);
+      }
+    });
+    for (const auto& [name, optimizer] : state.optimizers) {
+      plan_optimizer(name, optimizer, subjects);
+    }
+    if (folder_.is_foreign()) {
+      for (const auto& [name, generator] : state.generators) {
+        result_.missing.push_back(std::string(kUserGenerator) + name);
+      }
+      return;
+    }
+    team.together([&] {
+      folder_.store().check_files(team.rank(), team.size());
+      with_details([&](const Json& details) { read_values(details); });
+    });
+    for (const auto& [name, generator] : generators_of(state, session.device())) {
+      if (name.starts_with(kUserGenerator) || !state.optimizers.empty()) {
+        plan_generator(name, generator);
+      }
+    }
+  }
+
+  [[nodiscard]] const LoadedCheckpoint& result() const { return result_; }
+
+  void apply() {
+    for (const ModelLoad& load : models_) {
+      load.apply();
+    }
+    for (const auto& load : optimizers_) {
+      load->apply();
+    }
+    for (auto& [generator, state] : generators_) {
+      const std::scoped_lock lock(generator.mutex());
+      generator.set_state(state);
+    }
+  }
+
+ private:
+  void with_details(const std::function<void(const Json&)>& read) const {
+    interpreting(folder_.manifest().path(), [&] { read(folder_.manifest().details); });
+  }
+
+  void add_report(const LoadReport& report, const std::string& object) {
+    for (const auto list : {&LoadReport::missing, &LoadReport::unexpected}) {
+      for (const std::string& key : report.*list) {
+        (result_.*list).push_back(model_tensor_name(object, key));
+      }
+    }
+  }
+
+  at::Tensor fetch(const std::string& name) {
+    if (!folder_.manifest().catalog.tensors.contains(name)) {
+      throw Malformed("tensor '{}' is not among its tensors", name);
+    }
+    return folder_.store().fetch(name);
+  }
+
+  void plan_optimizer(const std::string& name, torch::optim::Optimizer& optimizer,
+                      const Subjects& subjects) {
+    std::optional<OptimizerOutline> outline;
+    session_->team().together([&] {
+      sources_.push_back(folder_.optimizer(name));
+      if (!folder_.is_foreign()) {
+        with_details([&](const Json& all) { outline = outline_in(all.at("optimizers").at(name)); });
+      }
+    });
+    optimizers_.push_back(std::make_unique<OptimizerLoad>(
+        *session_, optimizer, subjects.for_optimizers(), std::move(outline), *sources_.back()));
+    add_report(optimizers_.back()->report(), model_tensor_name(name, "state"));
+  }
+
+  Values values_in(const Json& json, const NameOfKey& tensor_name) {
+    Values values = decode_values(json.at("plain"));
+    for (const std::string& key : json.at("tensors").get<std::vector<std::string>>()) {
+      values[key] = fetch(tensor_name(key));
+    }
+    return values;
+  }
+
+  void read_values(const Json& details) {
+    const int rank = session_->rank();
+    const Json::array_t& ranks = list_in(details.at("ranks"));
+    result_.step = folder_.manifest().step;
+    result_.saved_ranks = static_cast<int>(ranks.size());
+    result_.values = values_in(details.at("values"), value_tensor_name);
+    if (result_.saved_ranks == session_->team().size()) {
+      result_.rank_values = values_in(ranks[rank].at("values"), [&](const std::string& key) {
+        return rank_value_tensor_name(rank, key);
+      });
+    }
+  }
+
+  // On another number of ranks, a generator goes on exactly if all ranks had it alike and have it
+  // alike now. Any other gets a seed from its present and its saved state. So ranks that drew alike
+  // still do, those that differed still differ, and none repeats its draws.
+  void plan_generator(const std::string& name, const at::Generator& generator) {
+    Team& team = session_->team();
+    const std::string present(bytes_in(state_of(generator)));
+    const bool alike_now = team.agree_on(present);
+    const auto plan = [&](const Json& details) {
+      const Json& saved = details.at("generators");
+      if (!saved.contains(name)) {
+        if (name.starts_with(kUserGenerator)) {
+          result_.missing.push_back(name);
+        }
+        return;
+      }
+      const bool same_ranks = result_.saved_ranks == team.size();
+      const at::Tensor state = fetch(generator_tensor_name(same_ranks ? team.rank() : 0, name));
+      at::Generator trial = generator.clone();
+      if (same_ranks || (alike_now && saved.at(name).at("same_on_all_ranks").get<bool>())) {
+        try {
+          trial.set_state(state);
+        } catch (const c10::Error& error) {
+          fail("generator '{}' can't take the saved state: {}", name, reason_of(error));
+        }
+      } else {
+        trial.set_current_seed(digest_of(present + std::string(bytes_in(state))));
+      }
+      generators_.emplace_back(generator, trial.get_state());
+    };
+    team.together([&] { with_details(plan); });
+  }
+
+  Session* session_;
+  SavedFolder folder_;
+  std::vector<std::unique_ptr<Source>> sources_;
+  std::vector<ModelLoad> models_;
+  std::vector<std::unique_ptr<OptimizerLoad>> optimizers_;
+  std::vector<std::pair<at::Generator, at::Tensor>> generators_;
+  LoadedCheckpoint result_;
+};
+
+}  // namespace
+}  // namespace detail
+
+LoadedCheckpoint load_checkpoint(const std::filesystem::path& folder, const TrainingState& state,
+                                 const LoadOptions& options) {
+  if (options.rank0_only) {
+    detail::fail("load_checkpoint has no rank0_only: each rank reads its own rows");
+  }
+  const detail::Subjects subjects(state, "load_checkpoint");
+  detail::wait_for_background();
+  detail::Session session(subjects.engine, fmt::format("calling load_checkpoint\nstrict = {}{}",
+                                                       options.strict, subjects.description));
+  detail::CheckpointLoad load(session, folder, subjects, state);
+  session.team().together([&] {
+    if (options.strict) {
+      detail::require_complete(load.result(), fmt::format("can't load '{}'", folder.string()));
+    }
+  });
+  session.finish_by_writing([&] { detail::explain_partial_load([&] { load.apply(); }); });
+  return load.result();
+}
+
+LoadedCheckpoint load_checkpoint(const std::filesystem::path& folder, ModuleRef module,
+                                 const LoadOptions& options) {
+  return load_checkpoint(folder, detail::state_of(module), options);
+}
+
+LoadedCheckpoint load_checkpoint(const std::filesystem::path& folder, ModuleRef module,
+                                 torch::optim::Optimizer& optimizer, const LoadOptions& options) {
+  return load_checkpoint(folder, detail::state_of(module, optimizer), options);
+}
+
+}  // namespace fsdp

@@ -1,0 +1,210 @@
+#include "state/checkpoint/save_job.h"
+
+#include <chrono>
+
+#include "state/files/history.h"
+#include "state/values.h"
+
+namespace fsdp::detail {
+namespace {
+
+constexpr Staging::Kind kCheckpointStaging{.word = "checkpoint", .is_ours = is_checkpoint_file};
+
+// PyTorch's reader would merge another safetensors file into the checkpoint.
+void require_no_other_weights(const fs::path& folder) {
+  std::error_code absent;
+  if (!fs::is_directory(folder, absent)) {
+    return;
+  }
+  for (const std::string& name : names_in(folder)) {
+    if (name == kManifestFile ? !is_checkpoint(folder)
+                              : name.ends_with(kSafetensors) && !is_piece_file(name)) {
+      fail<CheckpointError>(
+          "can't save to '{}': it holds '{}', which is no part of a checkpoint. Name another folder.",
+          folder.string(), name);
+    }
+  }
+}
+
+at::Tensor checked_value(const std::string& key, const at::Tensor& tensor) {
+  if (!tensor.defined() || tensor.layout() != at::kStrided || tensor.is_meta() ||
+      find_by_storage(tensor) != nullptr) {
+    fail("can't save value '{}': expected a dense tensor that is no part of a sharded model", key);
+  }
+  await_if_deferred(tensor);
+  return tensor.detach();
+}
+
+}  // namespace
+
+SaveJob::SaveJob(Session& session, const fs::path& folder, const Subjects& subjects,
+                 const TrainingState& state, const SaveOptions& options)
+    : rank_(session.rank()),
+      keep_last_(options.keep_last),
+      report_{{"tensors", Json::object()}},
+      manifest_{.catalog = {}, .step = options.step} {
+  Team& team = session.team();
+  std::map<std::string, OptimizerItems> optimizers;
+  for (const auto& [name, optimizer] : state.optimizers) {
+    optimizers[name] = collect_optimizer(session, optimizer, subjects.for_optimizers());
+  }
+  std::map<std::string, at::Tensor> random;
+  Json shared = Json::object();
+  for (const auto& [name, generator] : generators_of(state, session.device())) {
+    random[name] = state_of(generator);
+    shared[name] = {{"same_on_all_ranks", team.agree_on(std::string(bytes_in(random[name])))}};
+  }
+  manifest_.details = {{"optimizers", Json::object()}, {"generators", shared}};
+
+  team.together([&] {
+    for (const auto& [name, model] : subjects.models) {
+      // A tied tensor goes in under each name, all of which PyTorch's reader looks for.
+      std::vector<std::string>& keys = manifest_.models[name];
+      for (const auto& [key, item] : model.keys) {
+        add(model_tensor_name(name, key), model.items[item]);
+        keys.push_back(key);
+      }
+    }
+    for (const auto& [name, items] : optimizers) {
+      add_optimizer(name, items);
+    }
+    for (const auto& [name, bytes] : random) {
+      add_own(generator_tensor_name(rank_, name), bytes);
+    }
+    report_["values"] = add_values(options.rank_values, [&](const auto& key, const auto& tensor) {
+      add_own(rank_value_tensor_name(rank_, key), tensor);
+    });
+    if (rank_ == 0) {
+      manifest_.details["values"] = add_values(options.values, [&](const auto& key, const auto& tensor) {
+        add_own(value_tensor_name(key), tensor);
+      });
+      require_no_other_weights(folder);
+      staging_ = std::make_unique<Staging>(folder, kCheckpointStaging);
+    }
+  });
+  hidden_folder_ = team.exchange(staging_ ? staging_->path() : "").front();
+}
+
+// The copies of a mesh take turns, so that all ranks write alike.
+void SaveJob::add(const std::string& name, const Item& item) {
+  require_storable(name, item.type.dtype);
+  Catalog::Tensor tensor{.type = item.type, .pieces = {}};
+  const auto add_piece = [&](int writer, RowRange rows) {
+    const Piece& piece = tensor.pieces.emplace_back(Piece::of_rows(writer, item.type, rows));
+    if (writer == rank_) {
+      entries_.push_back({name, {item.type.dtype, piece.sizes}, rows.first});
+      tensors_.push_back(item.local_or_zeros());
+    }
+  };
+  if (!item.is_cut() || item.type.bytes() == 0) {
+    add_piece(0, item.type.rows());
+  } else {
+    const UnitGroups& groups = item.unit->groups();
+    const auto copy = static_cast<int>((item.unit->id() + item.index) % groups.copies->size());
+    for (int holder = 0; holder < groups.shards->size(); ++holder) {
+      if (const RowRange rows = item.rows_of(holder); rows.count > 0) {
+        add_piece((copy * groups.shards->size()) + holder, rows);
+      }
+    }
+  }
+  add_to_catalog(name, std::move(tensor));
+}
+
+void SaveJob::add_to_catalog(const std::string& name, Catalog::Tensor tensor) {
+  if (rank_ == 0 && !manifest_.catalog.tensors.emplace(name, std::move(tensor)).second) {
+    fail("two tensors would be saved as '{}'. Give their models or optimizers other names.", name);
+  }
+}
+
+void SaveJob::add_optimizer(const std::string& name, const OptimizerItems& items) {
+  manifest_.details["optimizers"][name] = json_of(items.outline);
+  std::vector<std::string>& keys = manifest_.optimizers[name];
+  for (const auto* const list : {&items.tensors, &items.scalars}) {
+    for (const Item& item : *list) {
+      add(optimizer_tensor_name(name, item.name), item);
+      keys.push_back(item.name);
+    }
+  }
+}
+
+Json SaveJob::add_values(const Values& values,
+                         const std::function<void(const std::string&, const at::Tensor&)>& add_tensor) {
+  Values plain;
+  Json tensors = Json::array();
+  for (const auto& [key, value] : values) {
+    if (value.isTensor()) {
+      add_tensor(key, checked_value(key, value.toTensor()));
+      tensors.push_back(key);
+    } else {
+      plain[key] = value;
+    }
+  }
+  return {{"plain", encode_values(plain)}, {"tensors", std::move(tensors)}};
+}
+
+void SaveJob::add_own(const std::string& name, const at::Tensor& tensor) {
+  require_storable(name, tensor.scalar_type());
+  entries_.push_back({name, TensorType::of(tensor)});
+  tensors_.push_back(tensor);
+  report_["tensors"][name] = json_of(entries_.back().type);
+}
+
+void SaveJob::take_snapshot() {
+  for (at::Tensor& tensor : tensors_) {
+    tensor = plain_copy(tensor, at::kCPU);
+  }
+}
+
+void SaveJob::run(Team& team) {
+  std::string report;
+  team.together([&] {
+    if (!is_present(hidden_folder_)) {
+      fail<CheckpointError>(
+          "can't find '{}', which rank 0 has just made. All ranks must share the file system.",
+          hidden_folder_.string());
+    }
+    SafetensorsWriter writer(hidden_folder_ / piece_file_name(rank_), std::move(entries_),
+                             SafetensorsWriter::Kind::Pieces);
+    for (std::size_t i = 0; i < tensors_.size(); ++i) {
+      writer.append(i, std::exchange(tensors_[i], {}));
+    }
+    const Seal seal = writer.finish();
+    report_.update({{"bytes", seal.bytes}, {"header_checksum", seal.header_checksum}});
+    report = report_.dump();
+  });
+  const std::vector<std::string> reports = team.exchange(report);
+  team.together([&] {
+    if (rank_ == 0) {
+      commit(reports);
+    }
+  });
+}
+
+void SaveJob::commit(const std::vector<std::string>& reports) {
+  Json& ranks = manifest_.details["ranks"] = Json::array();
+  for (int rank = 0; rank < std::ssize(reports); ++rank) {
+    const Json report = Json::parse(reports[rank]);
+    const Seal seal{.bytes = report.at("bytes"), .header_checksum = report.at("header_checksum")};
+    manifest_.catalog.files.push_back({piece_file_name(rank), seal});
+    ranks.push_back({{"values", report.at("values")}});
+    for (const auto& [name, json] : object_in(report.at("tensors"))) {
+      const TensorType type = type_in(json);
+      add_to_catalog(name, {type, {Piece::of_rows(rank, type, type.rows())}});
+    }
+  }
+  manifest_.saved_at = std::chrono::duration_cast<std::chrono::microseconds>(
+                           std::chrono::system_clock::now().time_since_epoch())
+                           .count();
+  write_manifest(hidden_folder_, manifest_);
+  staging_->commit();
+  if (keep_last_) {
+    try {
+      prune_checkpoints(staging_->target().parent_path(), *keep_last_, staging_->target());
+    } catch (const CheckpointError& error) {
+      fail<CheckpointError>("'{}' is saved, but no older checkpoint was removed: {}",
+                            staging_->target().string(), reason_of(error));
+    }
+  }
+}
+
+}  // namespace fsdp::detail

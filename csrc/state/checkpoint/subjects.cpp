@@ -1,0 +1,84 @@
+#include "state/checkpoint/subjects.h"
+
+#include <ATen/Context.h>
+
+#include <mutex>
+
+namespace fsdp::detail {
+
+Subjects::Subjects(const TrainingState& state, const char* caller) {
+  if (state.models.empty()) {
+    fail("{} was given no model", caller);
+  }
+  for (const auto& [name, module] : state.models) {
+    const ModelState& model = models[name] = any_model_state(*module, caller);
+    for (const Item& item : model.items) {
+      require_dense(item, caller);
+    }
+    if (engine && model.engine && model.engine != engine) {
+      fail("{}: model '{}' is sharded in another world than those before it", caller, name);
+    }
+    engine = engine ? engine : model.engine;
+    description += fmt::format("\na model '{}'{}", name, model.description);
+  }
+  for (const auto& [name, optimizer] : state.optimizers) {
+    description += fmt::format("\nan optimizer '{}'", name);
+  }
+  for (const auto& [name, generator] : state.generators) {
+    if (!generator.defined()) {
+      fail("{}: generator '{}' is undefined", caller, name);
+    }
+    description += fmt::format("\na generator '{}'", name);
+  }
+}
+
+OptimizerView::Models Subjects::for_optimizers() const {
+  OptimizerView::Models result;
+  for (const auto& [name, model] : models) {
+    result[name] = &model;
+  }
+  return result;
+}
+
+TrainingState state_of(ModuleRef module) {
+  return {.models = {{"", module}}};
+}
+
+TrainingState state_of(ModuleRef module, torch::optim::Optimizer& optimizer) {
+  return {.models = {{"", module}}, .optimizers = {{"", optimizer}}};
+}
+
+std::map<std::string, at::Generator> generators_of(const TrainingState& state, c10::Device device) {
+  std::map<std::string, at::Generator> generators;
+  for (const c10::Device each : {c10::Device(at::kCPU), device}) {
+    generators[c10::DeviceTypeName(each.type(), /*lower_case=*/true)] =
+        at::globalContext().defaultGenerator(each);
+  }
+  for (const auto& [name, generator] : state.generators) {
+    generators[std::string(kUserGenerator) + name] = generator;
+  }
+  return generators;
+}
+
+at::Tensor state_of(at::Generator generator) {
+  const std::scoped_lock lock(generator.mutex());
+  return generator.get_state();
+}
+
+std::string_view bytes_in(const at::Tensor& contiguous) {
+  return {static_cast<const char*>(contiguous.const_data_ptr()), contiguous.nbytes()};
+}
+
+std::string value_tensor_name(const std::string& key) {
+  return "libfsdp.values." + key;
+}
+
+std::string rank_value_tensor_name(int rank, const std::string& key) {
+  return fmt::format("libfsdp.rank{}.values.{}", rank, key);
+}
+
+std::string generator_tensor_name(int rank, const std::string& generator) {
+  return fmt::format("libfsdp.rank{}.generators.{}", rank, generator);
+}
+
+}  // namespace fsdp::detail

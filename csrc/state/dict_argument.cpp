@@ -1,0 +1,194 @@
+#include "state/dict_argument.h"
+
+#include <ATen/ops/cat.h>
+#include <ATen/ops/empty.h>
+
+#include <algorithm>
+
+#include "state/files/checksum.h"
+
+namespace fsdp::detail {
+namespace {
+
+constexpr std::int64_t kSampledElements = 64;
+
+class DictSource : public Source {
+ public:
+  explicit DictSource(const StateDict& state) : state_(&state) {
+    for (const auto& entry : state) {
+      if (!entry->defined() || entry->is_meta()) {
+        fail("'{}' in the state dict has no values", entry.key());
+      }
+      TensorType& type = types_[entry.key()] = TensorType::of(entry.value());
+      if (const auto placed = state.placements.find(entry.key()); placed != state.placements.end()) {
+        type.sizes = placed->second.whole_sizes;
+        if (entry->dim() == 0 || entry->sizes() != type.sizes_of_rows(entry->size(0))) {
+          fail("'{}' in the state dict is {}, but its placement says that it is rows of {}",
+               entry.key(), TensorType::of(entry.value()).text(), type.text());
+        }
+      }
+    }
+  }
+
+  [[nodiscard]] std::string place_of(const std::string& /*key*/) const override {
+    return "the state dict";
+  }
+
+  void check(const std::string& key, RowRange rows) override {
+    const RowRange held = held_rows(key);
+    if (held.intersect(rows).count != rows.count) {
+      fail(
+          "the state dict has rows {} to {} of '{}', and this rank needs {} to {}. A sharded state "
+          "dict fits only the same rank, mesh and wrapping. Use a full one or a checkpoint.",
+          held.first, held.end(), key, rows.first, rows.end());
+    }
+  }
+
+  bool have_same_rows(const std::string& one, const std::string& other, RowRange rows) override {
+    return rows.count == 0 || (*state_)[one].is_same((*state_)[other]) ||
+           same_bits(rows_of(one, rows), rows_of(other, rows));
+  }
+
+  void read(const std::string& key, std::int64_t first_row, const at::Tensor& rows) override {
+    if (rows.layout() != at::kStrided) {
+      const at::Tensor& tensor = (*state_)[key];
+      rows.copy_(tensor.layout() == rows.layout() ? tensor : tensor.to_sparse(rows.layout()));
+    } else if (rows.numel() > 0) {
+      as_rows(rows).copy_(rows_of(key, {first_row, as_rows(rows).size(0)}));
+    }
+  }
+
+  at::Tensor fetch(const std::string& key) override { return (*state_)[key]; }
+
+ private:
+  [[nodiscard]] RowRange held_rows(const std::string& key) const {
+    const auto placed = state_->placements.find(key);
+    return placed == state_->placements.end()
+               ? types_.at(key).rows()
+               : RowRange{placed->second.first_row, (*state_)[key].size(0)};
+  }
+
+  [[nodiscard]] at::Tensor rows_of(const std::string& key, RowRange rows) const {
+    return as_rows((*state_)[key].to_dense()).narrow(0, rows.first - held_rows(key).first, rows.count);
+  }
+
+  const StateDict* state_;
+};
+
+// Rank 0's dict, which the others get a tensor at a time.
+class BroadcastSource final : public DictSource {
+ public:
+  BroadcastSource(const StateDict& state, Session& session) : DictSource(state), session_(&session) {
+    if (!state.placements.empty()) {
+      fail("rank0_only needs a full state dict, and rank 0 passed a sharded one");
+    }
+  }
+
+  void share_types() {
+    Json own = Json::object();
+    for (const auto& [key, type] : types_) {
+      own[key] = {static_cast<int>(type.dtype), type.sizes};
+    }
+    const Json first = Json::parse(session_->team().exchange(own.dump()).front());
+    for (const auto& [key, type] : object_in(first)) {
+      types_[key] = {.dtype = static_cast<at::ScalarType>(type[0].get<int>()), .sizes = type[1]};
+    }
+  }
+
+  void check(const std::string& /*key*/, RowRange /*rows*/) override {}
+
+  bool have_same_rows(const std::string& one, const std::string& other, RowRange /*rows*/) override {
+    return session_->rank() != 0 || DictSource::have_same_rows(one, other, types_.at(one).rows());
+  }
+
+  void read(const std::string& key, std::int64_t first_row, const at::Tensor& rows) override {
+    const at::Tensor whole = fetch(key);
+    if (rows.layout() != at::kStrided) {
+      rows.copy_(whole.to_sparse(rows.layout()));
+    } else if (rows.numel() > 0) {
+      as_rows(rows).copy_(as_rows(whole).narrow(0, first_row, as_rows(rows).size(0)));
+    }
+  }
+
+  at::Tensor fetch(const std::string& key) override {
+    const TensorType& type = types_.at(key);
+    const at::Tensor whole =
+        at::empty(type.sizes, at::TensorOptions(session_->device()).dtype(type.dtype));
+    if (session_->rank() == 0) {
+      whole.copy_(DictSource::fetch(key).to_dense());
+    }
+    session_->meeting().broadcast(whole);
+    return whole;
+  }
+
+ private:
+  Session* session_;
+};
+
+}  // namespace
+
+DictArgument::DictArgument(const StateDict& state, const LoadOptions& options, int rank)
+    : options_(options) {
+  if (options.rank0_only && rank != 0) {
+    return;
+  }
+  state_ = state;
+  for (auto& entry : state_) {
+    if (!entry->defined() || !compat::is_keyed(entry.value())) {
+      continue;
+    }
+    if (const Item item = Item::of("", entry.value()); item.is_cut()) {
+      state_.placements[entry.key()] = {item.type.sizes, item.own_rows().first};
+    }
+    entry.value() = plain_copy(entry.value(), entry->device());
+  }
+}
+
+// Ranks that each built a plain model, from seeds of their own, would load a patchwork of them.
+std::string DictArgument::describe(
+    const std::function<bool(const std::string&)>& must_agree) const {
+  std::string text =
+      fmt::format("\nstrict = {} and rank0_only = {}", options_.strict, options_.rank0_only);
+  if (options_.rank0_only) {
+    return text;
+  }
+  std::map<std::string, std::string> lines;
+  std::map<std::string, std::vector<std::pair<std::string, at::Tensor>>> samples;  // By device.
+  for (const auto& entry : state_) {
+    lines[entry.key()] = "";
+    if (entry->defined() && entry->layout() == at::kStrided && !entry->is_meta() &&
+        !state_.placements.contains(entry.key()) && must_agree(entry.key())) {
+      const std::int64_t step = (entry->numel() / kSampledElements) + 1;
+      samples[entry->device().str()].emplace_back(
+          entry.key(), flat_bytes(entry->detach().reshape({-1}).slice(0, 0, std::nullopt, step)));
+    }
+  }
+  for (const auto& [device, named] : samples) {
+    Tensors parts(named.size());
+    std::ranges::transform(named, parts.begin(), [](const auto& pair) { return pair.second; });
+    const at::Tensor joined = at::cat(parts).cpu();
+    std::string_view rest(static_cast<const char*>(joined.const_data_ptr()), joined.nbytes());
+    for (const auto& [key, sample] : named) {
+      lines[key] = " whose values have the digest " + checksum_of(rest.substr(0, sample.nbytes()));
+      rest.remove_prefix(sample.nbytes());
+    }
+  }
+  for (const auto& [key, line] : lines) {
+    text += fmt::format("\na tensor '{}'{}", key, line);
+  }
+  return text;
+}
+
+std::unique_ptr<Source> DictArgument::source(Session& session) const {
+  if (!options_.rank0_only) {
+    std::unique_ptr<Source> source;
+    session.team().together([&] { source = std::make_unique<DictSource>(state_); });
+    return source;
+  }
+  std::unique_ptr<BroadcastSource> source;
+  session.team().together([&] { source = std::make_unique<BroadcastSource>(state_, session); });
+  source->share_types();
+  return source;
+}
+
+}  // namespace fsdp::detail

@@ -1,0 +1,30 @@
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <string>
+
+#include "state/session.h"
+#include "state/source.h"
+
+namespace fsdp::detail {
+
+/// A state dict on its way into a load.
+class DictArgument {
+ public:
+  /// Before the meeting, since its tensors may be another model's and need a gather.
+  DictArgument(const StateDict& state, const LoadOptions& options, int rank);
+
+  /// For the meeting's purpose: the options, the keys, and a sample of each whole tensor that the
+  /// ranks must have alike.
+  [[nodiscard]] std::string describe(const std::function<bool(const std::string&)>& must_agree) const;
+
+  /// It refers to this object.
+  [[nodiscard]] std::unique_ptr<Source> source(Session& session) const;
+
+ private:
+  StateDict state_;
+  LoadOptions options_;
+};
+
+}  // namespace fsdp::detail

@@ -1,0 +1,161 @@
+#include "state/files/catalog.h"
+
+#include <c10/util/accumulate.h>
+
+#include <algorithm>
+
+namespace fsdp::detail {
+namespace {
+
+constexpr std::string_view kIndexSuffix = ".safetensors.index.json";
+
+bool overlap(const Piece& a, const Piece& b) {
+  for (std::size_t dim = 0; dim < a.sizes.size(); ++dim) {
+    if (RowRange{a.origin[dim], a.sizes[dim]}.intersect({b.origin[dim], b.sizes[dim]}).count == 0) {
+      return false;
+    }
+  }
+  return true;
+}
+
+// Nothing states the whole's shape, so it is as large as its pieces reach.
+void add_piece(Catalog& catalog, const std::string& name, const StoredTensor& stored) {
+  const std::size_t file = catalog.files.size() - 1;
+  const auto [entry, first] = catalog.tensors.try_emplace(name, Catalog::Tensor{stored.type, {}});
+  TensorType& whole = entry->second.type;
+  if (whole.dtype != stored.type.dtype || whole.sizes.size() != stored.type.sizes.size()) {
+    fail<CheckpointError>("tensor '{}' is {} in '{}', but {} in '{}'", name, stored.type.text(),
+                          catalog.path_of(file).string(), whole.text(),
+                          catalog.path_of(entry->second.pieces.front().file).string());
+  }
+  for (std::size_t dim = 0; dim < whole.sizes.size(); ++dim) {
+    whole.sizes[dim] = std::max(whole.sizes[dim], stored.origin[dim] + stored.type.sizes[dim]);
+  }
+  entry->second.pieces.push_back({file, stored.origin, stored.type.sizes});
+}
+
+Header add_file(Catalog& catalog, const std::string& name) {
+  catalog.files.push_back({name});
+  return read_header(File::open(catalog.folder / name));
+}
+
+void add_whole_file(Catalog& catalog, const std::string& file) {
+  for (const auto& [name, stored] : add_file(catalog, file).tensors) {
+    add_piece(catalog, name, stored);
+  }
+}
+
+void add_index(Catalog& catalog, const std::string& index) {
+  const fs::path path = catalog.folder / index;
+  std::map<std::string, std::vector<std::string>> contents;
+  interpreting(path, [&] {
+    const Json json = parse_json(read_whole(path, kMaxHeaderBytes));
+    for (const auto& entry : object_in(json.at("weight_map"))) {
+      concerning("tensor", entry.first, [&] {
+        const auto file = entry.second.get<std::string>();
+        check_file_name(file);
+        contents[file].push_back(entry.first);
+      });
+    }
+  });
+  for (const auto& [file, names] : contents) {
+    if (!is_present(catalog.folder / file)) {
+      fail<CheckpointError>("'{}' is missing. The index says that it holds tensor '{}'.",
+                            (catalog.folder / file).string(), names.front());
+    }
+    const Header header = add_file(catalog, file);
+    for (const std::string& name : names) {
+      if (!header.tensors.contains(name)) {
+        fail<CheckpointError>("'{}' lacks tensor '{}', which the index says that it holds",
+                              (catalog.folder / file).string(), name);
+      }
+      add_piece(catalog, name, header.tensors.at(name));
+    }
+  }
+}
+
+// The index, or the safetensors files, that stand for the folder.
+std::vector<std::string> weights_in(const fs::path& folder) {
+  const std::vector<std::string> names = names_in(folder);
+  for (const std::string_view usual : {kIndexFile, kSingleFile}) {
+    if (std::ranges::binary_search(names, usual)) {
+      return {std::string(usual)};
+    }
+  }
+  for (const std::string_view suffix : {kIndexSuffix, kSafetensors}) {
+    std::vector<std::string> found;
+    std::ranges::copy_if(names, std::back_inserter(found), [&](const std::string& name) {
+      return name.ends_with(suffix) && !name.starts_with('.');
+    });
+    if (!found.empty()) {
+      return found;
+    }
+  }
+  fail<CheckpointError>(
+      "'{}' holds no checkpoint and no safetensors files. For a folder of checkpoints, pass the "
+      "one that latest_checkpoint finds in it.",
+      folder.string());
+}
+
+}  // namespace
+
+Piece Piece::of_rows(std::size_t file, const TensorType& whole, RowRange rows) {
+  Piece piece{.file = file, .origin = Sizes(whole.sizes.size()), .sizes = whole.sizes};
+  if (!whole.sizes.empty()) {
+    piece.origin[0] = rows.first;
+    piece.sizes[0] = rows.count;
+  }
+  return piece;
+}
+
+void check_tiling(const Catalog& catalog, Catalog::Tensor& tensor) {
+  check_magnitude(tensor.type);
+  std::vector<Piece>& pieces = tensor.pieces;
+  std::ranges::stable_sort(pieces, {}, [](const Piece& piece) { return piece.rows().first; });
+  const std::int64_t elements = c10::multiply_integers(tensor.type.sizes);
+  std::int64_t held = 0;
+  for (auto piece = pieces.begin(); piece != pieces.end(); ++piece) {
+    for (auto later = piece + 1; later != pieces.end() && later->rows().first < piece->rows().end();
+         ++later) {
+      if (overlap(*piece, *later)) {
+        throw Malformed("both '{}' and '{}' hold its row {}", catalog.files[piece->file].name,
+                        catalog.files[later->file].name, later->rows().first);
+      }
+    }
+    held += c10::multiply_integers(piece->sizes);
+  }
+  if (held != elements) {
+    throw Malformed("a piece is missing: the files hold {} of its {} elements", held, elements);
+  }
+}
+
+void check_file_name(const std::string& name) {
+  const fs::path path(name);
+  if (name.empty() || name.find('\0') != std::string::npos || path.is_absolute() ||
+      std::ranges::any_of(path, [](const fs::path& part) { return part == ".."; })) {
+    throw Malformed("the file '{}' is not inside the folder", name.c_str());
+  }
+}
+
+Catalog read_foreign_catalog(const fs::path& path) {
+  std::error_code error;
+  const bool is_folder = fs::is_directory(path, error);
+  if (error) {
+    fail_to("open", path, error.value());
+  }
+  Catalog catalog{.folder = is_folder ? path : path.parent_path(), .files = {}, .tensors = {}};
+  for (const std::string& name :
+       is_folder ? weights_in(path) : std::vector<std::string>{path.filename()}) {
+    name.ends_with(".json") ? add_index(catalog, name) : add_whole_file(catalog, name);
+  }
+  for (auto& entry : catalog.tensors) {
+    try {
+      concerning("tensor", entry.first, [&] { check_tiling(catalog, entry.second); });
+    } catch (const Malformed& fault) {
+      fail<CheckpointError>("in '{}', {}", path.string(), fault.what());
+    }
+  }
+  return catalog;
+}
+
+}  // namespace fsdp::detail

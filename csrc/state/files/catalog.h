@@ -1,0 +1,61 @@
+#pragma once
+
+// Which pieces make up each tensor of a folder, and which files hold them.
+
+#include <map>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "state/files/safetensors.h"
+
+namespace fsdp::detail {
+
+struct Piece {
+  std::size_t file = 0;
+  Sizes origin;
+  Sizes sizes;
+
+  /// Whole rows of a tensor.
+  static Piece of_rows(std::size_t file, const TensorType& whole, RowRange rows);
+
+  [[nodiscard]] RowRange rows() const {
+    return sizes.empty() ? RowRange{0, 1} : RowRange{origin[0], sizes[0]};
+  }
+};
+
+struct Catalog {
+  struct Tensor {
+    TensorType type;
+    std::vector<Piece> pieces;
+  };
+
+  struct Listing {
+    std::string name;
+    std::optional<Seal> seal{};  ///< Only a checkpoint's files have one.
+  };
+
+  fs::path folder;
+  std::vector<Listing> files;
+  std::map<std::string, Tensor> tensors;
+
+  [[nodiscard]] fs::path path_of(std::size_t file) const { return folder / files[file].name; }
+};
+
+/// Sorts the pieces by row. Throws Malformed unless they hold each element exactly once.
+void check_tiling(const Catalog& catalog, Catalog::Tensor& tensor);
+
+/// Throws Malformed if the name would lead out of the folder. Links are followed, since Hugging
+/// Face's cache is made of them.
+void check_file_name(const std::string& name);
+
+// Hugging Face's names.
+inline constexpr std::string_view kSafetensors = ".safetensors";
+inline constexpr std::string_view kSingleFile = "model.safetensors";
+inline constexpr std::string_view kIndexFile = "model.safetensors.index.json";
+
+/// For files without a manifest: one file, an index, or a folder. Of a folder it takes the index,
+/// or else `model.safetensors`, or else all safetensors files together, as PyTorch does.
+Catalog read_foreign_catalog(const fs::path& path);
+
+}  // namespace fsdp::detail

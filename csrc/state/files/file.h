@@ -1,0 +1,70 @@
+#pragma once
+
+// Files and folders. Every failure is a CheckpointError that names the path.
+
+#include <cstdint>
+#include <filesystem>
+#include <string>
+#include <string_view>
+#include <tuple>
+#include <vector>
+
+#include "support/fail.h"
+
+namespace fsdp::detail {
+
+namespace fs = std::filesystem;
+
+class File {
+ public:
+  /// Tells whether a path still leads to the same contents: the inode, the size and the time.
+  using Identity = std::tuple<std::uint64_t, std::int64_t, std::int64_t, std::int64_t>;
+  enum class Lock : std::uint8_t { Taken, Busy, Unsupported };
+
+  /// For reading. Anything but a regular file is refused, since a pipe would block.
+  static File open(const fs::path& path);
+  /// For writing. It must not exist.
+  static File create(const fs::path& path);
+  static File open_folder(const fs::path& path);
+
+  File(File&& other) noexcept;
+  File& operator=(File&& other) noexcept;
+  ~File();
+
+  [[nodiscard]] const fs::path& path() const { return path_; }
+  [[nodiscard]] Identity identity() const;
+  [[nodiscard]] std::int64_t size() const { return std::get<1>(identity()); }
+
+  void read(std::int64_t offset, void* data, std::int64_t bytes) const;
+  [[nodiscard]] std::string read_text(std::int64_t offset, std::int64_t bytes) const;
+  void write(std::int64_t offset, std::string_view bytes) const;
+
+  /// Asks the system to begin writing the range to disk, so that `sync` has less to wait for.
+  void start_sync(std::int64_t offset, std::int64_t bytes) const;
+  void sync() const;
+
+  /// The lock ends with this object, or with the process.
+  [[nodiscard]] Lock try_lock() const;
+
+ private:
+  File(fs::path path, int flags, const char* action);
+
+  fs::path path_;
+  int descriptor_;
+};
+
+/// Throws "can't <action> '<path>': <the system's words for the code>".
+[[noreturn]] void fail_to(std::string_view action, const fs::path& path, int code);
+
+/// Whether anything has that name. Throws if that can't be told.
+bool is_present(const fs::path& path);
+
+/// Sorted. A folder that doesn't exist has none.
+std::vector<std::string> names_in(const fs::path& folder);
+
+std::string read_whole(const fs::path& path, std::int64_t max_bytes);
+
+/// Creates the file, and syncs it.
+void write_whole(const fs::path& path, std::string_view text);
+
+}  // namespace fsdp::detail

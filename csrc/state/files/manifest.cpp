@@ -1,0 +1,179 @@
+#include "state/files/manifest.h"
+
+#include <algorithm>
+#include <cctype>
+
+#include "state/files/checksum.h"
+#include "state/files/staging.h"
+
+namespace fsdp::detail {
+namespace {
+
+constexpr std::string_view kFormatName = "libfsdp";
+constexpr std::string_view kPiecePrefix = "rank-";
+
+// The text begins with this and the checksum of all that follows.
+constexpr std::string_view kOpening = R"({"libfsdp_checksum":")";
+constexpr std::size_t kCheckedFrom = kOpening.size() + kChecksumDigits;
+
+using NameOf = std::string (*)(const std::string&, const std::string&);
+
+void check_envelope(const fs::path& path, const Json& json, std::string_view text) {
+  if (!json.contains("format") || json.at("format") != kFormatName) {
+    throw Malformed("it is not a libfsdp manifest");
+  }
+  // First, since a later version may checksum differently.
+  if (const std::int64_t version = count_in(json.at("version")); version > kFormatVersion) {
+    fail<CheckpointError>(
+        "'{}' has format version {}, and this libfsdp reads up to version {}. Upgrade libfsdp.",
+        path.string(), version, kFormatVersion);
+  }
+  if (!text.starts_with(kOpening) || text.size() < kCheckedFrom ||
+      text.substr(kOpening.size(), kChecksumDigits) != checksum_of(text.substr(kCheckedFrom))) {
+    fail<CheckpointError>("'{}' is corrupt or was edited: it doesn't match its checksum",
+                          path.string());
+  }
+}
+
+Catalog::Tensor catalogued_in(const Json& json, const Catalog& catalog) {
+  Catalog::Tensor tensor{.type = type_in(json), .pieces = {}};
+  const std::int64_t rows = tensor.type.rows().count;
+  for (const Json& entry : list_in(json.at("pieces"))) {
+    const Sizes piece = counts_in(entry);
+    if (piece.size() != 3 || piece[0] >= std::ssize(catalog.files) || piece[1] > rows ||
+        piece[2] > rows - piece[1]) {
+      throw Malformed("the piece {} is out of range", entry.dump());
+    }
+    tensor.pieces.push_back(Piece::of_rows(piece[0], tensor.type, {piece[1], piece[2]}));
+  }
+  check_tiling(catalog, tensor);
+  return tensor;
+}
+
+Manifest::Keys keys_in(const Json& json, const Catalog& catalog, NameOf name_of) {
+  auto objects = json.get<Manifest::Keys>();
+  for (const auto& [object, keys] : objects) {
+    for (const std::string& key : keys) {
+      if (!catalog.tensors.contains(name_of(object, key))) {
+        throw Malformed("tensor '{}' is not among its tensors", name_of(object, key));
+      }
+    }
+  }
+  return objects;
+}
+
+void parse_manifest(const std::string& text, Manifest& manifest) {
+  Json json = parse_json(text);
+  check_envelope(manifest.path(), json, text);
+  manifest.checksum = text.substr(kOpening.size(), kChecksumDigits);
+  Catalog& catalog = manifest.catalog;
+  for (const Json& file : list_in(json.at("files"))) {
+    catalog.files.push_back(
+        {.name = file.at("name").get<std::string>(),
+         .seal = Seal{.bytes = count_in(file.at("bytes")),
+                      .header_checksum = file.at("header_checksum").get<std::string>()}});
+    check_file_name(catalog.files.back().name);
+  }
+  for (const auto& entry : object_in(json.at("tensors"))) {
+    catalog.tensors[entry.first] =
+        concerning("tensor", entry.first, [&] { return catalogued_in(entry.second, catalog); });
+  }
+  if (!json.at("step").is_null()) {
+    manifest.step = integer_in(json.at("step"));
+  }
+  manifest.saved_at = integer_in(json.at("saved_at"));
+  manifest.models = keys_in(json.at("models"), catalog, model_tensor_name);
+  manifest.optimizers = keys_in(json.at("optimizers"), catalog, optimizer_tensor_name);
+  manifest.details = std::move(json.at("details"));
+}
+
+}  // namespace
+
+std::string model_tensor_name(const std::string& model, const std::string& key) {
+  return model.empty() ? key : model + "." + key;
+}
+
+std::string optimizer_tensor_name(const std::string& optimizer, const std::string& key) {
+  return model_tensor_name(optimizer, "state." + key);
+}
+
+std::string piece_file_name(int rank) {
+  return fmt::format("{}{:05}{}", kPiecePrefix, rank, kSafetensors);
+}
+
+bool is_piece_file(const std::string& name) {
+  return name.starts_with(kPiecePrefix) && name.ends_with(kSafetensors) &&
+         name.find_first_not_of("0123456789", kPiecePrefix.size()) ==
+             name.size() - kSafetensors.size();
+}
+
+bool is_checkpoint_file(const std::string& name) {
+  return name == kManifestFile || is_piece_file(name);
+}
+
+bool is_checkpoint(const fs::path& folder) {
+  std::error_code unreadable;
+  if (!fs::is_directory(folder, unreadable)) {
+    return false;
+  }
+  if (std::ranges::any_of(names_in(folder), is_piece_file)) {
+    return true;
+  }
+  // Other programs have files of that name too.
+  if (!fs::is_regular_file(folder / kManifestFile, unreadable)) {
+    return false;
+  }
+  const File file = File::open(folder / kManifestFile);
+  return file.read_text(0, std::min(file.size(), std::ssize(kOpening))) == kOpening;
+}
+
+Manifest read_manifest(const fs::path& folder) {
+  Manifest manifest{.catalog = {.folder = folder, .files = {}, .tensors = {}}};
+  const std::string text = read_whole(manifest.path(), kMaxManifestBytes);
+  interpreting(manifest.path(), [&] { parse_manifest(text, manifest); });
+  return manifest;
+}
+
+void write_manifest(const fs::path& folder, const Manifest& manifest) {
+  Json json{{"format", kFormatName},
+            {"version", kFormatVersion},
+            {"step", manifest.step ? Json(*manifest.step) : Json()},
+            {"saved_at", manifest.saved_at},
+            {"files", Json::array()},
+            {"tensors", Json::object()},
+            {"models", manifest.models},
+            {"optimizers", manifest.optimizers},
+            {"details", manifest.details}};
+  for (const auto& [name, seal] : manifest.catalog.files) {
+    const Seal known = seal.value_or(Seal());
+    json["files"].push_back(
+        {{"name", name}, {"bytes", known.bytes}, {"header_checksum", known.header_checksum}});
+  }
+  for (const auto& [name, tensor] : manifest.catalog.tensors) {
+    Json& pieces = (json["tensors"][name] = json_of(tensor.type))["pieces"] = Json::array();
+    for (const Piece& piece : tensor.pieces) {
+      pieces.push_back({piece.file, piece.rows().first, piece.rows().count});
+    }
+  }
+  const std::string rest = "\"," + json.dump().substr(1) + "\n";
+  if (std::cmp_greater(kCheckedFrom + rest.size(), kMaxManifestBytes)) {
+    fail<CheckpointError>("the manifest would have {} bytes; the limit is {}", rest.size(),
+                          kMaxManifestBytes);
+  }
+  write_whole(folder / kManifestFile, fmt::format("{}{}{}", kOpening, checksum_of(rest), rest));
+}
+
+Manifest read_any(const fs::path& path) {
+  const fs::path actual = committed_folder(path);
+  if (is_checkpoint(actual)) {
+    return read_manifest(actual);
+  }
+  Manifest manifest{.catalog = read_foreign_catalog(actual)};
+  std::vector<std::string>& keys = manifest.models[""];
+  for (const auto& [name, tensor] : manifest.catalog.tensors) {
+    keys.push_back(name);
+  }
+  return manifest;
+}
+
+}  // namespace fsdp::detail

@@ -1,0 +1,56 @@
+#pragma once
+
+// The file that makes a folder of pieces a checkpoint. docs/checkpoint-format.md describes it.
+
+#include <map>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "state/files/catalog.h"
+
+namespace fsdp::detail {
+
+inline constexpr std::int64_t kFormatVersion = 1;
+inline constexpr std::string_view kManifestFile = "manifest.json";
+inline constexpr std::int64_t kMaxManifestBytes = 1'000'000'000;
+
+struct Manifest {
+  /// For each object's name, the keys of its tensors.
+  using Keys = std::map<std::string, std::vector<std::string>>;
+
+  Catalog catalog;
+  std::optional<std::int64_t> step{};
+  std::int64_t saved_at = 0;  ///< Microseconds since 1970.
+  Keys models{};
+  Keys optimizers{};
+
+  /// What only a load makes sense of: optimizers' outlines, values and generators.
+  Json details = Json::object();
+
+  /// Of the file that it was read from, whose path this is.
+  std::string checksum{};
+  [[nodiscard]] fs::path path() const { return catalog.folder / kManifestFile; }
+};
+
+// From an object's name and a key to the name of the tensor in the files.
+std::string model_tensor_name(const std::string& model, const std::string& key);
+std::string optimizer_tensor_name(const std::string& optimizer, const std::string& key);
+
+std::string piece_file_name(int rank);
+bool is_piece_file(const std::string& name);
+
+/// Whether it is one of the files that a save writes.
+bool is_checkpoint_file(const std::string& name);
+
+/// Whether the folder is a checkpoint, perhaps a damaged one.
+bool is_checkpoint(const fs::path& folder);
+
+Manifest read_manifest(const fs::path& folder);
+void write_manifest(const fs::path& folder, const Manifest& manifest);
+
+/// A checkpoint's manifest. For other safetensors files, one with no checksum that has their
+/// catalog, and all their tensors as the model "".
+Manifest read_any(const fs::path& path);
+
+}  // namespace fsdp::detail

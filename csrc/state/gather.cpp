@@ -1,0 +1,172 @@
+#include "state/gather.h"
+
+#include <ATen/ops/empty.h>
+
+#include <algorithm>
+#include <exception>
+#include <map>
+
+#include "layout/layout.h"
+
+namespace fsdp::detail {
+namespace {
+
+// Whole items go out in batches of up to this size.
+constexpr std::int64_t kWholeBatchBytes = std::int64_t{16} << 20;
+
+using Batch = std::vector<std::size_t>;
+
+std::int64_t aligned_up(std::int64_t bytes) {
+  return (bytes + kAlignment - 1) / kAlignment * kAlignment;
+}
+
+std::vector<Batch> batches_of(std::span<const Item> items) {
+  std::vector<Batch> batches;
+  std::map<std::pair<UnitId, std::string>, Batch> cut;
+  std::int64_t room = -1;
+  for (std::size_t i = 0; i < items.size(); ++i) {
+    if (items[i].is_cut()) {
+      cut[{items[i].unit->id(), items[i].field}].push_back(i);
+      continue;
+    }
+    if (items[i].type.bytes() > room) {
+      batches.emplace_back();
+      room = kWholeBatchBytes;
+    }
+    batches.back().push_back(i);
+    room -= items[i].type.bytes();
+  }
+  for (auto& [key, batch] : cut) {
+    batches.push_back(std::move(batch));
+  }
+  return batches;
+}
+
+// A batch's rows, packed end to end in one slot for each rank that holds some. A unit's layout is
+// balanced, so the slots are about full, whatever the items' dtypes.
+class Packing {
+ public:
+  Packing(std::span<const Item> items, const Batch& batch, int holders)
+      : items_(items), batch_(&batch), holders_(holders) {
+    for (int holder = 0; holder < holders; ++holder) {
+      slot_bytes_ = std::max(slot_bytes_, walk(holder, [](auto...) {}));
+    }
+  }
+
+  [[nodiscard]] std::int64_t slot_bytes() const { return slot_bytes_; }
+
+  void pack(const Buffer& buffer, int holder) const {
+    visit(buffer, holder, [&](std::size_t i, std::int64_t /*first_row*/, const at::Tensor& rows) {
+      items_[i].local.defined() ? rows.copy_(items_[i].local) : rows.zero_();
+    });
+  }
+
+  void unpack(const Buffer& buffer, const RowSink& sink) const {
+    for (int holder = 0; holder < holders_; ++holder) {
+      visit(buffer, holder, sink);
+    }
+  }
+
+ private:
+  template <typename Function>
+  std::int64_t walk(int holder, const Function& function) const {  // NOLINT(*-use-nodiscard)
+    std::int64_t offset = 0;
+    for (const std::size_t i : *batch_) {
+      const Item& item = items_[i];
+      const RowRange rows = item.is_cut() ? item.rows_of(holder) : item.type.rows();
+      if (const std::int64_t bytes = rows.count * item.type.row_bytes(); bytes > 0) {
+        function(i, rows, offset);
+        offset += aligned_up(bytes);
+      }
+    }
+    return offset;
+  }
+
+  void visit(const Buffer& buffer, int holder, const RowSink& sink) const {
+    walk(holder, [&](std::size_t i, RowRange rows, std::int64_t offset) {
+      const TensorType& type = items_[i].type;
+      sink(i, rows.first,
+           buffer.view((holder * slot_bytes_) + offset, type.dtype, type.sizes_of_rows(rows.count)));
+    });
+  }
+
+  std::span<const Item> items_;
+  const Batch* batch_;
+  int holders_;
+  std::int64_t slot_bytes_ = 0;
+};
+
+void gather_batch(Session& session, std::span<const Item> items, const Batch& batch,
+                  bool rank0_only, const RowSink& sink) {
+  const Item& first = items[batch.front()];
+  Transport* const holders = first.is_cut() ? first.unit->groups().shards : nullptr;
+  if (holders != nullptr ? holders->size() == 1 : rank0_only) {  // Whoever needs it has it.
+    for (const std::size_t i : batch) {
+      sink(i, 0, as_rows(items[i].local_or_zeros()));
+    }
+    return;
+  }
+  const int slots = holders != nullptr ? holders->size() : 1;
+  const Packing packing(items, batch, slots);
+  const std::int64_t slot = packing.slot_bytes();
+  if (slot == 0) {
+    return;
+  }
+  Meeting& meeting = session.meeting();
+  const auto buffer = meeting.memory().allocate(slots * slot);
+  const int own = holders != nullptr ? holders->rank() : session.rank();
+  if (own < slots) {
+    packing.pack(*buffer, own);
+  }
+  if (holders != nullptr) {
+    meeting.all_gather(*holders, {buffer->bytes()}, {buffer->bytes().narrow(0, own * slot, slot)});
+  } else {
+    meeting.broadcast(buffer->bytes());
+  }
+  packing.unpack(*buffer, sink);
+}
+
+}  // namespace
+
+void gather_items(Session& session, std::span<const Item> items, bool rank0_only,
+                  const RowSink& sink) {
+  // A rank whose sink has failed still owes the others its rows.
+  std::exception_ptr failure;
+  const RowSink guarded = [&](std::size_t item, std::int64_t first_row, const at::Tensor& rows) {
+    try {
+      if (!failure && (!rank0_only || session.rank() == 0)) {
+        sink(item, first_row, rows);
+      }
+    } catch (const std::exception&) {
+      failure = std::current_exception();
+    }
+  };
+  for (const Batch& batch : batches_of(items)) {
+    gather_batch(session, items, batch, rank0_only, guarded);
+  }
+  session.team().together([&] {
+    if (failure) {
+      std::rethrow_exception(failure);
+    }
+  });
+}
+
+Tensors gather_whole(Session& session, std::span<const Item> items,
+                     const StateDictOptions& options) {
+  Tensors wholes;
+  session.team().together([&] {
+    if (!options.rank0_only || session.rank() == 0) {
+      const at::TensorOptions where(options.cpu_offload ? at::kCPU : session.device());
+      for (const Item& item : items) {
+        wholes.push_back(at::empty(item.type.sizes, where.dtype(item.type.dtype)));
+      }
+    }
+  });
+  gather_items(session, items, options.rank0_only,
+               [&](std::size_t item, std::int64_t first_row, const at::Tensor& rows) {
+                 as_rows(wholes[item]).narrow(0, first_row, rows.size(0)).copy_(rows);
+               });
+  return wholes;
+}
+
+}  // namespace fsdp::detail

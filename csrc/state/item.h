@@ -1,0 +1,47 @@
+#pragma once
+
+// An *item* is one named tensor as the ranks hold it: cut into rows as some parameter is, or whole.
+// Of a whole one, rank 0's copy is the one that is gathered and saved.
+
+#include <fsdp/state_dict.h>
+
+#include <string>
+
+#include "runtime/managed.h"
+#include "state/files/tensor_type.h"
+
+namespace fsdp::detail {
+
+struct Item {
+  std::string name;
+  TensorType type;  ///< Of the whole.
+  /// This rank's rows, or the whole. If undefined, they count as zeros.
+  at::Tensor local;
+
+  /// The parameter that it is cut like. Null for a whole item.
+  const Unit* unit = nullptr;
+  std::size_t index = 0;
+  /// The items of a unit that have the same field travel together.
+  std::string field{};
+
+  /// For a tensor of a model.
+  static Item of(std::string name, const at::Tensor& tensor);
+
+  [[nodiscard]] bool is_cut() const { return unit != nullptr; }
+  [[nodiscard]] RowRange own_rows() const;
+  /// For a rank among those that share one copy.
+  [[nodiscard]] RowRange rows_of(int shard_rank) const;
+  [[nodiscard]] Sizes local_sizes() const;
+  [[nodiscard]] at::Tensor local_or_zeros() const;
+};
+
+/// Adds a copy of this rank's part, with its placement.
+void insert_local_copy(StateDict& state, const Item& item, bool cpu_offload);
+
+/// A contiguous copy with no history.
+at::Tensor plain_copy(const at::Tensor& tensor, c10::Device device);
+
+/// Brings zero-dim tensors to the CPU, with one transfer for each device and dtype.
+Tensors read_scalars(const Tensors& scalars);
+
+}  // namespace fsdp::detail

@@ -1,0 +1,83 @@
+#include "state/model_load.h"
+
+#include <map>
+#include <memory>
+
+namespace fsdp::detail {
+
+ModelLoad::ModelLoad(const ModelState& model, Source& source, const Rename& rename)
+    : source_(&source) {
+  std::vector<std::vector<std::string>> keys_of(model.items.size());
+  std::map<std::string, std::size_t> item_of;
+  for (const auto& [name, item] : model.keys) {
+    const std::string key = rename ? rename(name) : name;
+    if (key.empty()) {
+      continue;
+    }
+    if (item_of.emplace(key, item).first->second != item) {
+      fail("the renaming gives both '{}' and '{}' the name '{}'", model.items[item_of[key]].name,
+           name, key);
+    }
+    keys_of[item].push_back(key);
+  }
+
+  for (std::size_t i = 0; i < model.items.size(); ++i) {
+    const Item& item = model.items[i];
+    const std::string* first = nullptr;
+    for (const std::string& key : keys_of[i]) {
+      if (!source.types().contains(key)) {
+        continue;
+      }
+      source.require_fit(key, item);
+      if (first == nullptr) {
+        first = &key;
+        reads_.emplace_back(key, &item);
+      } else if (!source.have_same_rows(*first, key, item.own_rows())) {
+        fail("'{}' and '{}' are one tied tensor in the model, but differ in {}", *first, key,
+             source.place_of(key));
+      }
+    }
+    if (first == nullptr) {
+      report_.missing.insert(report_.missing.end(), keys_of[i].begin(), keys_of[i].end());
+    } else if (item.local.is_inference()) {
+      fail("'{}' was made in inference mode, and can't be written", item.name);
+    }
+  }
+  for (const auto& [key, type] : source.types()) {
+    if (!item_of.contains(key)) {
+      report_.unexpected.push_back(key);
+    }
+  }
+}
+
+void ModelLoad::apply() const {
+  for (const auto& [key, item] : reads_) {
+    source_->read(key, item->own_rows().first, item->local);
+    // A file is read through the raw pointer, and a rank with no rows must count the write too.
+    item->local.unsafeGetTensorImpl()->bump_version();
+  }
+}
+
+void explain_partial_load(const std::function<void()>& changes) {
+  try {
+    changes();
+  } catch (const CheckpointError& error) {
+    fail<CheckpointError>("{}. That came after the checks, so the state is only partly loaded.",
+                          reason_of(error));
+  }
+}
+
+LoadReport load_model(Session& session, const ModelState& model, Source& source,
+                      const LoadPretrainedOptions& options, const std::string& caller) {
+  std::unique_ptr<ModelLoad> load;
+  session.team().together([&] {
+    load = std::make_unique<ModelLoad>(model, source, options.rename);
+    if (options.strict) {
+      require_complete(load->report(), caller);
+    }
+  });
+  session.finish_by_writing([&] { explain_partial_load([&] { load->apply(); }); });
+  return load->report();
+}
+
+}  // namespace fsdp::detail

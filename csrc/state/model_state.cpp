@@ -1,0 +1,58 @@
+#include "state/model_state.h"
+
+#include <algorithm>
+#include <unordered_map>
+
+#include "runtime/deferred.h"
+#include "runtime/records.h"
+#include "runtime/sharded_parameters.h"
+
+namespace fsdp::detail {
+namespace {
+
+ModelState list_tensors(const torch::nn::Module& module) {
+  ModelState model;
+  std::unordered_map<const c10::TensorImpl*, std::size_t> numbers;
+  module.apply([&](const std::string& path, const torch::nn::Module& child) {
+    for (const auto& table :
+         {child.named_parameters(/*recurse=*/false), child.named_buffers(/*recurse=*/false)}) {
+      for (const auto& entry : table) {
+        const std::string name = join_path(path, entry.key());
+        const auto [known, first] =
+            numbers.emplace(entry->unsafeGetTensorImpl(), model.items.size());
+        if (first) {
+          await_if_deferred(entry.value());
+          model.items.push_back(Item::of(name, entry.value()));
+        }
+        model.keys.emplace_back(name, known->second);
+        model.description += fmt::format("\n'{}' of {}", name, model.items[known->second].type.text());
+      }
+    }
+  });
+  return model;
+}
+
+}  // namespace
+
+ModelState sharded_model_state(const torch::nn::Module& module, const char* caller) {
+  const ShardedParameters parameters = sharded_parameters(module, caller);
+  ModelState model = list_tensors(module);
+  model.engine = parameters.engine;
+  model.description += parameters.description;
+  return model;
+}
+
+ModelState any_model_state(const torch::nn::Module& module, const char* caller) {
+  return std::ranges::any_of(module.parameters(), find_parameter)
+             ? sharded_model_state(module, caller)
+             : list_tensors(module);
+}
+
+void require_dense(const Item& item, const char* caller) {
+  if (item.local.layout() != at::kStrided || item.local.is_meta()) {
+    fail("{}: '{}' is sparse or has no values, and safetensors holds only dense tensors", caller,
+         item.name);
+  }
+}
+
+}  // namespace fsdp::detail

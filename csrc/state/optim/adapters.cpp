@@ -1,0 +1,144 @@
+#include "state/optim/adapters.h"
+
+#include <c10/util/Type.h>
+#include <torch/optim/adagrad.h>
+#include <torch/optim/adam.h>
+#include <torch/optim/adamw.h>
+#include <torch/optim/lbfgs.h>
+#include <torch/optim/rmsprop.h>
+#include <torch/optim/sgd.h>
+
+#include <mutex>
+
+#include "support/fail.h"
+
+namespace fsdp::detail {
+namespace {
+
+namespace optim = torch::optim;
+
+using Adapters = std::map<std::type_index, OptimizerAdapter>;
+
+// The names are those of PyTorch's optimizers.
+template <typename Options, typename State>
+OptimizerAdapter adam_adapter(const char* type) {
+  return make_adapter<Options, State>(
+      type,
+      [](Options& o) -> Fields {
+        return {{"lr", &o.lr()},
+                {"betas", &o.betas()},
+                {"eps", &o.eps()},
+                {"weight_decay", &o.weight_decay()},
+                {"amsgrad", &o.amsgrad()}};
+      },
+      [](State& s) -> Fields {
+        return {{"step", &s.step()},
+                {"exp_avg", &s.exp_avg()},
+                {"exp_avg_sq", &s.exp_avg_sq()},
+                {"max_exp_avg_sq", &s.max_exp_avg_sq()}};
+      });
+}
+
+OptimizerAdapter sgd_adapter() {
+  return make_adapter<optim::SGDOptions, optim::SGDParamState>(
+      "SGD",
+      [](optim::SGDOptions& o) -> Fields {
+        return {{"lr", &o.lr()},
+                {"momentum", &o.momentum()},
+                {"dampening", &o.dampening()},
+                {"weight_decay", &o.weight_decay()},
+                {"nesterov", &o.nesterov()}};
+      },
+      [](optim::SGDParamState& s) -> Fields { return {{"momentum_buffer", &s.momentum_buffer()}}; });
+}
+
+OptimizerAdapter rmsprop_adapter() {
+  return make_adapter<optim::RMSpropOptions, optim::RMSpropParamState>(
+      "RMSprop",
+      [](optim::RMSpropOptions& o) -> Fields {
+        return {{"lr", &o.lr()},
+                {"alpha", &o.alpha()},
+                {"eps", &o.eps()},
+                {"weight_decay", &o.weight_decay()},
+                {"momentum", &o.momentum()},
+                {"centered", &o.centered()}};
+      },
+      [](optim::RMSpropParamState& s) -> Fields {
+        return {{"step", &s.step()},
+                {"square_avg", &s.square_avg()},
+                {"momentum_buffer", &s.momentum_buffer()},
+                {"grad_avg", &s.grad_avg()}};
+      });
+}
+
+OptimizerAdapter adagrad_adapter() {
+  OptimizerAdapter adapter = make_adapter<optim::AdagradOptions, optim::AdagradParamState>(
+      "Adagrad",
+      [](optim::AdagradOptions& o) -> Fields {
+        return {{"lr", &o.lr()},
+                {"lr_decay", &o.lr_decay()},
+                {"weight_decay", &o.weight_decay()},
+                {"initial_accumulator_value", &o.initial_accumulator_value()},
+                {"eps", &o.eps()}};
+      },
+      [](optim::AdagradParamState& s) -> Fields { return {{"step", &s.step()}, {"sum", &s.sum()}}; });
+  adapter.always_has_state = true;
+  return adapter;
+}
+
+Adapters stock_adapters() {
+  Adapters stock{
+      {typeid(optim::SGD), sgd_adapter()},
+      {typeid(optim::Adam), adam_adapter<optim::AdamOptions, optim::AdamParamState>("Adam")},
+      {typeid(optim::AdamW), adam_adapter<optim::AdamWOptions, optim::AdamWParamState>("AdamW")},
+      {typeid(optim::RMSprop), rmsprop_adapter()},
+      {typeid(optim::Adagrad), adagrad_adapter()}};
+  for (auto& [type, adapter] : stock) {
+    adapter.is_stock = true;
+  }
+  return stock;
+}
+
+struct Registry {
+  std::mutex mutex;
+  Adapters adapters = stock_adapters();
+};
+
+Registry& registry() {
+  static auto* const instance = new Registry;  // A static's destructor may save a checkpoint.
+  return *instance;
+}
+
+}  // namespace
+
+void register_adapter(std::type_index optimizer, OptimizerAdapter adapter) {
+  const auto state = adapter.new_state();
+  for (const auto& [name, field] : adapter.state(*state)) {
+    if (name.empty() || name.find('.') != std::string::npos ||
+        std::holds_alternative<std::tuple<double, double>*>(field)) {
+      fail(
+          "register_optimizer: field '{}' of {}'s state must have a name without a dot, and be a "
+          "tensor, a number or a bool",
+          name, adapter.type);
+    }
+  }
+  const std::scoped_lock lock(registry().mutex);
+  registry().adapters[optimizer] = std::move(adapter);
+}
+
+OptimizerAdapter adapter_for(const torch::optim::Optimizer& optimizer) {
+  if (dynamic_cast<const optim::LBFGS*>(&optimizer) != nullptr) {
+    fail(
+        "LBFGS can't be right on shards: it takes dot products over all parameters, and a rank "
+        "sees only its own rows. Use an element-wise optimizer.");
+  }
+  const std::scoped_lock lock(registry().mutex);
+  const auto found = registry().adapters.find(typeid(optimizer));
+  if (found == registry().adapters.end()) {
+    fail("the state of optimizer {} is unknown. Describe it with fsdp::register_optimizer.",
+         c10::demangle(typeid(optimizer).name()));
+  }
+  return found->second;
+}
+
+}  // namespace fsdp::detail

@@ -1,0 +1,49 @@
+#pragma once
+
+#include <map>
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "state/optim/optimizer_view.h"
+#include "state/session.h"
+#include "state/source.h"
+
+namespace fsdp::detail {
+
+/// A load into one optimizer, in two halves. It refers to its arguments.
+class OptimizerLoad {
+ public:
+  /// All ranks match the keys and check all that they will read. Files that another library wrote
+  /// have no outline, and then the options stay as they are.
+  OptimizerLoad(Session& session, torch::optim::Optimizer& optimizer,
+                const OptimizerView::Models& models, std::optional<OptimizerOutline> saved,
+                Source& source);
+
+  /// It has the names of parameters, of their fields, and of options as `param_groups.<n>.<name>`.
+  [[nodiscard]] const LoadReport& report() const { return report_; }
+
+  void apply() const;
+
+ private:
+  // The items that make up a parameter's new state. With none, it is to have no state.
+  using Plan = std::map<std::string, std::vector<Item>>;
+
+  void match_groups(const OptimizerOutline& current);
+  void match_options(std::size_t group, const Values& saved);
+  void match_state();
+  [[nodiscard]] Item item_for(const std::string& key, const Item& parameter, bool is_number) const;
+  void drop_incomplete(const Fields& fields);
+  void read_numbers();
+  void replace_state(const std::string& name, const std::vector<Item>& items) const;
+
+  std::unique_ptr<OptimizerView> view_;
+  std::optional<OptimizerOutline> saved_;
+  Source* source_;
+  Plan plan_;
+  Values numbers_;
+  LoadReport report_;
+};
+
+}  // namespace fsdp::detail

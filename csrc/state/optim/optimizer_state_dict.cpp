@@ -1,0 +1,88 @@
+#include <fsdp/optimizer_state.h>
+
+#include <unordered_set>
+
+#include "state/dict_argument.h"
+#include "state/gather.h"
+#include "state/optim/optimizer_items.h"
+#include "state/optim/optimizer_load.h"
+
+namespace fsdp {
+
+OptimizerStateDict full_optimizer_state_dict(ModuleRef module, torch::optim::Optimizer& optimizer,
+                                             const StateDictOptions& options) {
+  const detail::ModelState model = detail::sharded_model_state(*module, "full_optimizer_state_dict");
+  detail::Session session(model.engine,
+                          fmt::format("calling full_optimizer_state_dict\nrank0_only = {}{}",
+                                      options.rank0_only, model.description));
+  const auto items = detail::collect_optimizer(session, optimizer, {{"", &model}});
+  const detail::Tensors wholes = detail::gather_whole(session, items.tensors, options);
+  if (options.rank0_only && session.rank() != 0) {
+    return {};
+  }
+  OptimizerStateDict result{items.outline, {}};
+  for (std::size_t i = 0; i < wholes.size(); ++i) {
+    result.state.insert(items.tensors[i].name, wholes[i]);
+  }
+  for (const detail::Item& scalar : items.scalars) {
+    result.state.insert(scalar.name, scalar.local);
+  }
+  return result;
+}
+
+OptimizerStateDict sharded_optimizer_state_dict(ModuleRef module,
+                                                torch::optim::Optimizer& optimizer,
+                                                const StateDictOptions& options) {
+  if (options.rank0_only) {
+    detail::fail("sharded_optimizer_state_dict has no rank0_only: each rank gets its own rows");
+  }
+  const detail::ModelState model =
+      detail::sharded_model_state(*module, "sharded_optimizer_state_dict");
+  detail::Session session(model.engine, "calling sharded_optimizer_state_dict" + model.description);
+  const auto items = detail::collect_optimizer(session, optimizer, {{"", &model}});
+  OptimizerStateDict result{items.outline, {}};
+  for (const auto* const list : {&items.tensors, &items.scalars}) {
+    for (const detail::Item& item : *list) {
+      detail::insert_local_copy(result.state, item, options.cpu_offload);
+    }
+  }
+  return result;
+}
+
+LoadReport load_optimizer_state_dict(ModuleRef module, torch::optim::Optimizer& optimizer,
+                                     const OptimizerStateDict& state, const LoadOptions& options) {
+  constexpr const char* kCaller = "load_optimizer_state_dict";
+  const detail::ModelState model = options.rank0_only ? detail::sharded_model_state(*module, kCaller)
+                                                      : detail::any_model_state(*module, kCaller);
+  std::unordered_set<std::string> managed;
+  for (const detail::Item& item : model.items) {
+    if (detail::find_parameter(item.local) != nullptr) {
+      managed.insert(item.name);
+    }
+  }
+  const detail::DictArgument argument(state.state, options, model.engine ? model.engine->rank() : 0);
+  const std::string keys = argument.describe(
+      [&](const std::string& key) { return managed.contains(detail::split_key(key).first); });
+  detail::Session session(model.engine, fmt::format("calling {}{}{}", kCaller, model.description, keys));
+
+  std::string own;
+  session.team().together([&] {
+    own = options.rank0_only && session.rank() != 0 ? "" : detail::json_of(state).dump();
+  });
+  const auto outlines = session.team().distinct(own);
+  if (!options.rank0_only && outlines.size() > 1) {
+    detail::fail("{}: rank {} passed other groups or options than rank 0", kCaller,
+                 outlines[1].first);
+  }
+  const auto source = argument.source(session);
+  const detail::OptimizerLoad load(session, optimizer, {{"", &model}},
+                                   detail::outline_in(detail::Json::parse(outlines[0].second)),
+                                   *source);
+  if (options.strict) {
+    detail::require_complete(load.report(), kCaller);
+  }
+  session.team().together([&] { load.apply(); });
+  return load.report();
+}
+
+}  // namespace fsdp

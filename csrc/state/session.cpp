@@ -1,0 +1,28 @@
+#include "state/session.h"
+
+#include <utility>
+
+namespace fsdp::detail {
+
+Session::Session(std::shared_ptr<Engine> engine, const std::string& purpose)
+    : engine_(std::move(engine)),
+      meeting_(engine_ ? std::make_unique<Meeting>(*engine_, purpose) : nullptr),
+      team_(engine_ ? meeting_->channel(kControlTag) : ControlChannel(nullptr)) {}
+
+Team Session::background_team() const {
+  return Team(meeting_->channel(kBackgroundTag));
+}
+
+void Session::finish_by_writing(const std::function<void()>& work) {
+  if (meeting_) {
+    meeting_->release_copies();
+  }
+  team_.together(work);
+  meeting_.reset();
+  plain_.reset();
+  if (engine_) {
+    engine_->resume_calls();
+  }
+}
+
+}  // namespace fsdp::detail

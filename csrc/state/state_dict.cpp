@@ -1,0 +1,131 @@
+#include <fsdp/state_dict.h>
+
+#include <unordered_set>
+
+#include "state/dict_argument.h"
+#include "state/gather.h"
+#include "state/model_load.h"
+
+namespace fsdp {
+namespace {
+
+using detail::Item;
+
+// The parameter behind an entry of `parameters()`.
+const detail::Managed& parameter_behind(const at::Tensor& tensor, const char* caller) {
+  const detail::Managed* const managed = tensor.defined() ? detail::find_parameter(tensor) : nullptr;
+  if (managed == nullptr) {
+    detail::fail("{} needs an entry of a sharded model's parameters(), or its gradient", caller);
+  }
+  return *managed;
+}
+
+// An item that is cut as the parameter is.
+Item cut_like(const detail::Managed& managed, at::ScalarType dtype) {
+  return {.name = managed.name(),
+          .type = {.dtype = dtype, .sizes = managed.parameter().sizes},
+          .local = {},
+          .unit = managed.parameter().replicated ? nullptr : managed.unit.get(),
+          .index = managed.index};
+}
+
+}  // namespace
+
+StateDict full_state_dict(ModuleRef module, const StateDictOptions& options) {
+  const detail::ModelState model = detail::sharded_model_state(*module, "full_state_dict");
+  detail::Session session(model.engine, fmt::format("calling full_state_dict\nrank0_only = {}{}",
+                                                    options.rank0_only, model.description));
+  // A sparse buffer can't travel, so each rank takes its own.
+  std::vector<Item> dense = model.items;
+  for (Item& item : dense) {
+    if (item.local.layout() != at::kStrided) {
+      item = {.name = item.name, .type = {.sizes = {0}}, .local = {}};
+    }
+  }
+  const detail::Tensors wholes = detail::gather_whole(session, dense, options);
+  StateDict state;
+  if (!wholes.empty()) {
+    for (const auto& [name, i] : model.keys) {
+      const c10::Device device = wholes[i].device();
+      state.insert(name, dense[i].local.defined() ? wholes[i]
+                                                  : detail::plain_copy(model.items[i].local, device));
+    }
+  }
+  return state;
+}
+
+StateDict sharded_state_dict(ModuleRef module, const StateDictOptions& options) {
+  if (options.rank0_only) {
+    detail::fail("sharded_state_dict has no rank0_only: each rank gets its own rows");
+  }
+  const detail::ModelState model = detail::sharded_model_state(*module, "sharded_state_dict");
+  StateDict state;
+  for (const auto& [name, i] : model.keys) {
+    const Item& item = model.items[i];
+    if (name == item.name) {
+      detail::insert_local_copy(state, item, options.cpu_offload);
+      continue;
+    }
+    state.insert(name, at::Tensor(state[item.name]));
+    if (item.is_cut()) {
+      state.placements[name] = state.placements[item.name];
+    }
+  }
+  return state;
+}
+
+LoadReport load_state_dict(ModuleRef module, const StateDict& state, const LoadOptions& options) {
+  const detail::ModelState model = options.rank0_only
+                                       ? detail::sharded_model_state(*module, "load_state_dict")
+                                       : detail::any_model_state(*module, "load_state_dict");
+  std::unordered_set<std::string> managed;
+  for (const auto& [name, i] : model.keys) {
+    if (detail::find_parameter(model.items[i].local) != nullptr) {
+      managed.insert(name);
+    }
+  }
+  const detail::DictArgument argument(state, options, model.engine ? model.engine->rank() : 0);
+  const std::string keys =
+      argument.describe([&](const std::string& key) { return managed.contains(key); });
+  detail::Session session(model.engine, "calling load_state_dict" + model.description + keys);
+  return detail::load_model(session, model, *argument.source(session), {.strict = options.strict},
+                            "load_state_dict");
+}
+
+at::Tensor full_tensor(const at::Tensor& shard) {
+  if (parameter_behind(shard, "full_tensor").role == detail::Role::Handle) {
+    return detail::plain_copy(shard, shard.device());
+  }
+  return full_tensor(shard, shard);
+}
+
+at::Tensor full_tensor(const at::Tensor& rows, const at::Tensor& parameter) {
+  const detail::Managed& managed = parameter_behind(parameter, "full_tensor");
+  Item item = cut_like(managed, rows.defined() ? rows.scalar_type() : at::kFloat);
+  // Through the trap, which refuses a gradient that is not reduced yet.
+  item.local = rows.defined() && compat::is_keyed(rows) ? detail::plain_copy(rows, rows.device()) : rows;
+  detail::Session session(managed.engine,
+                          fmt::format("calling full_tensor\n'{}' of unit {}, as {}", item.name,
+                                      managed.unit->id(), item.type.text()));
+  session.team().together([&] {
+    if (!rows.defined() || rows.layout() != at::kStrided || rows.sizes() != item.local_sizes()) {
+      detail::fail("full_tensor: expected a dense tensor of shape {}, as this rank's shard of '{}'",
+                   c10::str(at::IntArrayRef(item.local_sizes())), item.name);
+    }
+  });
+  return detail::gather_whole(session, {&item, 1}, {}).front();
+}
+
+at::Tensor shard_tensor(const at::Tensor& whole, const at::Tensor& parameter) {
+  const detail::Managed& managed = parameter_behind(parameter, "shard_tensor");
+  const Item item = cut_like(managed, managed.parameter().dtype);
+  if (!whole.defined() || whole.sizes() != item.type.sizes) {
+    detail::fail("shard_tensor: expected a tensor with the whole shape of '{}', which is {}",
+                 item.name, item.type.text());
+  }
+  const detail::RowRange rows = item.own_rows();
+  const at::Tensor own = detail::as_rows(whole.detach()).narrow(0, rows.first, rows.count);
+  return detail::plain_copy(own, managed.engine->device()).view(item.local_sizes());
+}
+
+}  // namespace fsdp

@@ -1,0 +1,73 @@
+#pragma once
+
+// Lets an element-wise optimizer of your own be saved, loaded and resharded.
+
+#include <fsdp/error.h>
+#include <torch/optim/optimizer.h>
+
+#include <concepts>
+#include <cstdint>
+#include <functional>
+#include <map>
+#include <memory>
+#include <string>
+#include <tuple>
+#include <typeindex>
+#include <utility>
+#include <variant>
+
+namespace fsdp {
+
+/// A member of an optimizer's options, or of its state for one parameter. Options can't be tensors,
+/// and state can't be a pair. A tensor is undefined, zero-dim, or of the shard's shape.
+using Field =
+    std::variant<bool*, std::int64_t*, double*, std::tuple<double, double>*, at::Tensor*>;
+
+/// By name, which has no dot in it.
+using Fields = std::map<std::string, Field>;
+
+namespace detail {
+
+struct OptimizerAdapter {
+  std::string type;
+  std::function<Fields(torch::optim::OptimizerOptions&)> options;
+  std::function<Fields(torch::optim::OptimizerParamState&)> state;
+  std::function<std::unique_ptr<torch::optim::OptimizerParamState>()> new_state;
+  /// Its state always has some tensors, each with its parameter's shape and dtype.
+  bool is_stock = false;
+  bool always_has_state = false;  ///< Its constructor makes it, and `step` never does.
+};
+
+template <typename Options, typename State>
+OptimizerAdapter make_adapter(const std::string& type, std::function<Fields(Options&)> options,
+                              std::function<Fields(State&)> state) {
+  const auto downcast = [type]<typename Derived>(std::function<Fields(Derived&)> list) {
+    return [type, list = std::move(list)](auto& base) {
+      auto* const derived = dynamic_cast<Derived*>(&base);
+      if (derived == nullptr) {
+        throw UsageError("libfsdp: optimizer " + type + " holds options or state of another type");
+      }
+      return list(*derived);
+    };
+  };
+  return {.type = type,
+          .options = downcast(std::move(options)),
+          .state = downcast(std::move(state)),
+          .new_state = [] { return std::make_unique<State>(); }};
+}
+
+void register_adapter(std::type_index optimizer, OptimizerAdapter adapter);
+
+}  // namespace detail
+
+/// Every rank calls it, before the first save or load. `type` names the optimizer in checkpoints.
+template <std::derived_from<torch::optim::Optimizer> Optimizer,
+          std::derived_from<torch::optim::OptimizerOptions> Options,
+          std::derived_from<torch::optim::OptimizerParamState> State>
+void register_optimizer(const std::string& type, std::function<Fields(Options&)> options,
+                        std::function<Fields(State&)> state) {
+  detail::register_adapter(typeid(Optimizer),
+                           detail::make_adapter(type, std::move(options), std::move(state)));
+}
+
+}  // namespace fsdp
