@@ -2,6 +2,7 @@
 add_library(test_options INTERFACE)
 target_include_directories(test_options INTERFACE . ${PROJECT_SOURCE_DIR}/csrc)
 target_compile_options(test_options INTERFACE -O0)
+target_compile_definitions(test_options INTERFACE FSDP_TEST_DIR="${CMAKE_CURRENT_SOURCE_DIR}")
 # conda's Catch2 needs the libstdc++ that lies beside it.
 if(EXISTS "${Catch2_DIR}/../../libstdc++.so.6" AND NOT EXISTS "${FSDP_TORCH_PREFIX}/lib/libstdc++.so.6")
   get_filename_component(libstdcxx "${Catch2_DIR}/../../libstdc++.so.6" ABSOLUTE)
@@ -47,12 +48,15 @@ endforeach()
 add_rank_test(checked-4 4 CASES "~[.],[ordering],[checker]" ENVIRONMENT FSDP_TEST_WORLD=checked)
 add_rank_test(checked-null-work-3 3 CASES "~[.],[ordering]"
               ENVIRONMENT FSDP_TEST_WORLD=checked FSDP_TEST_NULL_WORK=1)
+add_rank_test(fuzz 2 CASES "[fuzz]")
 
 # Whole programs: the launchers, failing ranks, the examples and the installed package.
-add_executable(probe programs/probe.cpp)
-fsdp_set_options(probe)
-target_link_libraries(probe PRIVATE test_options)
-target_precompile_headers(probe REUSE_FROM rank-tests)
+foreach(program probe saver crash)
+  add_executable(${program} programs/${program}.cpp)
+  fsdp_set_options(${program})
+  target_link_libraries(${program} PRIVATE test_options ${CMAKE_DL_LIBS})
+  target_precompile_headers(${program} REUSE_FROM rank-tests)
+endforeach()
 set(pytest pytest -q -p no:cacheprovider)
 add_test(NAME programs COMMAND ${pytest} ${CMAKE_CURRENT_SOURCE_DIR}/programs)
 add_test(NAME waits COMMAND ${pytest} ${CMAKE_CURRENT_SOURCE_DIR}/ordering)
@@ -62,4 +66,5 @@ set_tests_properties(programs waits PROPERTIES ENVIRONMENT "${environment}")
 
 
 get_directory_property(tests TESTS)
+list(REMOVE_ITEM tests fuzz) # A long run of it is asked for.
 set_tests_properties(${tests} PROPERTIES TIMEOUT 900)

@@ -337,10 +337,9 @@ void Engine::perform(Action action) {
 
 void Engine::give_up(const std::exception& error) {
   if (!failure_) {
-failure_ =
-        fmt::format("libfsdp, rank {}: failed while {}{}{}: {}", rank(), doing_,
-                    doing_to_ != nullptr ? " " : "", doing_to_ != nullptr ? doing_to_->label() : "",
-                    reason_of(error));
+    failure_ = fmt::format("libfsdp, rank {}: failed while {}{}{}: {}", rank(), doing_,
+                           doing_to_ != nullptr ? " " : "",
+                           doing_to_ != nullptr ? doing_to_->label() : "", reason_of(error));
   }
   throw CommError(*failure_);
 }

@@ -20,7 +20,8 @@ class DictSource : public Source {
         fail("'{}' in the state dict has no values", entry.key());
       }
       TensorType& type = types_[entry.key()] = TensorType::of(entry.value());
-      if (const auto placed = state.placements.find(entry.key()); placed != state.placements.end()) {
+      if (const auto placed = state.placements.find(entry.key());
+          placed != state.placements.end()) {
         type.sizes = placed->second.whole_sizes;
         if (entry->dim() == 0 || entry->sizes() != type.sizes_of_rows(entry->size(0))) {
           fail("'{}' in the state dict is {}, but its placement says that it is rows of {}",
@@ -69,7 +70,8 @@ class DictSource : public Source {
   }
 
   [[nodiscard]] at::Tensor rows_of(const std::string& key, RowRange rows) const {
-    return as_rows((*state_)[key].to_dense()).narrow(0, rows.first - held_rows(key).first, rows.count);
+    return as_rows((*state_)[key].to_dense())
+        .narrow(0, rows.first - held_rows(key).first, rows.count);
   }
 
   const StateDict* state_;
@@ -78,7 +80,8 @@ class DictSource : public Source {
 // Rank 0's dict, which the others get a tensor at a time.
 class BroadcastSource final : public DictSource {
  public:
-  BroadcastSource(const StateDict& state, Session& session) : DictSource(state), session_(&session) {
+  BroadcastSource(const StateDict& state, Session& session)
+      : DictSource(state), session_(&session) {
     if (!state.placements.empty()) {
       fail("rank0_only needs a full state dict, and rank 0 passed a sharded one");
     }
@@ -97,7 +100,8 @@ class BroadcastSource final : public DictSource {
 
   void check(const std::string& /*key*/, RowRange /*rows*/) override {}
 
-  bool have_same_rows(const std::string& one, const std::string& other, RowRange /*rows*/) override {
+  bool have_same_rows(const std::string& one, const std::string& other,
+                      RowRange /*rows*/) override {
     return session_->rank() != 0 || DictSource::have_same_rows(one, other, types_.at(one).rows());
   }
 

@@ -17,7 +17,8 @@ class DictArgument {
 
   /// For the meeting's purpose: the options, the keys, and a sample of each whole tensor that the
   /// ranks must have alike.
-  [[nodiscard]] std::string describe(const std::function<bool(const std::string&)>& must_agree) const;
+  [[nodiscard]] std::string describe(
+      const std::function<bool(const std::string&)>& must_agree) const;
 
   /// It refers to this object.
   [[nodiscard]] std::unique_ptr<Source> source(Session& session) const;

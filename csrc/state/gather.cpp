@@ -85,8 +85,9 @@ class Packing {
   void visit(const Buffer& buffer, int holder, const RowSink& sink) const {
     walk(holder, [&](std::size_t i, RowRange rows, std::int64_t offset) {
       const TensorType& type = items_[i].type;
-      sink(i, rows.first,
-           buffer.view((holder * slot_bytes_) + offset, type.dtype, type.sizes_of_rows(rows.count)));
+      sink(
+          i, rows.first,
+          buffer.view((holder * slot_bytes_) + offset, type.dtype, type.sizes_of_rows(rows.count)));
     });
   }
 

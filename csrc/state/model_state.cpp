@@ -25,7 +25,8 @@ ModelState list_tensors(const torch::nn::Module& module) {
           model.items.push_back(Item::of(name, entry.value()));
         }
         model.keys.emplace_back(name, known->second);
-        model.description += fmt::format("\n'{}' of {}", name, model.items[known->second].type.text());
+        model.description +=
+            fmt::format("\n'{}' of {}", name, model.items[known->second].type.text());
       }
     }
   });

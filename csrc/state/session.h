@@ -10,8 +10,8 @@
 
 namespace fsdp::detail {
 
-/// The scope of one call to the state module: a meeting, and the ranks as a team. Without an engine,
-/// for plain models, it is this process alone.
+/// The scope of one call to the state module: a meeting, and the ranks as a team. Without an
+/// engine, for plain models, it is this process alone.
 class Session {
  public:
   Session(std::shared_ptr<Engine> engine, const std::string& purpose);

@@ -11,7 +11,6 @@ namespace {
 
 constexpr std::size_t kNamesShown = 8;
 
-
 class StoreSource final : public Source {
  public:
   StoreSource(TensorStore& store, std::map<std::string, std::string> names)
@@ -28,7 +27,9 @@ class StoreSource final : public Source {
         "'{}'", (pieces.size() == 1 ? catalog.path_of(pieces[0].file) : catalog.folder).string());
   }
 
-  void check(const std::string& key, RowRange rows) override { store_->check(names_.at(key), rows); }
+  void check(const std::string& key, RowRange rows) override {
+    store_->check(names_.at(key), rows);
+  }
 
   bool have_same_rows(const std::string& one, const std::string& other, RowRange rows) override {
     return std::ranges::all_of(chunks_of(rows, types_.at(one).row_bytes()), [&](RowRange chunk) {
@@ -79,7 +80,8 @@ bool same_bits(const at::Tensor& one, const at::Tensor& other) {
 void Source::require_fit(const std::string& key, const Item& item) {
   const TensorType& found = types_.at(key);
   if (found.sizes != item.type.sizes || sort_of(found.dtype) != sort_of(item.type.dtype)) {
-    fail("tensor '{}' is {} in {}; expected {}", key, found.text(), place_of(key), item.type.text());
+    fail("tensor '{}' is {} in {}; expected {}", key, found.text(), place_of(key),
+         item.type.text());
   }
   check(key, item.own_rows());
 }

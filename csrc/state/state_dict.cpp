@@ -13,7 +13,8 @@ using detail::Item;
 
 // The parameter behind an entry of `parameters()`.
 const detail::Managed& parameter_behind(const at::Tensor& tensor, const char* caller) {
-  const detail::Managed* const managed = tensor.defined() ? detail::find_parameter(tensor) : nullptr;
+  const detail::Managed* const managed =
+      tensor.defined() ? detail::find_parameter(tensor) : nullptr;
   if (managed == nullptr) {
     detail::fail("{} needs an entry of a sharded model's parameters(), or its gradient", caller);
   }
@@ -47,8 +48,9 @@ StateDict full_state_dict(ModuleRef module, const StateDictOptions& options) {
   if (!wholes.empty()) {
     for (const auto& [name, i] : model.keys) {
       const c10::Device device = wholes[i].device();
-      state.insert(name, dense[i].local.defined() ? wholes[i]
-                                                  : detail::plain_copy(model.items[i].local, device));
+      state.insert(name, dense[i].local.defined()
+                             ? wholes[i]
+                             : detail::plain_copy(model.items[i].local, device));
     }
   }
   return state;
@@ -103,7 +105,8 @@ at::Tensor full_tensor(const at::Tensor& rows, const at::Tensor& parameter) {
   const detail::Managed& managed = parameter_behind(parameter, "full_tensor");
   Item item = cut_like(managed, rows.defined() ? rows.scalar_type() : at::kFloat);
   // Through the trap, which refuses a gradient that is not reduced yet.
-  item.local = rows.defined() && compat::is_keyed(rows) ? detail::plain_copy(rows, rows.device()) : rows;
+  item.local =
+      rows.defined() && compat::is_keyed(rows) ? detail::plain_copy(rows, rows.device()) : rows;
   detail::Session session(managed.engine,
                           fmt::format("calling full_tensor\n'{}' of unit {}, as {}", item.name,
                                       managed.unit->id(), item.type.text()));

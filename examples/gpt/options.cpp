@@ -22,7 +22,8 @@ std::optional<int> parse_options(int argc, char** argv, Options& options) {
   app.add_option("text,--text", options.text, "A text file, or a folder of them")
       ->default_str("libfsdp's own source");
   app.add_option("--steps", options.steps, "Optimizer steps")->check(positive);
-  app.add_option("--batch", options.batch, "Windows of text a rank a step")->check(positive);
+  app.add_option("--batch", options.batch, "Windows of text a step, over all ranks")
+      ->check(positive);
   app.add_option("--context", options.context, "Bytes in a window")->check(positive);
   app.add_option("--width", options.width, "The model's width, a multiple of 32")
       ->check(positive)
@@ -31,9 +32,14 @@ std::optional<int> parse_options(int argc, char** argv, Options& options) {
   app.add_option("--learning-rate", options.learning_rate, "Its peak, after the warm-up")
       ->check(CLI::Range(1e-12, 10.0, "POSITIVE"));
   app.add_option("--seed", options.seed, "For the weights, the batches and the sample");
-  app.add_option("--prompt", options.prompt, "What the sample continues")
-      ->default_str("a new line");
+  app.add_option("--prompt", options.prompt, "What the sample continues");
   app.add_option("--sample-bytes", options.sample_bytes, "The sample's length")->check(positive);
+  CLI::Option* const checkpoints =
+      app.add_option("--checkpoint-dir", options.checkpoint_dir,
+                     "Keep the last three checkpoints here, and resume from the latest");
+  app.add_option("--checkpoint-every", options.checkpoint_every, "Steps between checkpoints")
+      ->check(positive)
+      ->needs(checkpoints);
   try {
     app.parse(argc, argv);
   } catch (const CLI::ParseError& error) {

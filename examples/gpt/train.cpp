@@ -69,20 +69,47 @@ std::string memory_report(const fsdp::World& world) {
                      peaks[0].item<double>(), peaks[1].item<double>());
 }
 
+// Returns the number of steps that are done.
+std::int64_t resume(const fsdp::TrainingState& state, const gpt::Options& options,
+                    const fsdp::World& world) {
+  const auto latest = options.checkpoint_dir.empty()
+                          ? std::nullopt
+                          : fsdp::latest_checkpoint(options.checkpoint_dir);
+  if (!latest) {
+    return 0;
+  }
+  const fsdp::LoadedCheckpoint loaded = fsdp::load_checkpoint(*latest, state);
+  say(world, fmt::format("resuming from {}, which {} rank(s) saved", latest->string(),
+                         loaded.saved_ranks));
+  return loaded.step.value_or(0);
+}
+
+// All ranks draw the step's windows alike, and each takes its own. So a run is the same on any
+// number of ranks. The result's mean over the ranks is the mean over the windows.
+torch::Tensor own_loss(gpt::Gpt& model, const torch::Tensor& windows, const at::Generator& draws,
+                       const gpt::Options& options, const fsdp::World& world) {
+  const torch::Tensor picks = torch::randint(windows.size(0), {options.batch}, draws, torch::kLong)
+                                  .tensor_split(world.size())[world.rank()];
+  const double weight =
+      static_cast<double>(picks.size(0) * world.size()) / static_cast<double>(options.batch);
+  return model.loss(windows.index({picks}).to(world.device(), torch::kLong)) * weight;
+}
+
 void train(gpt::Gpt& model, const torch::Tensor& text, const gpt::Options& options,
            const fsdp::World& world) {
   torch::optim::AdamW optimizer = make_optimizer(model);
   const torch::Tensor windows = text.unfold(0, options.context + 1, 1);
-  const auto own_draws =
-      at::detail::createCPUGenerator((options.seed * world.size()) + world.rank());
+  const auto draws = at::detail::createCPUGenerator(options.seed);
+  const fsdp::TrainingState state{
+      .models = {{"", model}}, .optimizers = {{"", optimizer}}, .generators = {{"batches", draws}}};
+  const std::int64_t done = resume(state, options, world);
   const std::int64_t report_every = std::clamp<std::int64_t>(options.steps / 14, 1, 100);
 
   std::vector<torch::Tensor> losses;
+  fsdp::PendingSave saving;
   auto since = Clock::now();
-  for (std::int64_t step = 1; step <= options.steps; ++step) {
-    const torch::Tensor picks =
-        torch::randint(windows.size(0), {options.batch}, own_draws, torch::kLong);
-    const torch::Tensor loss = model.loss(windows.index({picks}).to(world.device(), torch::kLong));
+  for (std::int64_t step = done + 1; step <= options.steps; ++step) {
+    const torch::Tensor loss = own_loss(model, windows, draws, options, world);
     for (auto& group : optimizer.param_groups()) {
       group.options().set_lr(learning_rate(options, step));
     }
@@ -91,11 +118,16 @@ void train(gpt::Gpt& model, const torch::Tensor& text, const gpt::Options& optio
     fsdp::clip_grad_norm(model, 1.0);
     optimizer.step();
 
+    if (!options.checkpoint_dir.empty() &&
+        (step % options.checkpoint_every == 0 || step == options.steps)) {
+      saving = fsdp::save_checkpoint_async(options.checkpoint_dir / fmt::format("step-{}", step),
+                                           state, {.step = step, .keep_last = 3});
+    }
     losses.push_back(loss.detach());
     if (step % report_every == 0 || step == options.steps) {
       const auto mean = all_reduce(torch::stack(losses).mean(), ReduceOp::Mean).item<double>();
       const std::chrono::duration<double> elapsed = Clock::now() - since;
-      const auto tokens = std::ssize(losses) * options.batch * options.context * world.size();
+      const auto tokens = std::ssize(losses) * options.batch * options.context;
       say(world,
           fmt::format("step {:>5}/{}  loss {:.3f}  {:>6.0f} tokens/s  {}", step, options.steps,
                       mean, static_cast<double>(tokens) / elapsed.count(), memory_report(world)));
@@ -114,8 +146,9 @@ double held_out_loss(gpt::Gpt& model, const torch::Tensor& text, const gpt::Opti
   const torch::Tensor windows = all.slice(0, 0, all.size(0), ((all.size(0) - 1) / kMaxWindows) + 1);
   const torch::Tensor own = windows.slice(0, world.rank(), windows.size(0), world.size());
   torch::Tensor total = torch::zeros({}, world.device());
-  for (std::int64_t first = 0; first < own.size(0); first += options.batch) {
-    const torch::Tensor batch = own.slice(0, first, first + options.batch);
+  const std::int64_t at_once = options.batch / world.size();
+  for (std::int64_t first = 0; first < own.size(0); first += at_once) {
+    const torch::Tensor batch = own.slice(0, first, first + at_once);
     total += model.loss(batch.to(world.device(), torch::kLong)) * batch.size(0);
   }
   return all_reduce(total).item<double>() / static_cast<double>(windows.size(0));
@@ -141,6 +174,11 @@ std::string sample(gpt::Gpt& model, const gpt::Options& options, const fsdp::Wor
 void run(const gpt::Options& options) {
   const gpt::Text text = gpt::read_text(options.text, options.context + 1);
   const fsdp::World world = fsdp::init();
+  if (options.batch < world.size()) {
+    throw std::runtime_error(
+        fmt::format("--batch is {}; expected at least one window for each of the {} ranks",
+                    options.batch, world.size()));
+  }
 
   torch::manual_seed(options.seed);
   gpt::Gpt model({.width = options.width, .blocks = options.blocks, .context = options.context});

@@ -13,7 +13,8 @@
 
 namespace fsdp {
 
-/// The objects that a checkpoint saves and restores, by name. The short forms below use the name "".
+/// The objects that a checkpoint saves and restores, by name. The short forms below use the name
+/// "".
 struct TrainingState {
   std::map<std::string, ModuleRef> models = {};
   std::map<std::string, std::reference_wrapper<torch::optim::Optimizer>> optimizers = {};
@@ -51,7 +52,8 @@ class [[nodiscard]] PendingSave {
 
   [[nodiscard]] bool is_done() const;
 
-  /// Returns when the checkpoint is on disk, or throws why it isn't, once. A rank may call it alone.
+  /// Returns when the checkpoint is on disk, or throws why it isn't, once. A rank may call it
+  /// alone.
   void wait();
 
  private:

@@ -20,8 +20,7 @@ namespace fsdp {
 
 /// A member of an optimizer's options, or of its state for one parameter. Options can't be tensors,
 /// and state can't be a pair. A tensor is undefined, zero-dim, or of the shard's shape.
-using Field =
-    std::variant<bool*, std::int64_t*, double*, std::tuple<double, double>*, at::Tensor*>;
+using Field = std::variant<bool*, std::int64_t*, double*, std::tuple<double, double>*, at::Tensor*>;
 
 /// By name, which has no dot in it.
 using Fields = std::map<std::string, Field>;
@@ -33,8 +32,10 @@ struct OptimizerAdapter {
   std::function<Fields(torch::optim::OptimizerOptions&)> options;
   std::function<Fields(torch::optim::OptimizerParamState&)> state;
   std::function<std::unique_ptr<torch::optim::OptimizerParamState>()> new_state;
-  /// Its state always has some tensors, each with its parameter's shape and dtype.
+  /// Its state has every field, each tensor with its parameter's shape and dtype, except that a
+  /// field in `optional` is there only if the option of that name is set.
   bool is_stock = false;
+  std::map<std::string, std::string> optional = {};
   bool always_has_state = false;  ///< Its constructor makes it, and `step` never does.
 };
 

@@ -29,9 +29,9 @@ struct SavePretrainedOptions {
   Rename rename = {};
 };
 
-/// `path` is the folder, its index or a single file. Each rank reads only its own rows, and converts
-/// them to the model's dtype. A tied weight may be stored under any one of its names. The report has
-/// the files' names. The module may be a plain one.
+/// `path` is the folder, its index or a single file. Each rank reads only its own rows, and
+/// converts them to the model's dtype. A tied weight may be stored under any one of its names. The
+/// report has the files' names. The module may be a plain one.
 LoadReport load_pretrained(const std::filesystem::path& path, ModuleRef module,
                            const LoadPretrainedOptions& options = {});
 

@@ -1,7 +1,8 @@
 """Takes each wait out of the engine in turn. The ordering checker must notice every time.
 
 A copy of the library is built in which each wait has a number, and is skipped if FSDP_SKIP_WAIT
-names it. So one build serves all, and a wait that is added later is tested without more ado.
+names it. So one build serves all, and a wait that is added later is tested without more ado. The
+copy is loaded ahead of the real library, whose state module then calls into it.
 """
 
 import os
@@ -42,6 +43,9 @@ def mutate():
                 call = f"[&](auto&& target) {{ target{match[1]}{match[2]}; }}"
                 return f" | mutant::Site{{{len(places)}, {call}}};"
 
+            if name.startswith("csrc/state/"):  # It communicates only through meetings.
+                assert not WAIT.search(text), name
+                continue
             mutable = name.startswith("csrc") and name not in NOT_ON_STREAMS
             mutated = WAIT.sub(switched, text) if mutable else text
             files[name] = text if mutated == text else '#include "switch.h"\n' + mutated
@@ -65,18 +69,19 @@ def library():
     options = {
         "Torch_DIR": os.environ["FSDP_TORCH_DIR"],
         "CMAKE_BUILD_TYPE": "None",
+        "CMAKE_NONE_POSTFIX": "-mutant",
         "FSDP_BUILD_TOOLS": "OFF",
         "FSDP_BUILD_EXAMPLES": "OFF",
     }
     definitions = [f"-D{name}={value}" for name, value in options.items()]
     subprocess.run(["cmake", "-S", source, "-B", build, *definitions], check=True)
     subprocess.run(["cmake", "--build", build, "--parallel", str(os.cpu_count())], check=True)
-    return build / "lib"
+    return build / "lib/libfsdp-mutant.so"
 
 
 def run_checker(library, skipped):
     variables = {
-        "LD_LIBRARY_PATH": str(library),
+        "LD_PRELOAD": str(library),
         "FSDP_SKIP_WAIT": str(skipped),
         "FSDP_TEST_WORLD": "checked",
     }

@@ -1,4 +1,5 @@
-// One rank of the benchmark, in C++. compare.py describes the protocol, and worker.py is its twin.
+// One rank of the benchmark, in C++. contender.py describes the protocol, and worker.py is its
+// twin.
 //
 //   bench-worker libfsdp|plain cpu|cuda WIDTH BLOCKS TOKENS BATCH
 
@@ -7,11 +8,13 @@
 #include <c10/core/CachingDeviceAllocator.h>
 #include <fmt/format.h>
 #include <fsdp/fsdp.h>
+#include <malloc.h>
 #include <sys/resource.h>
 #include <torch/optim/adamw.h>
 #include <torch/utils.h>
 
 #include <chrono>
+#include <fstream>
 #include <iostream>
 #include <string>
 #include <vector>
@@ -27,6 +30,51 @@ std::int64_t peak_bytes(c10::Device device) {
   rusage usage{};
   getrusage(RUSAGE_SELF, &usage);
   return usage.ru_maxrss * 1024;  // NOLINT(*-union-access)
+}
+
+struct Outcome {
+  double seconds = 0;
+  double figure = 0;
+};
+
+double timed(const std::function<void()>& work) {
+  const auto start = std::chrono::steady_clock::now();
+  work();
+  return std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
+}
+
+Outcome transfer(const std::string& verb, const std::string& folder, gpt::Gpt& model,
+                 torch::optim::Optimizer& optimizer) {
+  Outcome outcome{.seconds = timed([&] {
+                    verb == "save"
+                        ? fsdp::save_checkpoint(folder, model, optimizer)
+                        : static_cast<void>(fsdp::load_checkpoint(folder, model, optimizer));
+                  })};
+  const fsdp::LocalScope rows;
+  for (const torch::Tensor& shard : model.parameters()) {
+    outcome.figure += shard.detach().to(torch::kDouble).square().sum().item<double>();
+  }
+  return outcome;
+}
+
+// On the CPU it is the kernel's count, once the heap has given back what training left in it.
+Outcome export_model(const std::string& folder, gpt::Gpt& model, c10::Device device) {
+  const auto high_water = [&] {
+    std::ifstream status("/proc/self/status");
+    for (std::string word; status >> word && word != "VmHWM:";) {
+    }
+    std::int64_t kibibytes = 0;
+    status >> kibibytes;
+    return device.is_cuda() ? peak_bytes(device) : kibibytes * 1024;
+  };
+  if (device.is_cuda()) {
+    at::accelerator::resetPeakStats(device.index());
+  }
+  ::malloc_trim(0);
+  std::ofstream("/proc/self/clear_refs") << "5";  // Resets the peak.
+  const std::int64_t before = high_water();
+  const double seconds = timed([&] { fsdp::save_pretrained(folder, model); });
+  return {.seconds = seconds, .figure = static_cast<double>(high_water() - before)};
 }
 
 void run(const std::vector<std::string>& arguments) {
@@ -53,17 +101,25 @@ void run(const std::vector<std::string>& arguments) {
   const auto draws = at::detail::createCPUGenerator(world.rank());
 
   for (std::string line; std::getline(std::cin, line);) {
-    const torch::Tensor windows =
-        torch::randint(gpt::kVocabulary, {batch, config.context + 1}, draws, torch::kLong)
-            .to(device);
-    const auto start = std::chrono::steady_clock::now();
-    optimizer.zero_grad();
-    const torch::Tensor loss = model.loss(windows);
-    loss.backward();
-    optimizer.step();
-    const auto value = loss.item<double>();  // On a GPU this waits for the step to end.
-    const std::chrono::duration<double> elapsed = std::chrono::steady_clock::now() - start;
-    std::cout << fmt::format("{} {} {}\n", elapsed.count(), value, peak_bytes(device))
+    const std::string verb = line.substr(0, line.find(' '));
+    const std::string folder = line.substr(line.find(' ') + 1);
+    Outcome outcome;
+    if (verb == "step") {
+      const torch::Tensor windows =
+          torch::randint(gpt::kVocabulary, {batch, config.context + 1}, draws, torch::kLong)
+              .to(device);
+      outcome.seconds = timed([&] {
+        optimizer.zero_grad();
+        const torch::Tensor loss = model.loss(windows);
+        loss.backward();
+        optimizer.step();
+        outcome.figure = loss.item<double>();  // On a GPU this waits for the step to end.
+      });
+    } else {
+      outcome = verb == "export" ? export_model(folder, model, device)
+                                 : transfer(verb, folder, model, optimizer);
+    }
+    std::cout << fmt::format("{} {} {}\n", outcome.seconds, outcome.figure, peak_bytes(device))
               << std::flush;
   }
 }

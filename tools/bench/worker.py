@@ -13,6 +13,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import DTensor
 from torch.nn import functional
 
 VOCABULARY = 256
@@ -69,6 +70,21 @@ def peak_bytes(device: str) -> int:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
 
 
+def transfer(verb: str, folder: str, model: Gpt, optimizer: torch.optim.Optimizer) -> None:
+    # Here, so that it adds nothing to the memory of the runs that only step.
+    from torch.distributed.checkpoint import state_dict, state_dict_loader, state_dict_saver
+
+    weights, moments = state_dict.get_state_dict(model, optimizer)
+    state = {"model": weights, "optimizer": moments}
+    if verb == "save":
+        state_dict_saver.save(state, checkpoint_id=folder)
+    else:
+        state_dict_loader.load(state, checkpoint_id=folder)
+        state_dict.set_state_dict(
+            model, optimizer, model_state_dict=weights, optim_state_dict=moments
+        )
+
+
 def main() -> None:
     store, device = sys.argv[1:3]
     width, blocks, tokens, batch = map(int, sys.argv[3:])
@@ -89,15 +105,24 @@ def main() -> None:
     optimizer = torch.optim.AdamW(model.parameters(), 1e-4)
     draws = torch.Generator().manual_seed(rank)
 
-    for _ in sys.stdin:
-        windows = torch.randint(VOCABULARY, (batch, tokens + 1), generator=draws).to(device)
-        start = time.perf_counter()
-        optimizer.zero_grad()
-        loss = model(windows)
-        loss.backward()
-        optimizer.step()
-        value = loss.item()
-        print(time.perf_counter() - start, value, peak_bytes(device), flush=True)
+    for line in sys.stdin:
+        verb, _, folder = line.strip().partition(" ")
+        if verb == "step":
+            windows = torch.randint(VOCABULARY, (batch, tokens + 1), generator=draws).to(device)
+            start = time.perf_counter()
+            optimizer.zero_grad()
+            loss = model(windows)
+            loss.backward()
+            optimizer.step()
+            figure = loss.item()
+            seconds = time.perf_counter() - start
+        else:
+            start = time.perf_counter()
+            transfer(verb, folder, model, optimizer)
+            seconds = time.perf_counter() - start
+            shards = [p.to_local() for p in model.parameters() if isinstance(p, DTensor)]
+            figure = sum(shard.detach().double().square().sum().item() for shard in shards)
+        print(seconds, figure, peak_bytes(device), flush=True)
     dist.destroy_process_group()
 
 

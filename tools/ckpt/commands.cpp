@@ -119,7 +119,8 @@ void inspect(const fs::path& path, bool list_tensors) {
     say(fmt::format("step {}", *manifest.step));
   }
   for (const auto& [name, keys] : manifest.models) {
-    say(fmt::format("model '{}': {}", name, summary_of(manifest, keys, model_tensor_name(name, ""))));
+    say(fmt::format("model '{}': {}", name,
+                    summary_of(manifest, keys, model_tensor_name(name, ""))));
   }
   if (ours) {
     interpreting(manifest.path(), [&] { show_details(manifest); });
@@ -154,8 +155,10 @@ void verify(const fs::path& path) {
                   catalog.files.size(),
                   ours ? "match their checksums" : "are well formed; they have no checksums"));
   for (const std::string& name : ours ? names_in(catalog.folder) : std::vector<std::string>()) {
-    if (name.ends_with(kSafetensors) && std::ranges::count(catalog.files, name, &Catalog::Listing::name) == 0) {
-      say(fmt::format("warning: '{}' is no part of it, but PyTorch's reader would take it in", name));
+    if (name.ends_with(kSafetensors) &&
+        std::ranges::count(catalog.files, name, &Catalog::Listing::name) == 0) {
+      say(fmt::format("warning: '{}' is no part of it, but PyTorch's reader would take it in",
+                      name));
     }
   }
 }
@@ -168,8 +171,10 @@ void merge(const fs::path& path, const MergeOptions& options) {
     fail("'{}' is a folder; name a file, such as model.safetensors", options.output.string());
   }
   if (is_checkpoint(output.parent_path())) {
-    fail("'{}' would lie in a checkpoint, and PyTorch's reader would take it for a piece. Put it elsewhere.",
-         options.output.string());
+    fail(
+        "'{}' would lie in a checkpoint, and PyTorch's reader would take it for a piece. Put it "
+        "elsewhere.",
+        options.output.string());
   }
   if (is_present(output) && !options.force) {
     fail("'{}' exists. To replace it, pass --force.", options.output.string());

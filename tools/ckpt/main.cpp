@@ -10,12 +10,15 @@ namespace {
 
 int run(int argc, char** argv) {
   constexpr int kUsage = 2;
-  CLI::App app("Looks at, checks and merges checkpoints. It needs no model and no ranks.", "fsdp-ckpt");
+  CLI::App app("Looks at, checks and merges checkpoints. It needs no model and no ranks.",
+               "fsdp-ckpt");
   app.require_subcommand(1);
   std::filesystem::path path;
   const auto add_command = [&](const char* name, const char* description) {
     CLI::App* const command = app.add_subcommand(name, description);
-    command->add_option("path", path, "A checkpoint, a Hugging Face model folder or a safetensors file")
+    command
+        ->add_option("path", path,
+                     "A checkpoint, a Hugging Face model folder or a safetensors file")
         ->required();
     return command;
   };
@@ -24,12 +27,15 @@ int run(int argc, char** argv) {
   CLI::App* const inspect = add_command("inspect", "Say what it holds");
   inspect->add_flag("--tensors", list_tensors, "List every tensor");
 
-  CLI::App* const verify = add_command("verify", "Read all of it; the status is 1 if any is damaged");
+  CLI::App* const verify =
+      add_command("verify", "Read all of it; the status is 1 if any is damaged");
 
   fsdp::ckpt::MergeOptions options;
-  CLI::App* const merge = add_command("merge", "Write a model's whole tensors to one safetensors file");
+  CLI::App* const merge =
+      add_command("merge", "Write a model's whole tensors to one safetensors file");
   merge->add_option("output", options.output, "The file to write")->required();
-  CLI::Option* const model = merge->add_option("--model", options.model, "Which, if it holds several");
+  CLI::Option* const model =
+      merge->add_option("--model", options.model, "Which, if it holds several");
   merge->add_flag("--all", options.all, "Every tensor, optimizers' too")->excludes(model);
   merge->add_option("--dtype", options.dtype, "Convert floating-point tensors")
       ->transform(CLI::IsMember({"F64", "F32", "F16", "BF16"}, CLI::ignore_case));

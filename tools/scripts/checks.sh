@@ -20,7 +20,15 @@ sanitize() {
   build fsdp-run logic-tests rank-tests
   export UBSAN_OPTIONS=print_stacktrace=1
   exec ctest --test-dir "$build_dir" --output-on-failure --no-tests=error \
-    --tests-regex 'logic|ranks-[14]|checked-null-work' "$@"
+    --tests-regex 'logic|ranks-[14]|checked-null-work|fuzz' "$@"
+}
+
+# fuzz [ROUNDS [SEED]]
+fuzz() {
+  FSDP_FUZZ_ROUNDS=${1:-20000} FSDP_FUZZ_SEED=${2:-$RANDOM}
+  export FSDP_FUZZ_ROUNDS FSDP_FUZZ_SEED
+  note "$FSDP_FUZZ_ROUNDS rounds on each of 2 ranks, with the seed $FSDP_FUZZ_SEED"
+  sanitize --tests-regex fuzz
 }
 
 # Copies the small libraries to build/carry, for a machine with no network.

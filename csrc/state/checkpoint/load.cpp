@@ -16,6 +16,16 @@ namespace {
 
 using NameOfKey = std::function<std::string(const std::string&)>;
 
+// It doesn't if it is of another kind of device, or LibTorch has changed the form.
+bool takes_state(at::Generator& generator, const at::Tensor& state) {
+  try {
+    generator.set_state(state);
+    return true;
+  } catch (const c10::Error&) {
+    return false;
+  }
+}
+
 // All that one call will change, checked by its constructor.
 class CheckpointLoad {
  public:
@@ -137,13 +147,9 @@ class CheckpointLoad {
       const bool same_ranks = result_.saved_ranks == team.size();
       const at::Tensor state = fetch(generator_tensor_name(same_ranks ? team.rank() : 0, name));
       at::Generator trial = generator.clone();
-      if (same_ranks || (alike_now && saved.at(name).at("same_on_all_ranks").get<bool>())) {
-        try {
-          trial.set_state(state);
-        } catch (const c10::Error& error) {
-          fail("generator '{}' can't take the saved state: {}", name, reason_of(error));
-        }
-      } else {
+      const bool goes_on =
+          same_ranks || (alike_now && saved.at(name).at("same_on_all_ranks").get<bool>());
+      if (!goes_on || !takes_state(trial, state)) {
         trial.set_current_seed(digest_of(present + std::string(bytes_in(state))));
       }
       generators_.emplace_back(generator, trial.get_state());

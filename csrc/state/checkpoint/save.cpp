@@ -32,10 +32,11 @@ PendingSave save(const std::filesystem::path& folder, const TrainingState& state
     return {};
   }
   session.team().together([&] { job->take_snapshot(); });
-  return detail::run_in_background([job = std::move(job), team = session.background_team()]() mutable {
-    const compat::PlainScope plain;
-    job->run(team);
-  });
+  return detail::run_in_background(
+      [job = std::move(job), team = session.background_team()]() mutable {
+        const compat::PlainScope plain;
+        job->run(team);
+      });
 }
 
 }  // namespace

@@ -20,7 +20,8 @@ void require_no_other_weights(const fs::path& folder) {
     if (name == kManifestFile ? !is_checkpoint(folder)
                               : name.ends_with(kSafetensors) && !is_piece_file(name)) {
       fail<CheckpointError>(
-          "can't save to '{}': it holds '{}', which is no part of a checkpoint. Name another folder.",
+          "can't save to '{}': it holds '{}', which is no part of a checkpoint. Name another "
+          "folder.",
           folder.string(), name);
     }
   }
@@ -75,9 +76,9 @@ SaveJob::SaveJob(Session& session, const fs::path& folder, const Subjects& subje
       add_own(rank_value_tensor_name(rank_, key), tensor);
     });
     if (rank_ == 0) {
-      manifest_.details["values"] = add_values(options.values, [&](const auto& key, const auto& tensor) {
-        add_own(value_tensor_name(key), tensor);
-      });
+      manifest_.details["values"] = add_values(
+          options.values,
+          [&](const auto& key, const auto& tensor) { add_own(value_tensor_name(key), tensor); });
       require_no_other_weights(folder);
       staging_ = std::make_unique<Staging>(folder, kCheckpointStaging);
     }
@@ -127,8 +128,9 @@ void SaveJob::add_optimizer(const std::string& name, const OptimizerItems& items
   }
 }
 
-Json SaveJob::add_values(const Values& values,
-                         const std::function<void(const std::string&, const at::Tensor&)>& add_tensor) {
+Json SaveJob::add_values(
+    const Values& values,
+    const std::function<void(const std::string&, const at::Tensor&)>& add_tensor) {
   Values plain;
   Json tensors = Json::array();
   for (const auto& [key, value] : values) {

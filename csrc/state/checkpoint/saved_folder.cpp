@@ -82,8 +82,9 @@ std::unique_ptr<Source> SavedFolder::model(const std::string& name) {
 
 std::unique_ptr<Source> SavedFolder::optimizer(const std::string& name) {
   const std::string prefix = optimizer_tensor_name(name, "");
-  KeyNames names = is_foreign() ? names_under(manifest_.catalog, prefix)
-                                : listed_names(manifest_.optimizers, "optimizer", name, prefix, path_);
+  KeyNames names = is_foreign()
+                       ? names_under(manifest_.catalog, prefix)
+                       : listed_names(manifest_.optimizers, "optimizer", name, prefix, path_);
   if (is_foreign() && names.empty()) {
     fail("'{}' holds no optimizer: no tensor's name begins with '{}'", path_.string(), prefix);
   }

@@ -32,7 +32,8 @@ void fail_to(std::string_view action, const fs::path& path, int code) {
 
 File::File(fs::path path, int flags, const char* action)
     : path_(std::move(path)),
-      descriptor_(::open(path_.c_str(), flags | O_CLOEXEC, kReadWriteForAll)) {  // NOLINT(*-bitwise)
+      descriptor_(
+          ::open(path_.c_str(), flags | O_CLOEXEC, kReadWriteForAll)) {  // NOLINT(*-bitwise)
   if (descriptor_ < 0) {
     fail_to(action, path_, errno);
   }
@@ -107,8 +108,12 @@ void File::write(std::int64_t offset, std::string_view bytes) const {
   }
 }
 
-void File::start_sync(std::int64_t offset, std::int64_t bytes) const {
-  ::sync_file_range(descriptor_, offset, bytes, SYNC_FILE_RANGE_WRITE);  // Only a hint.
+void File::reserve(std::int64_t bytes) const {
+  ::fallocate(descriptor_, FALLOC_FL_KEEP_SIZE, 0, bytes);
+}
+
+void File::start_sync() const {
+  ::sync_file_range(descriptor_, 0, 0, SYNC_FILE_RANGE_WRITE);
 }
 
 void File::sync() const {

@@ -39,8 +39,10 @@ class File {
   [[nodiscard]] std::string read_text(std::int64_t offset, std::int64_t bytes) const;
   void write(std::int64_t offset, std::string_view bytes) const;
 
-  /// Asks the system to begin writing the range to disk, so that `sync` has less to wait for.
-  void start_sync(std::int64_t offset, std::int64_t bytes) const;
+  // Two hints: to allocate the blocks all at once, and to begin writing to disk before `sync`.
+  void reserve(std::int64_t bytes) const;
+  void start_sync() const;
+
   void sync() const;
 
   /// The lock ends with this object, or with the process.

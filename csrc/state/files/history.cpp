@@ -31,8 +31,9 @@ std::vector<fs::path> checkpoints_in(const fs::path& parent) {
       }
     } catch (const CheckpointError& error) {
       if (is_present(folder)) {  // Else another rank has just removed it.
-        fail<CheckpointError>("can't tell which checkpoint is the latest until '{}' is moved away: {}",
-                              folder.string(), reason_of(error));
+        fail<CheckpointError>(
+            "can't tell which checkpoint is the latest until '{}' is moved away: {}",
+            folder.string(), reason_of(error));
       }
     }
   }

@@ -28,7 +28,8 @@ const fs::path& unless_checkpoint(const fs::path& folder) {
 ModelFolderWriter::ModelFolderWriter(const fs::path& folder,
                                      const std::vector<SafetensorsWriter::Entry>& entries,
                                      std::int64_t max_file_bytes)
-    : staging_(unless_checkpoint(folder), {.word = "model", .is_ours = is_weights_file}), parts_(1) {
+    : staging_(unless_checkpoint(folder), {.word = "model", .is_ours = is_weights_file}),
+      parts_(1) {
   std::set<std::string_view> names;
   for (const SafetensorsWriter::Entry& entry : entries) {
     require_storable(entry.name, entry.type.dtype);
@@ -45,9 +46,9 @@ ModelFolderWriter::ModelFolderWriter(const fs::path& folder,
     total_bytes_ += bytes;
   }
   for (std::size_t i = 0; i < parts_.size(); ++i) {
-    parts_[i].name = parts_.size() == 1
-                         ? std::string(kSingleFile)
-                         : fmt::format("model-{:05}-of-{:05}{}", i + 1, parts_.size(), kSafetensors);
+    parts_[i].name = parts_.size() == 1 ? std::string(kSingleFile)
+                                        : fmt::format("model-{:05}-of-{:05}{}", i + 1,
+                                                      parts_.size(), kSafetensors);
   }
 }
 

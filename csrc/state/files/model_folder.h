@@ -36,7 +36,8 @@ class ModelFolderWriter {
 
   Staging staging_;
   std::vector<Part> parts_;
-  std::vector<std::pair<std::size_t, std::size_t>> places_;  // Of each entry: part, and index in it.
+  std::vector<std::pair<std::size_t, std::size_t>>
+      places_;  // Of each entry: part, and index in it.
   std::int64_t total_bytes_ = 0;
 };
 

@@ -45,7 +45,8 @@ Json table_in(const Json& header, const char* key) {
   if (metadata == header.end() || !metadata->contains(key)) {
     return nullptr;
   }
-  return concerning("metadata", key, [&] { return parse_json(metadata->at(key).get<std::string>()); });
+  return concerning("metadata", key,
+                    [&] { return parse_json(metadata->at(key).get<std::string>()); });
 }
 
 StoredTensor stored_in(const Json& entry, const Json* sharding, const Json* checksums) {
@@ -99,7 +100,8 @@ void check_filled(Header& header, std::int64_t data_start, const File& file) {
 
 Header read_header(const File& file) {
   const std::string text = read_header_text(file);
-  Header header{.tensors = {}, .seal = {.bytes = file.size(), .header_checksum = checksum_of(text)}};
+  Header header{.tensors = {},
+                .seal = {.bytes = file.size(), .header_checksum = checksum_of(text)}};
   interpreting(file.path(), [&] {
     const Json json = parse_json(text);
     const Json sharding = table_in(json, kShardingKey);
@@ -135,13 +137,15 @@ SafetensorsWriter::SafetensorsWriter(const fs::path& path, std::vector<Entry> en
     require_storable(entries_[i].name, entries_[i].type.dtype);
     const std::int64_t bytes = entries_[i].type.bytes();
     progress_[i].offset = std::exchange(end, end + bytes);
-    progress_[i].checksums.resize(kind == Kind::Pieces ? blocks_in(bytes) * kChecksumDigits : 0, '0');
+    progress_[i].checksums.resize(kind == Kind::Pieces ? blocks_in(bytes) * kChecksumDigits : 0,
+                                  '0');
   }
   header_bytes_ = std::ssize(header());  // The checksums won't change its length.
   if (header_bytes_ - kLengthBytes > kMaxHeaderBytes) {
     fail<CheckpointError>("the header of '{}' would have {} bytes; the limit is {}", path.string(),
                           header_bytes_, kMaxHeaderBytes);
   }
+  file_.reserve(header_bytes_ + end);
 }
 
 std::string SafetensorsWriter::header() const {
@@ -202,7 +206,7 @@ void SafetensorsWriter::write(Progress& progress, std::string_view bytes) {
   }
   unsynced_bytes_ += std::ssize(bytes);
   if (unsynced_bytes_ >= kWriteChunkBytes) {
-    file_.start_sync(0, 0);
+    file_.start_sync();
     unsynced_bytes_ = 0;
   }
 }

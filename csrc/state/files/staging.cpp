@@ -97,7 +97,7 @@ Staging::Staging(const fs::path& target, const Kind& kind)
         target.string());
   }
   // Replacing it would get around its permissions.
-  if (is_present(target_) && ::access(target_.c_str(), W_OK) != 0) {
+  if (is_present(target_) && ::faccessat(AT_FDCWD, target_.c_str(), W_OK, AT_EACCESS) != 0) {
     fail_to("save to", target, errno);
   }
   make_durable_folders(target_.parent_path());

@@ -147,12 +147,13 @@ void TensorStore::check_files(std::size_t first, std::size_t stride) {
 }
 
 void TensorStore::read(const std::string& name, std::int64_t first_row, const at::Tensor& rows) {
-  for_each_part(name, {first_row, as_rows(rows).size(0)},
-                [&](const File& file, const StoredTensor& stored, const Piece& piece, RowRange part) {
-                  const std::int64_t skipped = part.first - piece.rows().first;
-                  read_box(file, stored.offset + (skipped * stored.type.row_bytes()), stored.type,
-                           box_in(rows, first_row, piece, part));
-                });
+  for_each_part(
+      name, {first_row, as_rows(rows).size(0)},
+      [&](const File& file, const StoredTensor& stored, const Piece& piece, RowRange part) {
+        const std::int64_t skipped = part.first - piece.rows().first;
+        read_box(file, stored.offset + (skipped * stored.type.row_bytes()), stored.type,
+                 box_in(rows, first_row, piece, part));
+      });
 }
 
 at::Tensor TensorStore::fetch(const std::string& name) {

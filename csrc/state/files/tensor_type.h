@@ -35,7 +35,9 @@ struct TensorType {
     return {.dtype = tensor.scalar_type(), .sizes = tensor.sizes().vec()};
   }
 
-  [[nodiscard]] RowRange rows() const { return {.first = 0, .count = sizes.empty() ? 1 : sizes[0]}; }
+  [[nodiscard]] RowRange rows() const {
+    return {.first = 0, .count = sizes.empty() ? 1 : sizes[0]};
+  }
   [[nodiscard]] Sizes sizes_of_rows(std::int64_t count) const;
   [[nodiscard]] std::int64_t row_bytes() const;
   [[nodiscard]] std::int64_t bytes() const { return rows().count * row_bytes(); }

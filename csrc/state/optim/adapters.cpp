@@ -22,7 +22,7 @@ using Adapters = std::map<std::type_index, OptimizerAdapter>;
 // The names are those of PyTorch's optimizers.
 template <typename Options, typename State>
 OptimizerAdapter adam_adapter(const char* type) {
-  return make_adapter<Options, State>(
+  OptimizerAdapter adapter = make_adapter<Options, State>(
       type,
       [](Options& o) -> Fields {
         return {{"lr", &o.lr()},
@@ -37,6 +37,8 @@ OptimizerAdapter adam_adapter(const char* type) {
                 {"exp_avg_sq", &s.exp_avg_sq()},
                 {"max_exp_avg_sq", &s.max_exp_avg_sq()}};
       });
+  adapter.optional = {{"max_exp_avg_sq", "amsgrad"}};
+  return adapter;
 }
 
 OptimizerAdapter sgd_adapter() {
@@ -49,11 +51,13 @@ OptimizerAdapter sgd_adapter() {
                 {"weight_decay", &o.weight_decay()},
                 {"nesterov", &o.nesterov()}};
       },
-      [](optim::SGDParamState& s) -> Fields { return {{"momentum_buffer", &s.momentum_buffer()}}; });
+      [](optim::SGDParamState& s) -> Fields {
+        return {{"momentum_buffer", &s.momentum_buffer()}};
+      });
 }
 
 OptimizerAdapter rmsprop_adapter() {
-  return make_adapter<optim::RMSpropOptions, optim::RMSpropParamState>(
+  OptimizerAdapter adapter = make_adapter<optim::RMSpropOptions, optim::RMSpropParamState>(
       "RMSprop",
       [](optim::RMSpropOptions& o) -> Fields {
         return {{"lr", &o.lr()},
@@ -69,6 +73,8 @@ OptimizerAdapter rmsprop_adapter() {
                 {"momentum_buffer", &s.momentum_buffer()},
                 {"grad_avg", &s.grad_avg()}};
       });
+  adapter.optional = {{"momentum_buffer", "momentum"}, {"grad_avg", "centered"}};
+  return adapter;
 }
 
 OptimizerAdapter adagrad_adapter() {
@@ -81,7 +87,9 @@ OptimizerAdapter adagrad_adapter() {
                 {"initial_accumulator_value", &o.initial_accumulator_value()},
                 {"eps", &o.eps()}};
       },
-      [](optim::AdagradParamState& s) -> Fields { return {{"step", &s.step()}, {"sum", &s.sum()}}; });
+      [](optim::AdagradParamState& s) -> Fields {
+        return {{"step", &s.step()}, {"sum", &s.sum()}};
+      });
   adapter.always_has_state = true;
   return adapter;
 }

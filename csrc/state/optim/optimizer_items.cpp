@@ -50,7 +50,8 @@ Form form_of(const std::string& key, const at::Tensor& tensor, bool is_number,
     form.scalar = true;
   } else if (!dense || parameter.is_cut()) {
     fail(
-        "the optimizer's '{}' is {}, which is neither a scalar nor dense with the shard's shape {}. "
+        "the optimizer's '{}' is {}, which is neither a scalar nor dense with the shard's shape "
+        "{}. "
         "Only element-wise optimizers can be right on shards.",
         key, form.type.text(), c10::str(at::IntArrayRef(parameter.local_sizes())));
   }

@@ -1,6 +1,7 @@
 #include "state/optim/optimizer_load.h"
 
 #include <ATen/ops/empty.h>
+#include <fmt/ranges.h>
 
 #include <algorithm>
 #include <cmath>
@@ -23,8 +24,9 @@ bool convert(const c10::IValue& value, double& field) {
 // PyTorch counts steps in floats.
 bool convert(const c10::IValue& value, std::int64_t& field) {
   constexpr double kLargestExact = 0x1p53;
-  const bool suits = value.isInt() || (value.isDouble() && std::abs(value.toDouble()) <= kLargestExact &&
-                                       std::trunc(value.toDouble()) == value.toDouble());
+  const bool suits =
+      value.isInt() || (value.isDouble() && std::abs(value.toDouble()) <= kLargestExact &&
+                        std::trunc(value.toDouble()) == value.toDouble());
   field = suits ? value.toScalar().toLong() : 0;
   return suits;
 }
@@ -85,13 +87,18 @@ OptimizerLoad::OptimizerLoad(Session& session, torch::optim::Optimizer& optimize
     current = view_->outline();
   });
   for (OptimizerOutline::Group& group : current.param_groups) {
-    group.options.clear();  // They are about to be replaced, so the ranks' may differ.
+    // They are about to be replaced, so the ranks' may differ.
+    present_options_.push_back(std::exchange(group.options, {}));
   }
   current = merge_outlines(session.team(), current);
   session.team().together([&] {
     match_groups(current);
     match_state();
   });
+  // Reading may communicate, so the ranks must have come to one plan.
+  if (!session.team().agree_on(fmt::to_string(fmt::join(report_.missing, "\n")))) {
+    fail("the ranks' optimizers have different options, and the saved state suits only some");
+  }
   session.team().together([&] { read_numbers(); });
 }
 
@@ -119,7 +126,7 @@ void OptimizerLoad::match_groups(const OptimizerOutline& current) {
         fail("'{}' was saved in the optimizer's group {}, but is now in group {}", name,
              found->second, group);
       } else {
-        plan_[name];
+        plan_[name].group = group;
       }
     }
   }
@@ -171,24 +178,35 @@ void OptimizerLoad::match_state() {
     }
     const Item item = item_for(key, *view_->parameter(name), !is_tensor_field(fields.at(field)));
     source_->require_fit(key, item);
-    plan_[name].push_back(item);
+    plan_[name].items.push_back(item);
   }
   drop_incomplete(fields);
 }
 
-// Which tensors a state has depends on the options, but it has every number.
+// Of another optimizer's tensors, any may be undefined for all we know.
+bool OptimizerLoad::is_required(const std::string& field, const Field& slot,
+                                std::size_t group) const {
+  const OptimizerAdapter& adapter = view_->adapter();
+  const auto option = adapter.optional.find(field);
+  if (option == adapter.optional.end()) {
+    return adapter.is_stock || !is_tensor_field(slot);
+  }
+  const Values& saved = saved_ ? saved_->param_groups[group].options : present_options_[group];
+  const c10::IValue& value =
+      (saved.contains(option->second) ? saved : present_options_[group]).at(option->second);
+  return value.toScalar().toBool();
+}
+
 void OptimizerLoad::drop_incomplete(const Fields& fields) {
-  std::erase_if(plan_, [&](const Plan::value_type& entry) {
-    const auto& [name, items] = entry;
-    if (items.empty() && !view_->adapter().always_has_state) {
+  std::erase_if(plan_, [&](const auto& entry) {
+    const auto& [name, planned] = entry;
+    if (planned.items.empty() && !view_->adapter().always_has_state) {
       return false;
     }
-    const bool has_tensor = std::ranges::any_of(
-        items, [&](const Item& item) { return is_tensor_field(fields.at(item.field)); });
     const std::size_t before = report_.missing.size();
     for (const auto& [field, slot] : fields) {
-      if (std::ranges::count(items, field, &Item::field) == 0 &&
-          (!is_tensor_field(slot) || (!has_tensor && view_->adapter().is_stock))) {
+      if (std::ranges::count(planned.items, field, &Item::field) == 0 &&
+          is_required(field, slot, planned.group)) {
         report_.missing.push_back(fmt::format("{}.{}", name, field));
       }
     }
@@ -201,11 +219,11 @@ void OptimizerLoad::read_numbers() {
   const Fields fields = view_->adapter().state(*sample);
   std::vector<const Item*> wanted;
   Tensors fetched;
-  for (const auto& [name, items] : plan_) {
-    for (const Item& item : items) {
+  for (const auto& [name, planned] : plan_) {
+    for (const Item& item : planned.items) {
       if (!is_tensor_field(fields.at(item.field))) {
         wanted.push_back(&item);
-        fetched.push_back(source_->fetch(item.name).view({}));
+        fetched.push_back(source_->fetch(item.name).squeeze());
       }
     }
   }
@@ -240,8 +258,8 @@ void OptimizerLoad::replace_state(const std::string& name, const std::vector<Ite
 }
 
 void OptimizerLoad::apply() const {
-  for (const auto& [name, items] : plan_) {
-    replace_state(name, items);
+  for (const auto& [name, planned] : plan_) {
+    replace_state(name, planned.items);
   }
   for (std::size_t group = 0; saved_ && group < saved_->param_groups.size(); ++group) {
     const Values& saved = saved_->param_groups[group].options;

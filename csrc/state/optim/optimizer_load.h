@@ -27,13 +27,17 @@ class OptimizerLoad {
   void apply() const;
 
  private:
-  // The items that make up a parameter's new state. With none, it is to have no state.
-  using Plan = std::map<std::string, std::vector<Item>>;
+  struct Planned {
+    std::size_t group = 0;
+    std::vector<Item> items;  // Of the parameter's new state. With none, it is to have no state.
+  };
 
   void match_groups(const OptimizerOutline& current);
   void match_options(std::size_t group, const Values& saved);
   void match_state();
   [[nodiscard]] Item item_for(const std::string& key, const Item& parameter, bool is_number) const;
+  [[nodiscard]] bool is_required(const std::string& field, const Field& slot,
+                                 std::size_t group) const;
   void drop_incomplete(const Fields& fields);
   void read_numbers();
   void replace_state(const std::string& name, const std::vector<Item>& items) const;
@@ -41,7 +45,8 @@ class OptimizerLoad {
   std::unique_ptr<OptimizerView> view_;
   std::optional<OptimizerOutline> saved_;
   Source* source_;
-  Plan plan_;
+  std::vector<Values> present_options_;
+  std::map<std::string, Planned> plan_;
   Values numbers_;
   LoadReport report_;
 };

@@ -11,7 +11,8 @@ namespace fsdp {
 
 OptimizerStateDict full_optimizer_state_dict(ModuleRef module, torch::optim::Optimizer& optimizer,
                                              const StateDictOptions& options) {
-  const detail::ModelState model = detail::sharded_model_state(*module, "full_optimizer_state_dict");
+  const detail::ModelState model =
+      detail::sharded_model_state(*module, "full_optimizer_state_dict");
   detail::Session session(model.engine,
                           fmt::format("calling full_optimizer_state_dict\nrank0_only = {}{}",
                                       options.rank0_only, model.description));
@@ -52,18 +53,21 @@ OptimizerStateDict sharded_optimizer_state_dict(ModuleRef module,
 LoadReport load_optimizer_state_dict(ModuleRef module, torch::optim::Optimizer& optimizer,
                                      const OptimizerStateDict& state, const LoadOptions& options) {
   constexpr const char* kCaller = "load_optimizer_state_dict";
-  const detail::ModelState model = options.rank0_only ? detail::sharded_model_state(*module, kCaller)
-                                                      : detail::any_model_state(*module, kCaller);
+  const detail::ModelState model = options.rank0_only
+                                       ? detail::sharded_model_state(*module, kCaller)
+                                       : detail::any_model_state(*module, kCaller);
   std::unordered_set<std::string> managed;
   for (const detail::Item& item : model.items) {
     if (detail::find_parameter(item.local) != nullptr) {
       managed.insert(item.name);
     }
   }
-  const detail::DictArgument argument(state.state, options, model.engine ? model.engine->rank() : 0);
+  const detail::DictArgument argument(state.state, options,
+                                      model.engine ? model.engine->rank() : 0);
   const std::string keys = argument.describe(
       [&](const std::string& key) { return managed.contains(detail::split_key(key).first); });
-  detail::Session session(model.engine, fmt::format("calling {}{}{}", kCaller, model.description, keys));
+  detail::Session session(model.engine,
+                          fmt::format("calling {}{}{}", kCaller, model.description, keys));
 
   std::string own;
   session.team().together([&] {

@@ -13,20 +13,23 @@ namespace {
 [[noreturn]] void refuse_stranger(const at::Tensor& tensor, std::size_t group) {
   const Managed* const managed = find_parameter(tensor);
   if (managed != nullptr && managed->role == Role::Handle) {
-    fail("the optimizer holds the member tensor of '{}', not its shard. Build it after fully_shard.",
-         managed->name());
+    fail(
+        "the optimizer holds the member tensor of '{}', not its shard. Build it after fully_shard.",
+        managed->name());
   }
   fail(
       "group {} of the optimizer holds {}, which is no parameter of the model. Pass every model "
       "that it trains, in a TrainingState.",
-      group, managed != nullptr ? "'" + managed->name() + "'" : "a " + TensorType::of(tensor).text());
+      group,
+      managed != nullptr ? "'" + managed->name() + "'" : "a " + TensorType::of(tensor).text());
 }
 
 c10::IValue value_of_option(const std::string& name, const Field& field) {
   return std::visit(
       [&]<typename Type>(Type* value) -> c10::IValue {
         if constexpr (std::is_same_v<Type, at::Tensor>) {
-          fail("the optimizer's option '{}' is a tensor; expected a number, a pair or a bool", name);
+          fail("the optimizer's option '{}' is a tensor; expected a number, a pair or a bool",
+               name);
         } else {
           return *value;
         }
