@@ -1,7 +1,7 @@
 """Starts the benchmark's workers and talks to them.
 
-A worker first prints its peak memory before any model exists. Then it obeys each line of its standard
-input, and prints the seconds that took, a figure, and its peak memory in bytes:
+A worker first prints its peak memory before any model exists. Then it obeys each line of its
+standard input, and prints the seconds that took, a figure, and its peak memory in bytes:
 
   step          trains on one batch; the figure is the loss
   save FOLDER   saves the model and the optimizer; the figure is the sum of the weights' squares
