@@ -1,7 +1,6 @@
 #include "state/dict_argument.h"
 
 #include <ATen/ops/cat.h>
-#include <ATen/ops/empty.h>
 
 #include <algorithm>
 
@@ -96,6 +95,12 @@ class BroadcastSource final : public DictSource {
     for (const auto& [key, type] : object_in(first)) {
       types_[key] = {.dtype = static_cast<at::ScalarType>(type[0].get<int>()), .sizes = type[1]};
     }
+    // Beforehand, so that all hear of a rank that has no room.
+    std::int64_t largest = 0;
+    for (const auto& [key, type] : types_) {
+      largest = std::max(largest, type.bytes());
+    }
+    session_->team().together([&] { buffer_ = session_->meeting().memory().allocate(largest); });
   }
 
   void check(const std::string& /*key*/, RowRange /*rows*/) override {}
@@ -106,7 +111,7 @@ class BroadcastSource final : public DictSource {
   }
 
   void read(const std::string& key, std::int64_t first_row, const at::Tensor& rows) override {
-    const at::Tensor whole = fetch(key);
+    const at::Tensor whole = receive(key);
     if (rows.layout() != at::kStrided) {
       rows.copy_(whole.to_sparse(rows.layout()));
     } else if (rows.numel() > 0) {
@@ -114,10 +119,13 @@ class BroadcastSource final : public DictSource {
     }
   }
 
-  at::Tensor fetch(const std::string& key) override {
+  at::Tensor fetch(const std::string& key) override { return receive(key).clone(); }
+
+ private:
+  // The result lasts until the next call.
+  at::Tensor receive(const std::string& key) {
     const TensorType& type = types_.at(key);
-    const at::Tensor whole =
-        at::empty(type.sizes, at::TensorOptions(session_->device()).dtype(type.dtype));
+    const at::Tensor whole = buffer_->view(0, type.dtype, type.sizes);
     if (session_->rank() == 0) {
       whole.copy_(DictSource::fetch(key).to_dense());
     }
@@ -125,8 +133,8 @@ class BroadcastSource final : public DictSource {
     return whole;
   }
 
- private:
   Session* session_;
+  std::shared_ptr<Buffer> buffer_;
 };
 
 }  // namespace

@@ -12,7 +12,7 @@ namespace fsdp::detail {
 namespace {
 
 // Whole items go out in batches of up to this size.
-constexpr std::int64_t kWholeBatchBytes = std::int64_t{16} << 20;
+constexpr std::int64_t kWholeBatchBytes = 16U << 20U;
 
 using Batch = std::vector<std::size_t>;
 
@@ -54,6 +54,7 @@ class Packing {
   }
 
   [[nodiscard]] std::int64_t slot_bytes() const { return slot_bytes_; }
+  [[nodiscard]] std::int64_t bytes() const { return slot_bytes_ * holders_; }
 
   void pack(const Buffer& buffer, int holder) const {
     visit(buffer, holder, [&](std::size_t i, std::int64_t /*first_row*/, const at::Tensor& rows) {
@@ -97,34 +98,33 @@ class Packing {
   std::int64_t slot_bytes_ = 0;
 };
 
-void gather_batch(Session& session, std::span<const Item> items, const Batch& batch,
-                  bool rank0_only, const RowSink& sink) {
-  const Item& first = items[batch.front()];
-  Transport* const holders = first.is_cut() ? first.unit->groups().shards : nullptr;
-  if (holders != nullptr ? holders->size() == 1 : rank0_only) {  // Whoever needs it has it.
-    for (const std::size_t i : batch) {
-      sink(i, 0, as_rows(items[i].local_or_zeros()));
-    }
-    return;
+// Null for whole items.
+Transport* holders_of(const Item& item) {
+  return item.is_cut() ? item.unit->groups().shards : nullptr;
+}
+
+// 0 if whoever needs the item has it.
+int slots_for(const Item& item, bool rank0_only) {
+  const Transport* const holders = holders_of(item);
+  if (holders == nullptr) {
+    return rank0_only ? 0 : 1;
   }
-  const int slots = holders != nullptr ? holders->size() : 1;
-  const Packing packing(items, batch, slots);
+  return holders->size() == 1 ? 0 : holders->size();
+}
+
+void gather_batch(Session& session, const Packing& packing, Transport* holders,
+                  const Buffer& buffer) {
   const std::int64_t slot = packing.slot_bytes();
-  if (slot == 0) {
+  const at::Tensor used = buffer.bytes().narrow(0, 0, packing.bytes());
+  if (holders != nullptr) {
+    packing.pack(buffer, holders->rank());
+    session.meeting().all_gather(*holders, {used}, {used.narrow(0, holders->rank() * slot, slot)});
     return;
   }
-  Meeting& meeting = session.meeting();
-  const auto buffer = meeting.memory().allocate(slots * slot);
-  const int own = holders != nullptr ? holders->rank() : session.rank();
-  if (own < slots) {
-    packing.pack(*buffer, own);
+  if (session.rank() == 0) {
+    packing.pack(buffer, 0);
   }
-  if (holders != nullptr) {
-    meeting.all_gather(*holders, {buffer->bytes()}, {buffer->bytes().narrow(0, own * slot, slot)});
-  } else {
-    meeting.broadcast(buffer->bytes());
-  }
-  packing.unpack(*buffer, sink);
+  session.meeting().broadcast(used);
 }
 
 }  // namespace
@@ -142,8 +142,25 @@ void gather_items(Session& session, std::span<const Item> items, bool rank0_only
       failure = std::current_exception();
     }
   };
-  for (const Batch& batch : batches_of(items)) {
-    gather_batch(session, items, batch, rank0_only, guarded);
+  const std::vector<Batch> batches = batches_of(items);
+  std::vector<Packing> packings;
+  std::int64_t largest = 0;
+  for (const Batch& batch : batches) {
+    packings.emplace_back(items, batch, slots_for(items[batch.front()], rank0_only));
+    largest = std::max(largest, packings.back().bytes());
+  }
+  // Beforehand, so that all hear of a rank that has no room.
+  std::shared_ptr<Buffer> buffer;
+  session.team().together([&] { buffer = session.meeting().memory().allocate(largest); });
+  for (std::size_t number = 0; number < batches.size(); ++number) {
+    if (const Packing& packing = packings[number]; packing.bytes() > 0) {
+      gather_batch(session, packing, holders_of(items[batches[number].front()]), *buffer);
+      packing.unpack(*buffer, guarded);
+      continue;
+    }
+    for (const std::size_t i : batches[number]) {
+      guarded(i, 0, as_rows(items[i].local_or_zeros()));
+    }
   }
   session.team().together([&] {
     if (failure) {

@@ -1,5 +1,7 @@
 #include "state/model_load.h"
 
+#include <ATen/MemoryOverlap.h>
+
 #include <map>
 #include <memory>
 
@@ -39,8 +41,13 @@ ModelLoad::ModelLoad(const ModelState& model, Source& source, const Rename& rena
     }
     if (first == nullptr) {
       report_.missing.insert(report_.missing.end(), keys_of[i].begin(), keys_of[i].end());
-    } else if (item.local.is_inference()) {
-      fail("'{}' was made in inference mode, and can't be written", item.name);
+    } else if (item.local.is_inference() ||
+               (item.local.layout() == at::kStrided &&
+                at::has_internal_overlap(item.local) == at::MemOverlap::Yes)) {
+      fail(
+          "'{}' can't be written, since it is expanded or was made in inference mode. Register a "
+          "clone of it.",
+          item.name);
     }
   }
   for (const auto& [key, type] : source.types()) {
@@ -61,7 +68,9 @@ void ModelLoad::apply() const {
 void explain_partial_load(const std::function<void()>& changes) {
   try {
     changes();
-  } catch (const CheckpointError& error) {
+  } catch (const CommError&) {
+    throw;
+  } catch (const std::exception& error) {
     fail<CheckpointError>("{}. That came after the checks, so the state is only partly loaded.",
                           reason_of(error));
   }

@@ -89,10 +89,11 @@ LoadedCheckpoint load_checkpoint(const std::filesystem::path& folder, ModuleRef 
 
 // Any ranks may call these two.
 
-/// The checkpoint in `parent` with the highest step, and of equals the newest.
+/// The checkpoint in `parent` with the highest step. Of equals, or if any has no step, the newest.
 std::optional<std::filesystem::path> latest_checkpoint(const std::filesystem::path& parent);
 
-/// Of the checkpoints whose names end in a digit, removes all but the `count` latest.
+/// Of the checkpoints whose names end in a digit, removes all but the `count` latest, with all
+/// that is in their folders. One that a link in `parent` leads to stays.
 void keep_last_checkpoints(const std::filesystem::path& parent, int count);
 
 }  // namespace fsdp

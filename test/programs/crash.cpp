@@ -196,15 +196,16 @@ int main(int argc, char** argv) try {
   shared = new (::mmap(nullptr, sizeof(Shared), PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS,
                        -1, 0)) Shared;
   shared->swap_free = arguments.size() > 2;
-  fs::create_directories(folder / "same");
-  std::ofstream(folder / "same/notes") << "the user's";
+  fs::create_directories(folder / "same/logs");
+  std::ofstream(folder / "same/logs/notes") << "the user's";
+  fs::create_directory_symlink("logs", folder / "same/to-logs");
   std::mt19937 random(arguments.size());
   int absences = 0;
   for (int round = 0; round <= kills; ++round) {  // The last checks the one before it.
     run_round(folder, round, random);
     const bool absent = !fs::exists(folder / "same");
     absences += absent ? 1 : 0;
-    require(absent ? shared->swap_free : fs::exists(folder / "same/notes"),
+    require(absent ? shared->swap_free : fs::exists(folder / "same/logs/notes"),
             "the user's file is there");
   }
   std::cout << kills << " kills lost nothing; " << absences << " fell between two renames\n";

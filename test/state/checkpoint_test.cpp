@@ -59,7 +59,7 @@ TEST_CASE("a checkpoint loads at any world size, mesh and wrapping", "[state][ch
 
 TEST_CASE("a save gathers nothing, and a load reads its own rows", "[state][checkpoint]") {
   const SharedFolder folder;
-  constexpr std::int64_t kBytes = std::int64_t{24} << 20;
+  constexpr std::int64_t kBytes = 24U << 20U;
   nn::Embedding model(kBytes / 4096, 1024);
   shard(model);
   for (const Mesh& mesh : all_meshes()) {
@@ -81,7 +81,7 @@ TEST_CASE("a save gathers nothing, and a load reads its own rows", "[state][chec
   const std::int64_t before = bytes_read_so_far();
   load_checkpoint(folder / "b", model);
   // Once to check, once to load, and a block at each end.
-  REQUIRE(bytes_read_so_far() - before < (2 * kBytes / ranks()) + (std::int64_t{1} << 20));
+  REQUIRE(bytes_read_so_far() - before < (2 * kBytes / ranks()) + (1U << 20U));
 }
 
 TEST_CASE("one checkpoint holds several models and optimizers", "[state][checkpoint]") {
@@ -174,7 +174,7 @@ TEST_CASE("the step and the program's values return exactly", "[state][checkpoin
     REQUIRE((loaded.values.at(name) == value));
   }
   REQUIRE(loaded.values.at("table").toTensor().equal(options.values["table"].toTensor()));
-  REQUIRE(loaded.rank_values.at("position").toInt() == 10 * rank());
+  REQUIRE(loaded.rank_values.at("position").toInt() == std::int64_t{10} * rank());
   REQUIRE(loaded.rank_values.at("buffer").toTensor().equal(torch::ones({rank()})));
   Stack plain(1);
   REQUIRE(load_checkpoint(folder / "a", plain).rank_values.empty() == (ranks() > 1));
@@ -214,7 +214,7 @@ TEST_CASE("random numbers go on where they were", "[state][checkpoint]") {
       Stack smaller(1);
       shard(smaller, {.world = part});
       torch::optim::SGD resumed = make_sgd(smaller);
-      torch::manual_seed(rank());
+      torch::manual_seed(0);  // As for building the model. The saved ranks differed.
       common.set_current_seed(3);
       load_checkpoint(folder / "a", {{{"", smaller}}, {{"", resumed}}, {{"common", common}}});
       REQUIRE(draw(common) == next_common);
@@ -287,6 +287,24 @@ TEST_CASE("helpers find the latest checkpoint and keep the last few", "[state][c
   require_file_error([&] { latest_checkpoint(run); }, {"best", "is moved away"});
 }
 
+TEST_CASE("pruning spares what a link names, and counts only whole checkpoints",
+          "[state][checkpoint]") {
+  const SharedFolder folder;
+  Stack model(1);
+  shard(model);
+  for (const int step : {1, 2, 3, 4}) {
+    save_checkpoint(folder / std::to_string(step), model, {.step = step});
+  }
+  on_rank_0([&] {
+    fs::create_directory_symlink("1", folder / "best");
+    fs::remove(folder / "4/rank-00000.safetensors");
+    keep_last_checkpoints(folder.path(), 1);
+  });
+  REQUIRE(entries_of(folder.path()) == Names{"1", "3", "4", "best"});
+  save_checkpoint(folder / "with-no-step", model);
+  REQUIRE(latest_checkpoint(folder.path()) == folder / "with-no-step");
+}
+
 TEST_CASE("a save keeps the other files in its folder", "[state][checkpoint]") {
   const SharedFolder folder;
   Stack model(1);
@@ -295,6 +313,7 @@ TEST_CASE("a save keeps the other files in its folder", "[state][checkpoint]") {
     fs::create_directories(folder / "a/logs");
     write_file(folder / "a/logs/today", "a log");
     write_file(folder / "a/config.json", "a config");
+    fs::create_symlink("config.json", folder / "a/config.link");
     fs::create_directory_symlink("a", folder / "link");
   });
   for (const char* const name : {"a", "a/", "link"}) {

@@ -24,7 +24,7 @@ struct Saved {
   }
 
   void require_rejected(const std::function<void()>& damage,
-                        std::initializer_list<std::string> phrases) {
+                        std::initializer_list<std::string> phrases) const {
     on_rank_0([&] {
       fs::remove_all(bad);
       fs::copy(folder / "good", bad);
@@ -35,7 +35,7 @@ struct Saved {
     require_same(full_optimizer_state_dict(model, *optimizer), moments);
   }
 
-  void require_whole(const fs::path& path) {
+  void require_whole(const fs::path& path) const {
     Stack plain(2, 64);
     load_checkpoint(path, plain);
     require_same(plain_state(plain), weights);

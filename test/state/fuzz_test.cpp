@@ -47,7 +47,7 @@ class Mutator {
                                                  "\"step\"",
                                                  "\"scale\"",
                                                  "\"tuple\"",
-                                                 "\"\\u0000\"",
+                                                 R"("\u0000")",
                                                  "\"rank-00000.safetensors\""};
     const std::size_t at = below(text.size());
     switch (below(8)) {

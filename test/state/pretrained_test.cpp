@@ -104,6 +104,35 @@ TEST_CASE("pieces that are cut along any dimension are put together", "[state][p
   require_file_error(load, {"'weight'", "a piece is missing"});
 }
 
+TEST_CASE("files that are not one whole model are refused", "[state][pretrained]") {
+  const SharedFolder folder;
+  Stack model(3);
+  Stack other(3);
+  shard(model);
+  shard(other);
+  save_pretrained(folder / "a", model, {.max_file_bytes = 200});
+  save_pretrained(folder / "b", other, {.max_file_bytes = 200});
+  save_checkpoint(folder / "c", model);
+  if (ranks() > 1) {
+    require_file_error([&] { load_pretrained(folder / (rank() == 0 ? "a" : "b"), model); },
+                       {"the same checkpoint"});
+  }
+  require_file_error([&] { load_pretrained(folder / "c/rank-00000.safetensors", model); },
+                     {"Pass its folder"});
+  on_rank_0([&] {
+    fs::remove(folder / "a/model.safetensors.index.json");
+    fs::remove(folder / "a/model-00002-of-00003.safetensors");
+  });
+  require_file_error([&] { load_pretrained(folder / "a", model, {.strict = false}); },
+                     {"model-00002-of-00003.safetensors' is missing"});
+
+  // As in transformers, a single file comes before an index.
+  save_pretrained(folder / "a", model);
+  on_rank_0([&] { fs::copy(folder / "a/model.safetensors", folder / "b"); });
+  load_pretrained(folder / "b", other);
+  require_same(full_state_dict(other), full_state_dict(model));
+}
+
 TEST_CASE("a bad index or file is named", "[state][pretrained]") {
   const SharedFolder folder;
   nn::Embedding model(2, 2);

@@ -137,6 +137,11 @@ TEST_CASE("a bad state dict changes nothing", "[state][state_dict]") {
   refuse("wide", Tensor(), {"'wide'", "no values"});
   require_same(full_state_dict(model), plain_state(Awkward()));
 
+  StateDict wider = plain_state(Awkward(1));
+  wider.insert("head.expanded",
+               model.head->register_buffer("expanded", torch::ones({1}).expand({2})));
+  require_refusal([&] { load_state_dict(model, wider); }, {"'head.expanded' can't be written"});
+  annotations::MarkTable::table(*model.head).erase("expanded");
   require_disagreement([&] { load_state_dict(model, plain_state(Awkward(rank()))); },
                        {"a tensor 'head.weight' whose values"});
   require_same(full_state_dict(model), plain_state(Awkward()));

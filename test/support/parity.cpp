@@ -78,7 +78,7 @@ ShardedModule Run::shard(ModuleRef module, const ShardOptions& options) const {
     return test::shard(module, options);
   }
   module->to(world().device());
-  return ShardedModule();
+  return {};
 }
 
 void Run::shard_children(ModuleRef module, const ShardOptions& options) const {

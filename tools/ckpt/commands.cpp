@@ -32,7 +32,7 @@ std::string size_text(std::int64_t bytes) {
 
 std::string summary_of(const Manifest& manifest, const std::vector<std::string>& keys,
                        const std::string& prefix) {
-  constexpr std::int64_t kCeiling = std::int64_t{1} << 62;  // The sizes are only claims so far.
+  constexpr std::int64_t kCeiling = 1ULL << 62U;  // The sizes are only claims so far.
   std::int64_t bytes = 0;
   for (const std::string& key : keys) {
     bytes = std::min(bytes + manifest.catalog.tensors.at(prefix + key).type.bytes(), kCeiling);
@@ -153,7 +153,9 @@ void verify(const fs::path& path) {
   const bool ours = !manifest.checksum.empty();
   say(fmt::format("{}: {} tensors in {} file(s) {}", path.string(), catalog.tensors.size(),
                   catalog.files.size(),
-                  ours ? "match their checksums" : "are well formed; they have no checksums"));
+                  ours ? "match their checksums"
+                       : "are well formed. They have no checksums, and nothing says whether a last "
+                         "piece is missing."));
   for (const std::string& name : ours ? names_in(catalog.folder) : std::vector<std::string>()) {
     if (name.ends_with(kSafetensors) &&
         std::ranges::count(catalog.files, name, &Catalog::Listing::name) == 0) {

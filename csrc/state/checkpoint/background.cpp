@@ -85,12 +85,13 @@ void wait_for_background() {
 
 }  // namespace detail
 
+// NOLINTNEXTLINE(bugprone-unsafe-to-allow-exceptions): a failed save must not pass unseen.
 PendingSave& PendingSave::operator=(PendingSave&& other) noexcept(false) {
   const PendingSave earlier(std::exchange(save_, std::move(other.save_)));
   return *this;
 }
 
-// NOLINTNEXTLINE(bugprone-unsafe-to-allow-exceptions): a failed save must not pass unseen.
+// NOLINTNEXTLINE(bugprone-unsafe-to-allow-exceptions): the same.
 PendingSave::~PendingSave() noexcept(false) {
   const bool unwinding = std::uncaught_exceptions() > 0;
   try {

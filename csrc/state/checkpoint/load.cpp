@@ -147,10 +147,10 @@ class CheckpointLoad {
       const bool same_ranks = result_.saved_ranks == team.size();
       const at::Tensor state = fetch(generator_tensor_name(same_ranks ? team.rank() : 0, name));
       at::Generator trial = generator.clone();
-      const bool goes_on =
-          same_ranks || (alike_now && saved.at(name).at("same_on_all_ranks").get<bool>());
-      if (!goes_on || !takes_state(trial, state)) {
-        trial.set_current_seed(digest_of(present + std::string(bytes_in(state))));
+      const bool was_alike = saved.at(name).at("same_on_all_ranks").get<bool>();
+      if (!(same_ranks || (alike_now && was_alike)) || !takes_state(trial, state)) {
+        const std::string own = was_alike ? "" : std::to_string(team.rank());
+        trial.set_current_seed(digest_of(own + present + std::string(bytes_in(state))));
       }
       generators_.emplace_back(generator, trial.get_state());
     };

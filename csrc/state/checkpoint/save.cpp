@@ -73,8 +73,7 @@ PendingSave save_checkpoint_async(const std::filesystem::path& folder, ModuleRef
 
 std::optional<std::filesystem::path> latest_checkpoint(const std::filesystem::path& parent) {
   detail::wait_for_background();
-  const auto folders = detail::checkpoints_in(parent);
-  return folders.empty() ? std::nullopt : std::optional(folders.back());
+  return detail::latest_in(parent);
 }
 
 void keep_last_checkpoints(const std::filesystem::path& parent, int count) {

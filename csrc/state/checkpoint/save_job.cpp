@@ -36,6 +36,21 @@ at::Tensor checked_value(const std::string& key, const at::Tensor& tensor) {
   return tensor.detach();
 }
 
+Json add_values(const Values& values,
+                const std::function<void(const std::string&, const at::Tensor&)>& add_tensor) {
+  Values plain;
+  Json tensors = Json::array();
+  for (const auto& [key, value] : values) {
+    if (value.isTensor()) {
+      add_tensor(key, checked_value(key, value.toTensor()));
+      tensors.push_back(key);
+    } else {
+      plain[key] = value;
+    }
+  }
+  return {{"plain", encode_values(plain)}, {"tensors", std::move(tensors)}};
+}
+
 }  // namespace
 
 SaveJob::SaveJob(Session& session, const fs::path& folder, const Subjects& subjects,
@@ -128,22 +143,6 @@ void SaveJob::add_optimizer(const std::string& name, const OptimizerItems& items
   }
 }
 
-Json SaveJob::add_values(
-    const Values& values,
-    const std::function<void(const std::string&, const at::Tensor&)>& add_tensor) {
-  Values plain;
-  Json tensors = Json::array();
-  for (const auto& [key, value] : values) {
-    if (value.isTensor()) {
-      add_tensor(key, checked_value(key, value.toTensor()));
-      tensors.push_back(key);
-    } else {
-      plain[key] = value;
-    }
-  }
-  return {{"plain", encode_values(plain)}, {"tensors", std::move(tensors)}};
-}
-
 void SaveJob::add_own(const std::string& name, const at::Tensor& tensor) {
   require_storable(name, tensor.scalar_type());
   entries_.push_back({name, TensorType::of(tensor)});
@@ -197,6 +196,9 @@ void SaveJob::commit(const std::vector<std::string>& reports) {
   manifest_.saved_at = std::chrono::duration_cast<std::chrono::microseconds>(
                            std::chrono::system_clock::now().time_since_epoch())
                            .count();
+  if (const auto file = first_incomplete(hidden_folder_, manifest_.catalog.files)) {
+    fail<CheckpointError>("'{}' was written, but rank 0 doesn't find it whole", file->string());
+  }
   write_manifest(hidden_folder_, manifest_);
   staging_->commit();
   if (keep_last_) {

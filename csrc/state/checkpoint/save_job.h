@@ -27,8 +27,6 @@ class SaveJob {
   void add(const std::string& name, const Item& item);
   void add_to_catalog(const std::string& name, Catalog::Tensor tensor);
   void add_optimizer(const std::string& name, const OptimizerItems& items);
-  Json add_values(const Values& values,
-                  const std::function<void(const std::string&, const at::Tensor&)>& add_tensor);
   void add_own(const std::string& name, const at::Tensor& tensor);
   void commit(const std::vector<std::string>& reports);
 

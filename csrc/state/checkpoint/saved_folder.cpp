@@ -7,12 +7,15 @@ namespace {
 
 using KeyNames = std::map<std::string, std::string>;
 
-// A checkpoint's is its manifest's checksum. For other files, it is what their headers say.
+// A checkpoint's is its manifest's checksum. For other files, it is their headers and samples.
 std::string fingerprint_of(const Manifest& manifest) {
   std::string text = manifest.checksum;
   if (text.empty()) {
     for (const auto& [name, tensor] : manifest.catalog.tensors) {
       text += name + tensor.type.text();
+    }
+    for (const Catalog::Listing& file : manifest.catalog.files) {
+      text += file.sample_checksum;
     }
   }
   return text;

@@ -4,6 +4,8 @@
 
 #include <algorithm>
 
+#include "state/files/checksum.h"
+
 namespace fsdp::detail {
 namespace {
 
@@ -35,8 +37,35 @@ void add_piece(Catalog& catalog, const std::string& name, const StoredTensor& st
 }
 
 Header add_file(Catalog& catalog, const std::string& name) {
-  catalog.files.push_back({name});
-  return read_header(File::open(catalog.folder / name));
+  constexpr std::int64_t kSamples = 16;
+  constexpr std::int64_t kSampleBytes = 256;
+  const File file = File::open(catalog.folder / name);
+  Header header = read_header(file);
+  const std::int64_t size = header.seal.bytes;
+  std::string samples;
+  for (std::int64_t i = 0; i < kSamples; ++i) {
+    const std::int64_t end = size - (size / kSamples * i);
+    samples += file.read_text(end - std::min(end, kSampleBytes), std::min(end, kSampleBytes));
+  }
+  catalog.files.push_back(
+      {.name = name, .identity = file.identity(), .sample_checksum = checksum_of(samples)});
+  return header;
+}
+
+// With no index, only their names tell that "model-00002-of-00003.safetensors" is missing.
+void require_series(const fs::path& folder, const std::vector<std::string>& names) {
+  for (const std::string& name : names) {
+    if (!is_numbered_file(name)) {
+      continue;
+    }
+    const int count = std::stoi(name.substr(name.rfind('-') + 1));
+    for (int number = 1; number <= count; ++number) {
+      if (!std::ranges::binary_search(names, numbered_file(number, count))) {
+        fail<CheckpointError>("'{}' is missing", (folder / numbered_file(number, count)).string());
+      }
+    }
+    return;
+  }
 }
 
 void add_whole_file(Catalog& catalog, const std::string& file) {
@@ -77,7 +106,7 @@ void add_index(Catalog& catalog, const std::string& index) {
 // The index, or the safetensors files, that stand for the folder.
 std::vector<std::string> weights_in(const fs::path& folder) {
   const std::vector<std::string> names = names_in(folder);
-  for (const std::string_view usual : {kIndexFile, kSingleFile}) {
+  for (const std::string_view usual : {kSingleFile, kIndexFile}) {
     if (std::ranges::binary_search(names, usual)) {
       return {std::string(usual)};
     }
@@ -88,6 +117,7 @@ std::vector<std::string> weights_in(const fs::path& folder) {
       return name.ends_with(suffix) && !name.starts_with('.');
     });
     if (!found.empty()) {
+      require_series(folder, found);
       return found;
     }
   }
@@ -127,6 +157,28 @@ void check_tiling(const Catalog& catalog, Catalog::Tensor& tensor) {
   if (held != elements) {
     throw Malformed("a piece is missing: the files hold {} of its {} elements", held, elements);
   }
+}
+
+std::optional<fs::path> first_incomplete(const fs::path& folder,
+                                         const std::vector<Catalog::Listing>& files) {
+  for (const Catalog::Listing& file : files) {
+    std::error_code absent;
+    if (file.seal &&
+        std::cmp_not_equal(fs::file_size(folder / file.name, absent), file.seal->bytes)) {
+      return folder / file.name;
+    }
+  }
+  return std::nullopt;
+}
+
+std::string numbered_file(std::size_t number, std::size_t count) {
+  return fmt::format("model-{:05}-of-{:05}{}", number, count, kSafetensors);
+}
+
+bool is_numbered_file(const std::string& name) {
+  return std::ranges::equal(name, numbered_file(0, 0), [](char letter, char pattern) {
+    return pattern == '0' ? letter >= '0' && letter <= '9' : letter == pattern;
+  });
 }
 
 void check_file_name(const std::string& name) {

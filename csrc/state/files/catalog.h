@@ -33,6 +33,10 @@ struct Catalog {
   struct Listing {
     std::string name;
     std::optional<Seal> seal{};  ///< Only a checkpoint's files have one.
+
+    // The others have these, to notice a file that is replaced, or differs between ranks.
+    std::optional<File::Identity> identity{};
+    std::string sample_checksum{};
   };
 
   fs::path folder;
@@ -45,6 +49,10 @@ struct Catalog {
 /// Sorts the pieces by row. Throws Malformed unless they hold each element exactly once.
 void check_tiling(const Catalog& catalog, Catalog::Tensor& tensor);
 
+/// The first of the sealed files that is absent from the folder, or has another size.
+std::optional<fs::path> first_incomplete(const fs::path& folder,
+                                         const std::vector<Catalog::Listing>& files);
+
 /// Throws Malformed if the name would lead out of the folder. Links are followed, since Hugging
 /// Face's cache is made of them.
 void check_file_name(const std::string& name);
@@ -53,9 +61,11 @@ void check_file_name(const std::string& name);
 inline constexpr std::string_view kSafetensors = ".safetensors";
 inline constexpr std::string_view kSingleFile = "model.safetensors";
 inline constexpr std::string_view kIndexFile = "model.safetensors.index.json";
+std::string numbered_file(std::size_t number, std::size_t count);
+bool is_numbered_file(const std::string& name);
 
-/// For files without a manifest: one file, an index, or a folder. Of a folder it takes the index,
-/// or else `model.safetensors`, or else all safetensors files together, as PyTorch does.
+/// For files without a manifest: one file, an index, or a folder. Of a folder it takes
+/// `model.safetensors`, or else the index, or else all safetensors files together, as PyTorch does.
 Catalog read_foreign_catalog(const fs::path& path);
 
 }  // namespace fsdp::detail

@@ -1,7 +1,5 @@
 #include "state/files/history.h"
 
-#include <unistd.h>
-
 #include <algorithm>
 #include <cctype>
 #include <set>
@@ -11,23 +9,32 @@
 #include "state/files/staging.h"
 
 namespace fsdp::detail {
+namespace {
 
-std::vector<fs::path> checkpoints_in(const fs::path& parent) {
-  std::set<std::tuple<std::optional<std::int64_t>, std::int64_t, fs::path>> found;
+struct Found {
+  fs::path folder;
+  std::optional<std::int64_t> step;
+  std::int64_t saved_at = 0;
+  std::vector<Catalog::Listing> files;
+};
+
+// From the earliest to the latest.
+std::vector<Found> checkpoints_in(const fs::path& parent) {
+  std::set<std::string> names;
   for (const std::string& entry : names_in(parent)) {
-    const std::string name = committed_name(entry);
-    if (name.empty()) {
+    names.insert(committed_name(entry));
+  }
+  std::vector<Found> found;
+  for (const std::string& name : names) {
+    if (name.empty() || name == "lost+found") {
       continue;
     }
     const fs::path folder = committed_folder(parent / name);
-    // A folder that we may not read, such as lost+found, is none of ours.
-    if (::access(folder.c_str(), R_OK | X_OK) != 0) {
-      continue;
-    }
     try {
       if (is_checkpoint(folder)) {
-        const Manifest manifest = read_manifest(folder);
-        found.emplace(manifest.step, manifest.saved_at, parent / name);
+        Manifest manifest = read_manifest(folder);
+        found.push_back(
+            {parent / name, manifest.step, manifest.saved_at, std::move(manifest.catalog.files)});
       }
     } catch (const CheckpointError& error) {
       if (is_present(folder)) {  // Else another rank has just removed it.
@@ -37,20 +44,36 @@ std::vector<fs::path> checkpoints_in(const fs::path& parent) {
       }
     }
   }
-  std::vector<fs::path> folders(found.size());
-  std::ranges::transform(found, folders.begin(), [](const auto& one) { return std::get<2>(one); });
-  return folders;
+  const bool by_step =
+      std::ranges::all_of(found, [](const Found& one) { return one.step.has_value(); });
+  std::ranges::stable_sort(found, {}, [&](const Found& one) {
+    return std::pair(by_step ? one.step : std::nullopt, one.saved_at);
+  });
+  return found;
+}
+
+}  // namespace
+
+std::optional<fs::path> latest_in(const fs::path& parent) {
+  const std::vector<Found> found = checkpoints_in(parent);
+  return found.empty() ? std::nullopt : std::optional(found.back().folder);
 }
 
 void prune_checkpoints(const fs::path& parent, int count, const fs::path& spare) {
-  std::vector<fs::path> folders = checkpoints_in(parent);
-  std::erase_if(folders, [](const fs::path& folder) {
-    std::error_code gone;
-    return std::isdigit(static_cast<unsigned char>(folder.native().back())) == 0 ||
-           fs::is_symlink(folder, gone);
-  });
+  std::error_code gone;
+  std::set<fs::path> spared{fs::canonical(spare, gone)};
+  std::vector<fs::path> folders;
+  for (const Found& found : checkpoints_in(parent)) {
+    if (fs::is_symlink(found.folder, gone)) {
+      spared.insert(fs::canonical(found.folder, gone));
+    } else if (std::isdigit(static_cast<unsigned char>(found.folder.native().back())) != 0 &&
+               !first_incomplete(committed_folder(found.folder), found.files)) {
+      folders.push_back(found.folder);
+    }
+  }
+  spared.erase(fs::path());
   for (std::int64_t i = 0; i < std::ssize(folders) - count; ++i) {
-    if (folders[i] != spare) {
+    if (!spared.contains(fs::canonical(folders[i], gone))) {
       remove_folder(folders[i]);
     }
   }

@@ -113,7 +113,10 @@ bool is_checkpoint_file(const std::string& name) {
 
 bool is_checkpoint(const fs::path& folder) {
   std::error_code unreadable;
-  if (!fs::is_directory(folder, unreadable)) {
+  if (const fs::file_status status = fs::status(folder, unreadable); !fs::is_directory(status)) {
+    if (unreadable && status.type() != fs::file_type::not_found) {
+      fail_to("look at", folder, unreadable.value());
+    }
     return false;
   }
   if (std::ranges::any_of(names_in(folder), is_piece_file)) {
@@ -144,10 +147,10 @@ void write_manifest(const fs::path& folder, const Manifest& manifest) {
             {"models", manifest.models},
             {"optimizers", manifest.optimizers},
             {"details", manifest.details}};
-  for (const auto& [name, seal] : manifest.catalog.files) {
-    const Seal known = seal.value_or(Seal());
+  for (const Catalog::Listing& file : manifest.catalog.files) {
+    const Seal known = file.seal.value_or(Seal());
     json["files"].push_back(
-        {{"name", name}, {"bytes", known.bytes}, {"header_checksum", known.header_checksum}});
+        {{"name", file.name}, {"bytes", known.bytes}, {"header_checksum", known.header_checksum}});
   }
   for (const auto& [name, tensor] : manifest.catalog.tensors) {
     Json& pieces = (json["tensors"][name] = json_of(tensor.type))["pieces"] = Json::array();
@@ -167,6 +170,9 @@ Manifest read_any(const fs::path& path) {
   const fs::path actual = committed_folder(path);
   if (is_checkpoint(actual)) {
     return read_manifest(actual);
+  }
+  if (is_piece_file(actual.filename()) || actual.filename() == kManifestFile) {
+    fail<CheckpointError>("'{}' is only a part of a checkpoint. Pass its folder.", path.string());
   }
   Manifest manifest{.catalog = read_foreign_catalog(actual)};
   std::vector<std::string>& keys = manifest.models[""];

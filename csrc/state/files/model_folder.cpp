@@ -8,14 +8,10 @@ namespace fsdp::detail {
 namespace {
 
 bool is_weights_file(const std::string& name) {
-  constexpr std::string_view kPattern = "model-00000-of-00000.safetensors";
-  const auto fits = [](char letter, char pattern) {
-    return pattern == '0' ? letter >= '0' && letter <= '9' : letter == pattern;
-  };
-  return name == kSingleFile || name == kIndexFile || std::ranges::equal(name, kPattern, fits);
+  return name == kSingleFile || name == kIndexFile || is_numbered_file(name);
 }
 
-const fs::path& unless_checkpoint(const fs::path& folder) {
+fs::path unless_checkpoint(const fs::path& folder) {
   if (is_checkpoint(folder)) {
     fail<CheckpointError>("can't save a model to '{}': it is a checkpoint. Name another folder.",
                           folder.string());
@@ -46,9 +42,8 @@ ModelFolderWriter::ModelFolderWriter(const fs::path& folder,
     total_bytes_ += bytes;
   }
   for (std::size_t i = 0; i < parts_.size(); ++i) {
-    parts_[i].name = parts_.size() == 1 ? std::string(kSingleFile)
-                                        : fmt::format("model-{:05}-of-{:05}{}", i + 1,
-                                                      parts_.size(), kSafetensors);
+    parts_[i].name =
+        parts_.size() == 1 ? std::string(kSingleFile) : numbered_file(i + 1, parts_.size());
   }
 }
 

@@ -75,6 +75,7 @@ StoredTensor stored_in(const Json& entry, const Json* sharding, const Json* chec
 // Also makes the offsets count from the start of the file.
 void check_filled(Header& header, std::int64_t data_start, const File& file) {
   std::vector<std::tuple<std::int64_t, std::int64_t, const std::string*, StoredTensor*>> spans;
+  spans.reserve(header.tensors.size());
   for (auto& [name, tensor] : header.tensors) {
     spans.emplace_back(tensor.offset, tensor.type.bytes(), &name, &tensor);
   }

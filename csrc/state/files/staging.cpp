@@ -4,23 +4,35 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include <array>
 #include <cerrno>
+#include <climits>
 #include <cstdio>
 #include <random>
+
+#include "state/files/checksum.h"
 
 namespace fsdp::detail {
 namespace {
 
-// Hidden names are ".<name><tag>", and a tag that ends in a hyphen is followed by a random number.
+// Hidden names are ".<name><tag>", and a tag that ends in a hyphen is followed by the host and a
+// random number.
 constexpr std::string_view kAsideTag = ".fsdp-previous";
 constexpr std::string_view kRemovingTag = ".fsdp-removing-";
 
 constexpr mode_t kOpenToAll = 0777;  // Less the umask.
 
+// A lock on a folder may hold only among the processes of one host.
+std::string host_mark() {
+  std::array<char, HOST_NAME_MAX + 1> name{};
+  ::gethostname(name.data(), name.size() - 1);
+  return checksum_of(name.data()).substr(0, 8) + "-";
+}
+
 fs::path hidden(const fs::path& folder, std::string_view tag) {
   std::string name = fmt::format(".{}{}", folder.filename().string(), tag);
   if (tag.ends_with('-')) {
-    name += fmt::format("{:08x}", std::random_device()());
+    name += fmt::format("{}{:08x}", host_mark(), std::random_device()());
   }
   return folder.parent_path() / name;
 }
@@ -68,17 +80,71 @@ void make_durable_folders(const fs::path& folder) {
   }
 }
 
-// Removes a folder that is done with. The user's files in it go to the target, or else stay.
-void dissolve(const fs::path& folder, const fs::path& target, const Staging::Kind& kind) {
-  std::error_code ignored;  // The next save tries again.
+bool is_real_folder(const fs::path& path) {
+  std::error_code absent;
+  return fs::is_directory(fs::symlink_status(path, absent));
+}
+
+bool is_same_entry(const fs::path& one, const fs::path& other) {
+  struct stat first{};
+  struct stat second{};
+  return ::lstat(one.c_str(), &first) == 0 && ::lstat(other.c_str(), &second) == 0 &&
+         first.st_dev == second.st_dev && first.st_ino == second.st_ino;
+}
+
+// NOLINTBEGIN(misc-no-recursion): as deep as the user's folders.
+
+// As far as it can. `hand_over` moves the rest.
+void link_tree(const fs::path& from, const fs::path& to) {
+  std::error_code error;
+  if (!is_real_folder(from)) {
+    fs::create_hard_link(from, to, error);
+  } else if (::access(from.c_str(), R_OK | X_OK) == 0 && fs::create_directory(to, error)) {
+    for (const std::string& name : names_in(from)) {
+      link_tree(from / name, to / name);
+    }
+    fs::permissions(to, fs::status(from, error).permissions(), error);
+    File::open_folder(to).sync();
+  }
+}
+
+// Sees to it that the entry is at `to`, and not at `from`. Returns whether the first came true.
+bool hand_over(const fs::path& from, const fs::path& to) {
+  std::error_code error;
+  if (!is_present(to)) {
+    fs::rename(from, to, error);
+    return !error;
+  }
+  bool there = is_same_entry(from, to);
+  if (is_real_folder(from) && is_real_folder(to)) {
+    there = true;
+    fs::permissions(from, fs::perms::owner_all, fs::perm_options::add, error);
+    for (const std::string& name : names_in(from)) {
+      there &= hand_over(from / name, to / name);
+    }
+  }
+  if (there) {
+    fs::remove(from, error);
+  }
+  return there;
+}
+
+// NOLINTEND(misc-no-recursion)
+
+// Removes a folder that is done with. Returns whether the user's files in it are all in the target.
+// Those that aren't stay, for the next save to try again.
+bool dissolve(const fs::path& folder, const fs::path& target, const Staging::Kind& kind) {
+  std::error_code ignored;
+  bool all_there = true;
   for (const std::string& name : names_in(folder)) {
-    if (kind.is_ours(name) || fs::equivalent(folder / name, target / name, ignored)) {
+    if (kind.is_ours(name)) {
       fs::remove(folder / name, ignored);
-    } else if (!is_present(target / name)) {
-      fs::rename(folder / name, target / name, ignored);
+    } else {
+      all_there &= hand_over(folder / name, target / name);
     }
   }
   fs::remove(folder, ignored);
+  return all_there;
 }
 
 }  // namespace
@@ -123,7 +189,7 @@ void Staging::clear_leftovers() const {
   const fs::path parent = target_.parent_path();
   const fs::path aside = hidden(target_, kAsideTag);
   if (is_present(aside)) {
-    is_present(target_) ? dissolve(aside, target_, kind_) : rename_entry(aside, target_);
+    rename_entry(aside, is_present(target_) ? hidden(target_, tag()) : target_);
   }
   for (const std::string& entry : names_in(parent)) {
     try {
@@ -133,8 +199,9 @@ void Staging::clear_leftovers() const {
       } else if (const std::string name = name_behind(entry, tag()); !name.empty()) {
         const File folder = File::open_folder(parent / entry);
         const File::Lock lock = folder.try_lock();
-        if (lock == File::Lock::Taken ||
-            (lock == File::Lock::Unsupported && name == target_.filename())) {
+        const bool surely_dead =
+            lock == File::Lock::Taken && entry.find(tag() + host_mark()) != std::string::npos;
+        if (surely_dead || (lock != File::Lock::Busy && name == target_.filename())) {
           dissolve(parent / entry, parent / name, kind_);
         }
       }
@@ -148,8 +215,7 @@ void Staging::commit() {
   // afterwards.
   for (const std::string& name : names_in(target_)) {
     if (!kind_.is_ours(name)) {
-      std::error_code ignored;
-      fs::create_hard_link(target_ / name, path_ / name, ignored);
+      link_tree(target_ / name, path_ / name);
     }
   }
   File::open_folder(path_).sync();
@@ -157,7 +223,11 @@ void Staging::commit() {
   // The old files go only when a power cut can no longer bring back the old name.
   const fs::path old = std::exchange(path_, {});
   File::open_folder(target_.parent_path()).sync();
-  dissolve(old, target_, kind_);
+  if (!dissolve(old, target_, kind_)) {
+    fail<CheckpointError>(
+        "'{}' is saved, but some of its other files could not follow, and are in '{}'",
+        target_.string(), old.string());
+  }
 }
 
 // Afterwards `path_` is the old folder.

@@ -69,6 +69,11 @@ const File& TensorStore::open(std::size_t file) {
   }
   File opened = File::open(catalog_->path_of(file));
   const std::string path = opened.path();
+  const auto before =
+      known_.contains(file) ? known_.at(file).identity : catalog_->files[file].identity;
+  if (before && *before != opened.identity()) {
+    fail<CheckpointError>("'{}' changed while it was being read", path);
+  }
   if (!known_.contains(file)) {
     const std::optional<Seal>& seal = catalog_->files[file].seal;
     Known fresh{.header = read_header(opened), .identity = opened.identity()};
@@ -79,8 +84,6 @@ const File& TensorStore::open(std::size_t file) {
           path);
     }
     known_.emplace(file, std::move(fresh));
-  } else if (known_.at(file).identity != opened.identity()) {
-    fail<CheckpointError>("'{}' changed while it was being read", path);
   }
   if (open_.size() == kMaxOpenFiles) {
     open_.erase(open_.begin());

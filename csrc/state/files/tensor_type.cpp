@@ -11,7 +11,7 @@ namespace fsdp::detail {
 namespace {
 
 constexpr std::size_t kMaxDimensions = 64;
-constexpr std::int64_t kMaxTensorBytes = std::int64_t{1} << 56;
+constexpr std::int64_t kMaxTensorBytes = 1ULL << 56U;
 
 struct DtypeName {
   at::ScalarType dtype;

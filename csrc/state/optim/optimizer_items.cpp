@@ -48,7 +48,8 @@ Form form_of(const std::string& key, const at::Tensor& tensor, bool is_number,
     form.type.sizes = parameter.type.sizes;
   } else if (dense && parameter.is_cut() && tensor.dim() == 0 && tensor.nbytes() <= sizeof(Bits)) {
     form.scalar = true;
-  } else if (!dense || parameter.is_cut()) {
+  } else if (!dense || parameter.is_cut() ||
+             (tensor.dim() > 0 && tensor.sizes() != parameter.type.sizes)) {
     fail(
         "the optimizer's '{}' is {}, which is neither a scalar nor dense with the shard's shape "
         "{}. "

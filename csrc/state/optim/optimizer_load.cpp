@@ -65,7 +65,7 @@ bool is_tensor_field(const Field& field) {
 // A second copy of the state might not fit.
 at::Tensor reused_or_new(const Field* old, const Item& item, c10::Device device) {
   if (old != nullptr) {
-    at::Tensor tensor = std::move(*std::get<at::Tensor*>(*old));
+    const at::Tensor& tensor = *std::get<at::Tensor*>(*old);
     if (tensor.defined() && tensor.use_count() == 1 && tensor.layout() == at::kStrided &&
         tensor.storage().use_count() == 1 && !tensor.is_inference() && tensor.is_contiguous() &&
         tensor.sizes() == item.local_sizes() && tensor.scalar_type() == item.type.dtype) {
@@ -159,7 +159,7 @@ Item OptimizerLoad::item_for(const std::string& key, const Item& parameter, bool
   } else if (view_->adapter().is_stock) {
     item.type = parameter.type;
     item.unit = parameter.unit;
-  } else if (parameter.is_cut()) {
+  } else if (parameter.is_cut() || !stored.sizes.empty()) {
     item.type.sizes = parameter.type.sizes;
     item.unit = parameter.unit;
   }
@@ -176,8 +176,14 @@ void OptimizerLoad::match_state() {
       report_.unexpected.push_back(key);
       continue;
     }
-    const Item item = item_for(key, *view_->parameter(name), !is_tensor_field(fields.at(field)));
+    const Item& parameter = *view_->parameter(name);
+    Item item = item_for(key, parameter, !is_tensor_field(fields.at(field)));
     source_->require_fit(key, item);
+    if (is_tensor_field(fields.at(field))) {  // Now, so that a lack of room changes nothing.
+      const Fields old = view_->state(name);
+      item.local =
+          reused_or_new(old.empty() ? nullptr : &old.at(field), item, parameter.local.device());
+    }
     plan_[name].items.push_back(item);
   }
   drop_incomplete(fields);
@@ -236,7 +242,6 @@ void OptimizerLoad::read_numbers() {
 
 void OptimizerLoad::replace_state(const std::string& name, const std::vector<Item>& items) const {
   const at::Tensor& parameter = view_->parameter(name)->local;
-  const Fields old = view_->state(name);
   auto state = view_->adapter().new_state();
   const Fields fields = view_->adapter().state(*state);
   for (const Item& item : items) {
@@ -245,9 +250,8 @@ void OptimizerLoad::replace_state(const std::string& name, const std::vector<Ite
       assign(field, numbers_.at(item.name));
       continue;
     }
-    at::Tensor& tensor = *std::get<at::Tensor*>(field) =
-        reused_or_new(old.empty() ? nullptr : &old.at(item.field), item, parameter.device());
-    source_->read(item.name, item.own_rows().first, tensor);
+    source_->read(item.name, item.own_rows().first, item.local);
+    *std::get<at::Tensor*>(field) = item.local;
   }
   auto& states = view_->optimizer().state();
   if (items.empty() || !view_->held().contains(name)) {

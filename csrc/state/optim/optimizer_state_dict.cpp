@@ -4,6 +4,7 @@
 
 #include "state/dict_argument.h"
 #include "state/gather.h"
+#include "state/model_load.h"
 #include "state/optim/optimizer_items.h"
 #include "state/optim/optimizer_load.h"
 
@@ -85,7 +86,7 @@ LoadReport load_optimizer_state_dict(ModuleRef module, torch::optim::Optimizer& 
   if (options.strict) {
     detail::require_complete(load.report(), kCaller);
   }
-  session.team().together([&] { load.apply(); });
+  session.team().together([&] { detail::explain_partial_load([&] { load.apply(); }); });
   return load.report();
 }
 
