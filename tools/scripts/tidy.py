@@ -2,7 +2,8 @@
 
 tidy.py CLANG_TIDY BUILD_FOLDER FILE...
 
-Parsing LibTorch is most of its time, so it takes a folder's files together, as the build does.
+Parsing LibTorch is most of its time, so the files that a target compiles in groups are all checked as
+one. Their private names must therefore differ within the target, and not just within a folder.
 """
 
 import json
@@ -18,7 +19,13 @@ def units_of(build: Path, files: set[Path]) -> list[Path]:
     units = {Path(command["file"]) for command in commands}
     groups = {unit for unit in units if unit.parent.name == "Unity"}
     wanted = {group for group in groups if any(f'"{file}"' in group.read_text() for file in files)}
-    return sorted(wanted) + sorted(units & files)
+    joined = []
+    for folder in sorted({group.parent for group in wanted}):
+        # clang-tidy gives it the flags of its neighbours.
+        joined.append(folder / "joined_cxx.cxx")
+        texts = [group.read_text() for group in sorted(wanted) if group.parent == folder]
+        joined[-1].write_text("".join(texts))
+    return joined + sorted(units & files)
 
 
 def main() -> int:

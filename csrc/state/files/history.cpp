@@ -11,7 +11,7 @@
 namespace fsdp::detail {
 namespace {
 
-struct Found {
+struct Checkpoint {
   fs::path folder;
   std::optional<std::int64_t> step;
   std::int64_t saved_at = 0;
@@ -19,12 +19,12 @@ struct Found {
 };
 
 // From the earliest to the latest.
-std::vector<Found> checkpoints_in(const fs::path& parent) {
+std::vector<Checkpoint> checkpoints_in(const fs::path& parent) {
   std::set<std::string> names;
   for (const std::string& entry : names_in(parent)) {
     names.insert(committed_name(entry));
   }
-  std::vector<Found> found;
+  std::vector<Checkpoint> found;
   for (const std::string& name : names) {
     if (name.empty() || name == "lost+found") {
       continue;
@@ -45,8 +45,8 @@ std::vector<Found> checkpoints_in(const fs::path& parent) {
     }
   }
   const bool by_step =
-      std::ranges::all_of(found, [](const Found& one) { return one.step.has_value(); });
-  std::ranges::stable_sort(found, {}, [&](const Found& one) {
+      std::ranges::all_of(found, [](const Checkpoint& one) { return one.step.has_value(); });
+  std::ranges::stable_sort(found, {}, [&](const Checkpoint& one) {
     return std::pair(by_step ? one.step : std::nullopt, one.saved_at);
   });
   return found;
@@ -55,7 +55,7 @@ std::vector<Found> checkpoints_in(const fs::path& parent) {
 }  // namespace
 
 std::optional<fs::path> latest_in(const fs::path& parent) {
-  const std::vector<Found> found = checkpoints_in(parent);
+  const std::vector<Checkpoint> found = checkpoints_in(parent);
   return found.empty() ? std::nullopt : std::optional(found.back().folder);
 }
 
@@ -63,7 +63,7 @@ void prune_checkpoints(const fs::path& parent, int count, const fs::path& spare)
   std::error_code gone;
   std::set<fs::path> spared{fs::canonical(spare, gone)};
   std::vector<fs::path> folders;
-  for (const Found& found : checkpoints_in(parent)) {
+  for (const Checkpoint& found : checkpoints_in(parent)) {
     if (fs::is_symlink(found.folder, gone)) {
       spared.insert(fs::canonical(found.folder, gone));
     } else if (std::isdigit(static_cast<unsigned char>(found.folder.native().back())) != 0 &&
