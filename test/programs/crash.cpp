@@ -172,10 +172,6 @@ int remove(const char* path) noexcept {
   return counted("remove", path);
 }
 
-int unlinkat(int folder, const char* path, int flags) noexcept {
-  return counted("unlinkat", folder, path, flags);
-}
-
 int rename(const char* from, const char* to) noexcept {
   return counted("rename", from, to);
 }

@@ -1,6 +1,7 @@
 #include "state/files/staging.h"
 
 #include <fcntl.h>
+#include <ftw.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
@@ -78,6 +79,17 @@ void make_durable_folders(const fs::path& folder) {
     }
     File::open_folder(path.parent_path()).sync();
   }
+}
+
+// As far as it can. pip's LibTorch exports a std::filesystem::remove_all of its own, which crashes.
+void remove_tree(const fs::path& folder) {
+  constexpr int kMaxOpenFolders = 16;
+  const auto remove_entry = [](const char* path, const struct stat*, int, FTW*) {
+    static_cast<void>(::remove(path));
+    return 0;
+  };
+  // NOLINTNEXTLINE(concurrency-mt-unsafe): it is safe without FTW_CHDIR.
+  ::nftw(folder.c_str(), remove_entry, kMaxOpenFolders, FTW_DEPTH + FTW_PHYS);
 }
 
 bool is_real_folder(const fs::path& path) {
@@ -194,8 +206,7 @@ void Staging::clear_leftovers() const {
   for (const std::string& entry : names_in(parent)) {
     try {
       if (!name_behind(entry, kRemovingTag).empty()) {
-        std::error_code ignored;
-        fs::remove_all(parent / entry, ignored);
+        remove_tree(parent / entry);
       } else if (const std::string name = name_behind(entry, tag()); !name.empty()) {
         const File folder = File::open_folder(parent / entry);
         const File::Lock lock = folder.try_lock();
@@ -268,8 +279,7 @@ void remove_folder(const fs::path& folder) {
     if (::rename(path.c_str(), doomed.c_str()) != 0 && errno != ENOENT) {
       fail_to("remove", path, errno);
     }
-    std::error_code ignored;  // The next save tries again.
-    fs::remove_all(doomed, ignored);
+    remove_tree(doomed);  // What it leaves, the next save tries again.
   }
 }
 
