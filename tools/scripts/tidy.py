@@ -2,7 +2,7 @@
 
 tidy.py CLANG_TIDY BUILD_FOLDER FILE...
 
-Parsing LibTorch is most of its time, so the files that a target compiles in groups are all checked as
+Parsing LibTorch is most of its time, so the files that a target compiles in groups are checked as
 one. Their private names must therefore differ within the target, and not just within a folder.
 """
 
