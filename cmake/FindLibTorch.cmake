@@ -47,6 +47,10 @@ else()
   find_package(Torch REQUIRED)
   list(POP_BACK CMAKE_PREFIX_PATH)
   target_link_libraries(fsdp::torch INTERFACE ${TORCH_LIBRARIES})
+  # pip's LibTorch runs with the NCCL beside it. The linker would look at the Toolkit's, if older.
+  if(EXISTS "${FSDP_TORCH_PREFIX}/../nvidia/nccl/lib")
+    target_link_options(fsdp::torch INTERFACE "LINKER:-rpath-link,${FSDP_TORCH_PREFIX}/../nvidia/nccl/lib")
+  endif()
 endif()
 
 # conda's LibTorch needs the newer libstdc++ that lies beside it, also at link time.

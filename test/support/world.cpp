@@ -6,7 +6,7 @@
 #include <torch/csrc/distributed/c10d/PrefixStore.hpp>
 #include <torch/csrc/distributed/c10d/TCPStore.hpp>
 
-#include <cstring>
+#include <algorithm>
 #include <numeric>
 
 #include "runtime/engine.h"
@@ -33,7 +33,7 @@ World checked_world() {
                     [&](const void* data) { checker->freed(data); });
   const bool null_work = c10::utils::has_env("FSDP_TEST_NULL_WORK");
   const auto poison = [](const at::Tensor& bytes) {
-    std::memset(bytes.data_ptr(), kNanByte, bytes.nbytes());
+    std::fill_n(static_cast<std::uint8_t*>(bytes.data_ptr()), bytes.nbytes(), kNanByte);
   };
   return World(std::make_shared<detail::Engine>(
       detail::Connection{.device = c10::kCPU,
