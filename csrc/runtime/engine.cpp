@@ -363,6 +363,9 @@ void Engine::drop(Unit& unit) noexcept {
     } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): the next call reports it.
     }
   }
+  if (failure_) {  // No vote will come, and the gradients of the last pass own the engine.
+    reducer_.abandon_pass();
+  }
   unit.flat_shard.reset();
   if (!failure_) {  // A failed collective may still write to its buffer.
     memory_.trim();
