@@ -175,6 +175,7 @@ NoSync::NoSync(const ShardedModule& module) {
   module.set_requires_gradient_sync(false);
 }
 
+// NOLINTNEXTLINE(bugprone-exception-escape): ending it inside backward stops with that message.
 NoSync::~NoSync() {
   for (const auto& [unit, sync] : before_) {
     if (const auto owner = unit.lock()) {

@@ -84,6 +84,7 @@ SharedFolder::SharedFolder() {
   });
 }
 
+// NOLINTNEXTLINE(bugprone-exception-escape): that would fail the test, as it should.
 SharedFolder::~SharedFolder() {
   if (std::uncaught_exceptions() == 0) {  // After a failure it stays, to be looked at.
     on_rank_0([&] { fs::remove_all(path_); });
