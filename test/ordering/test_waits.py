@@ -81,11 +81,11 @@ def library():
 
 def run_checker(library, skipped):
     variables = {
-        "LD_PRELOAD": str(library),
         "FSDP_SKIP_WAIT": str(skipped),
         "FSDP_TEST_WORLD": "checked",
     }
-    command = [BUILD / "bin/fsdp-run", "-n", "2", BUILD / "bin/rank-tests", "[ordering]"]
+    rank = ["env", f"LD_PRELOAD={library}", BUILD / "bin/rank-tests", "[ordering]"]
+    command = [BUILD / "bin/fsdp-run", "-n", "2", *rank]
     return subprocess.run(
         command, env=os.environ | variables, capture_output=True, text=True, timeout=300
     )
