@@ -32,8 +32,9 @@ lint() {
   "$bin/ruff" check --quiet
   need_python
   "$bin/mypy" --python-executable "$python" --cache-dir "$build_dir/mypy"
-  # Clang can't read GCC's precompiled headers, so it gets a configuration without them.
-  configure "$build_dir-lint" -DCMAKE_DISABLE_PRECOMPILE_HEADERS=ON
+  # Clang can't read GCC's precompiled headers, so it gets a configuration without them. And -Werror,
+  # which CI turns on, would bring back as errors the warnings that .clang-tidy turns off.
+  configure "$build_dir-lint" -DCMAKE_DISABLE_PRECOMPILE_HEADERS=ON -DFSDP_WERROR=OFF
   cmake "$build_dir-lint" >/dev/null 2>&1 # New files must reach the compilation database.
   "$python" tools/scripts/tidy.py "$bin/clang-tidy" "$build_dir-lint" "${sources[@]}"
 }
