@@ -4,6 +4,8 @@
 
 #include <utility>
 
+#include "compat/dispatch.h"
+
 namespace fsdp::detail {
 namespace {
 
@@ -13,6 +15,17 @@ at::Tensor as_real(const at::Tensor& tensor) {
 
 at::Tensor as_bytes(const at::Tensor& tensor) {
   return tensor.view({-1}).view(at::kByte);
+}
+
+// A backend's own thread may drop its tensors last, under a lock that the next collective needs. A
+// keyed one would then free its unit there, and wait for the engine's lock. So a copy travels.
+at::Tensor free_to_drop(const at::Tensor& tensor, Pending& pending) {
+  if (!compat::is_keyed(tensor)) {
+    return tensor;
+  }
+  at::Tensor copy = tensor.clone();
+  pending.then([tensor, copy] { tensor.copy_(copy); });
+  return copy;
 }
 
 class StockTransport final : public Transport {
@@ -118,8 +131,8 @@ Pending Transport::all_reduce(const Tensors& tensors, c10d::ReduceOp::RedOpType 
   c10d::AllreduceOptions options;
   options.reduceOp = op;
   for (const at::Tensor& tensor : tensors) {
-    Tensors one{as_real(tensor)};
-    if (const std::int64_t bytes = bytes_sent(one); bytes > 0) {
+    if (const std::int64_t bytes = bytes_sent({tensor}); bytes > 0) {
+      Tensors one{as_real(free_to_drop(tensor, pending))};
       ++sent_.all_reduces;
       sent_.all_reduce_bytes += bytes;
       pending.add(backend_->allreduce(one, options));
@@ -131,7 +144,7 @@ Pending Transport::all_reduce(const Tensors& tensors, c10d::ReduceOp::RedOpType 
 Pending Transport::broadcast(const at::Tensor& tensor, int root) {
   Pending pending;
   if (!is_local() && tensor.numel() > 0) {
-    Tensors tensors{as_bytes(tensor)};
+    Tensors tensors{as_bytes(free_to_drop(tensor, pending))};
     c10d::BroadcastOptions options;
     options.rootRank = root;
     pending.add(backend_->broadcast(tensors, options));

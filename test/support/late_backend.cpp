@@ -1,6 +1,7 @@
 #include "support/late_backend.h"
 
 #include <c10/core/thread_pool.h>
+#include <fsdp/annotations.h>
 
 #include <cstring>
 #include <future>
@@ -48,6 +49,8 @@ char* address(const at::Tensor& tensor) {
 
 // The same memory, without keeping it alive: the thread that runs the job must never free anything.
 at::Tensor borrowed(const at::Tensor& tensor) {
+  TORCH_CHECK(!annotations::is_managed(tensor),
+              "a backend got a tensor that may own a unit, which Gloo's thread would then free");
   return at::from_blob(tensor.data_ptr(), tensor.sizes(), tensor.options());
 }
 
