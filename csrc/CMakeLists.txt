@@ -9,7 +9,10 @@ target_include_directories(fsdp
   PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>
          $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>
   PRIVATE ${CMAKE_CURRENT_SOURCE_DIR} compat/gloo_stubs)
-target_link_libraries(fsdp PUBLIC fsdp::torch PRIVATE $<BUILD_INTERFACE:nlohmann_json::nlohmann_json>)
+target_link_libraries(fsdp PUBLIC fsdp::torch PRIVATE $<BUILD_INTERFACE:nlohmann_json::nlohmann_json>
+                      ${CMAKE_DL_LIBS})
+# Ahead of LibTorch, however a program orders its libraries: see api/interposed.cpp.
+set_property(TARGET fsdp PROPERTY INTERFACE_LINK_LIBRARIES_DIRECT fsdp::fsdp)
 target_include_directories(fsdp SYSTEM PRIVATE ${FSDP_XXHASH_INCLUDE_DIR})
 target_link_options(fsdp PRIVATE LINKER:--no-undefined)
 set_target_properties(fsdp PROPERTIES INSTALL_RPATH_USE_LINK_PATH ON)
@@ -32,9 +35,10 @@ else()
 endif()
 
 target_precompile_headers(fsdp PRIVATE <torch/nn/module.h> <fmt/format.h>
-  <ATen/core/dispatch/Dispatcher.h> <torch/csrc/distributed/c10d/Backend.hpp>)
+  <ATen/core/dispatch/Dispatcher.h> <torch/csrc/distributed/c10d/Backend.hpp>
+  <torch/optim/optimizer.h> <torch/serialize/archive.h>)
 file(GLOB without_torch layout/*.cpp schedule/*.cpp comm/launch_env.cpp)
-set_source_files_properties(${without_torch} compat/linked_leaves.cpp
+set_source_files_properties(${without_torch} compat/leaves.cpp
                             PROPERTIES SKIP_PRECOMPILE_HEADERS ON)
 fsdp_compile_by_folder(fsdp)
 

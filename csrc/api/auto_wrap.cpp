@@ -106,7 +106,8 @@ std::vector<PlannedUnit> plan_auto_wrap(const Roots& roots, const Ignored& ignor
       return;
     }
     const std::string where = describe_module(module, path);
-    if (own.auto_wrap || own.world || !own.ignored_modules.empty() || !own.ignored_params.empty()) {
+    if (own.auto_wrap || own.world || own.sync_batch_norm || !own.ignored_modules.empty() ||
+        !own.ignored_params.empty()) {
       fail_on(engine.rank(),
               "for module {}, the policy may change only mesh and reshard_after_forward", where);
     }

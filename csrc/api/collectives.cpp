@@ -1,5 +1,6 @@
 #include <ATen/ops/ones.h>
 #include <fsdp/collectives.h>
+#include <fsdp/local_scope.h>
 
 #include <array>
 
@@ -84,6 +85,14 @@ class Call {
   [[nodiscard]] at::Tensor checked(const at::Tensor& input) const {
     if (!input.defined() || input.layout() != at::kStrided) {
       detail::fail_on(engine_->rank(), "{} needs a dense tensor", name_);
+    }
+    if (const detail::Managed* const managed = detail::find_by_storage(input);
+        managed != nullptr && managed->is_split() && !LocalScope::is_active()) {
+      detail::fail_on(engine_->rank(),
+                      "{} was given {}, of which each rank has other rows. Backward has averaged "
+                      "the gradients already, so remove a manual all-reduce. If the rows are what "
+                      "you mean, open an fsdp::LocalScope.",
+                      name_, managed->describe());
     }
     return compat::is_keyed(input) ? input.detach().clone() : input.detach();
   }

@@ -5,6 +5,7 @@
 #include "api/controls.h"
 #include "runtime/meeting.h"
 #include "runtime/records.h"
+#include "runtime/sync_batch_norm.h"
 #include "support/fail.h"
 
 namespace fsdp {
@@ -53,12 +54,16 @@ ShardedModule fully_shard(const std::vector<ModuleRef>& modules, const ShardOpti
   detail::check_nesting(roots, ignored, options.auto_wrap.has_value(), world.rank());
   const auto root_options = detail::resolve_options(options, *engine, roots.front().module->name());
   const auto units = detail::plan_auto_wrap(roots, ignored, options, *engine);
+  if (options.sync_batch_norm) {
+    detail::check_synchronizable(roots, ignored, world.rank());
+  }
   // The ranks agree on all that will be done before any of it is.
   std::string purpose =
       "calling fully_shard" + detail::survey(roots, ignored, world.rank()).description;
   for (const detail::PlannedUnit& unit : units) {
     purpose += fmt::format("\na unit at '{}'{}", unit.root.path, unit.options.describe());
   }
+  purpose += options.sync_batch_norm ? "\nsync_batch_norm = true" : "";
   const detail::Meeting agreed(*engine, purpose + root_options.describe());
 
   std::ranges::for_each(ignored_parameters, detail::ignore);
@@ -71,6 +76,9 @@ ShardedModule fully_shard(const std::vector<ModuleRef>& modules, const ShardOpti
     detail::adopt(engine, {{.module = unit.root.module, .path = ""}}, unit.options);
   }
   detail::adopt(engine, roots, root_options);
+  if (options.sync_batch_norm) {
+    detail::synchronize_batch_norms(engine, roots);
+  }
   return detail::controls_of(roots);
 }
 

@@ -101,6 +101,10 @@ void World::set_resident_budget(std::int64_t bytes) const {
       .set_budget(bytes);
 }
 
+void World::move_to_this_thread() const {
+  engine_->move_to_this_thread();
+}
+
 Stats World::stats() const {
   return engine_->stats();
 }

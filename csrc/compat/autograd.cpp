@@ -84,6 +84,27 @@ struct NoDerivative : autograd::Function<NoDerivative> {
   }
 };
 
+struct SelfAdjoint : autograd::Function<SelfAdjoint> {
+  struct Saved : torch::CustomClassHolder {
+    Saved(LinearMap map, int order) : map(std::move(map)), order(order) {}
+    LinearMap map;
+    int order;
+  };
+
+  static at::Tensor forward(autograd::AutogradContext* context, const at::Tensor& input,
+                            const c10::intrusive_ptr<Saved>& saved) {
+    context->saved_data["map"] = c10::IValue::make_capsule(saved);
+    return saved->map(input, saved->order);
+  }
+
+  static autograd::variable_list backward(autograd::AutogradContext* context,
+                                          const autograd::variable_list& gradients) {
+    const auto saved =
+        c10::static_intrusive_pointer_cast<Saved>(context->saved_data["map"].toCapsule());
+    return {apply(gradients[0], c10::make_intrusive<Saved>(saved->map, saved->order + 1)), {}};
+  }
+};
+
 }  // namespace
 
 int graph_task_id() {
@@ -150,6 +171,10 @@ void around_custom_nodes(const std::vector<at::Tensor>& outputs, std::uint64_t f
 at::Tensor without_derivative(const at::Tensor& input, at::Tensor result,
                               const std::string& message) {
   return input.requires_grad() ? NoDerivative::apply(input, &result, message) : result;
+}
+
+at::Tensor apply_self_adjoint(const at::Tensor& input, LinearMap map) {
+  return SelfAdjoint::apply(input, c10::make_intrusive<SelfAdjoint::Saved>(std::move(map), 0));
 }
 
 void set_gradient_hook(const at::Tensor& leaf, std::unique_ptr<GradientHook> hook) {

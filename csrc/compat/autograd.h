@@ -41,13 +41,14 @@ void around_custom_nodes(const std::vector<at::Tensor>& outputs, std::uint64_t f
 at::Tensor without_derivative(const at::Tensor& input, at::Tensor result,
                               const std::string& message);
 
+/// Applies a linear map that is its own transpose, as a sum over ranks is, so that autograd can
+/// differentiate it any number of times. `order` is 0 in forward, and counts the backwards.
+using LinearMap = std::function<at::Tensor(const at::Tensor&, int order)>;
+at::Tensor apply_self_adjoint(const at::Tensor& input, LinearMap map);
+
 using GradientHook = torch::autograd::PostAccumulateGradHook;
 
 void set_gradient_hook(const at::Tensor& leaf, std::unique_ptr<GradientHook> hook);
 GradientHook* gradient_hook(const at::Tensor& tensor);
-
-/// Makes two leaves one parameter to autograd: they share a version counter, and `requires_grad`
-/// set on either holds for both. While the shard has a gradient, `handle.grad()` calls `refuse`.
-void link_leaves(const at::Tensor& handle, const at::Tensor& shard, std::function<void()> refuse);
 
 }  // namespace fsdp::compat

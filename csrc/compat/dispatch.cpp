@@ -32,6 +32,13 @@ void decompose(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::j
   op.redispatchBoxed(keys & c10::DispatchKeySet(c10::DispatchKeySet::FULL_AFTER, kTrapKey), stack);
 }
 
+void add_key(const at::TensorBase& tensor) {
+  struct Access : c10::TensorImpl {
+    static auto keys() { return &Access::key_set_; }
+  };
+  tensor.unsafeGetTensorImpl()->*Access::keys() = tensor.key_set().add(kTrapKey);
+}
+
 at::Tensor tensor_over(c10::Storage storage, std::int64_t byte_offset, at::ScalarType dtype,
                        at::IntArrayRef sizes, bool keyed) {
   c10::DispatchKeySet keys(c10::computeDispatchKey(dtype, at::kStrided, storage.device()));

@@ -32,6 +32,11 @@ void BorrowedStorage::point_at(void* data) {
   set_data_ptr_noswap(c10::DataPtr(data, device_));  // This also refreshes the cached checks.
 }
 
+void move_into(const at::Tensor& tensor, c10::intrusive_ptr<BorrowedStorage> storage) {
+  storage->set_data_ptr_noswap(std::move(tensor.storage().mutable_data_ptr()));
+  tensor.unsafeGetTensorImpl()->set_storage_keep_dtype(c10::Storage(std::move(storage)));
+}
+
 void revoke(c10::StorageImpl& storage, std::string message) {
   storage.set_data_ptr_noswap(c10::DataPtr(nullptr, storage.device()));
   storage.release_data_and_set_meta_custom_data_ptr_error_msg_(std::move(message));

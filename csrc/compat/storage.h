@@ -2,6 +2,7 @@
 
 // Storage whose memory belongs to someone else, and comes and goes.
 
+#include <ATen/core/Tensor.h>
 #include <c10/core/StorageImpl.h>
 
 #include <cstdint>
@@ -23,6 +24,9 @@ class BorrowedStorage : public c10::StorageImpl {
  private:
   c10::Device device_;
 };
+
+/// Hands the memory of the tensor's storage, which nothing else may use, to another.
+void move_into(const at::Tensor& tensor, c10::intrusive_ptr<BorrowedStorage> storage);
 
 /// Frees an ordinary storage's memory. Whatever then reads it throws the message.
 void revoke(c10::StorageImpl& storage, std::string message);

@@ -6,7 +6,7 @@
 #include <unordered_set>
 #include <utility>
 
-#include "compat/autograd.h"
+#include "compat/leaves.h"
 #include "compat/module.h"
 #include "compat/storage.h"
 #include "runtime/meeting.h"
@@ -67,6 +67,26 @@ std::shared_ptr<const void> together(const std::shared_ptr<const void>& owner,
   return std::make_shared<const std::pair<std::shared_ptr<const void>, at::Tensor>>(owner, tensor);
 }
 
+[[noreturn]] void refuse_misuse(compat::LeafMisuse misuse, const std::string& name, int rank) {
+  if (misuse == compat::LeafMisuse::GradOfHandle) {
+    fail_on(rank,
+            "the gradient of '{}' is on its shard in parameters(), not on the module's member "
+            "tensor. If an optimizer asked for it, build the optimizer after fully_shard, or call "
+            "fsdp::rebind_optimizer.",
+            name);
+  }
+  if (misuse == compat::LeafMisuse::GradForShard) {
+    fail_on(rank,
+            "torch::autograd::grad was given the shard of '{}'. Call fsdp::grad for the mean over "
+            "ranks, or pass fsdp::whole_parameter(p) for the gradient of this rank's batch alone.",
+            name);
+  }
+  fail_on(rank,
+          "a custom autograd function was given the shard of '{}', so its gradient would not be "
+          "reduced. Pass it fsdp::whole_parameter(p), or the module's member tensor.",
+          name);
+}
+
 void hook(Managed managed, const Found& found) {
   Unit& unit = *managed.unit;
   Parameter& parameter = unit[managed.index];
@@ -87,13 +107,9 @@ void hook(Managed managed, const Found& found) {
         unit.shard_sizes(managed.index));
     parameter.shard = WeakTensor(shard);
     compat::link_leaves(
-        handle, shard, [unit = managed.unit, index = managed.index, rank = managed.engine->rank()] {
-          fail_on(
-              rank,
-              "the gradient of '{}' is on its shard in parameters(), not on the module's member "
-              "tensor. If an optimizer asked for it, build the optimizer after fully_shard.",
-              unit->name_of(index));
-        });
+        handle, shard,
+        [unit = managed.unit, index = managed.index, rank = managed.engine->rank()](
+            compat::LeafMisuse misuse) { refuse_misuse(misuse, unit->name_of(index), rank); });
     for (at::Tensor* const entry : found.entries) {
       *entry = shard;
     }

@@ -34,6 +34,7 @@ Engine::Engine(const Connection& connection)
       coordinator_(*this, connection.control) {}
 
 Engine::~Engine() {
+  const ThreadRule::Guest guest;
   try {
     const Entry entry(*this);
     await_all_but(0);
@@ -41,14 +42,24 @@ Engine::~Engine() {
   }
 }
 
-Engine::Entry::Entry(Engine& engine) : lock_(engine.mutex_) {
-  if (engine.failure_) {
-    throw CommError(*engine.failure_);
+Engine::Entry::Entry(Engine& engine, bool trains) : lock_(engine.mutex_) {
+  engine.check_entry(trains);
+}
+
+void Engine::check_entry(bool trains) {
+  if (failure_) {
+    throw CommError(*failure_);
   }
-  if (engine.performing_) {
+  if (performing_) {
     throw UsageError("a comm hook may communicate only through its bucket, and not use the model");
   }
-  engine.memory_.ledger().order.enter();
+  threads_.admit(rank(), trains);
+  memory_.ledger().order.enter();
+}
+
+void Engine::move_to_this_thread() {
+  const std::scoped_lock lock(mutex_);
+  threads_.make_this_thread_the_owner();
 }
 
 Stats Engine::stats() {
@@ -74,7 +85,7 @@ void Engine::reset_peak_stats() {
 
 const Buffer& Engine::begin_use(Unit& unit) {
   const Need need = kind_of_use();
-  const Entry entry(*this);
+  const Entry entry(*this, /*trains=*/need == Need::Forward);
   abandon_failed_backward();
   if (need == Need::Backward && compat::accumulates_everywhere()) {
     begin_backward();  // Even if this rank gets no gradient, another may.
@@ -100,7 +111,13 @@ void Engine::end_use(Unit& unit) {
 }
 
 void Engine::begin_local(bool writes_shard) {
-  const Entry entry(*this);
+  // An optimizer comes here several times a parameter, and mostly needs none of an `Entry`'s modes.
+  const std::scoped_lock lock(mutex_);
+  check_entry(/*trains=*/false);
+  if (!pass_ && (!writes_shard || (lent_.empty() && !coordinator_.may_hold_copies()))) {
+    return;
+  }
+  const compat::PlainScope scope;
   abandon_failed_backward();
   if (writes_shard && !lent_.empty()) {
     fail_on(rank(),
@@ -120,6 +137,7 @@ void Engine::end_local() {
 }
 
 void Engine::await(Deferred& deferred) {
+  const ThreadRule::Guest guest;
   const Entry entry(*this);
   doing_ = "waiting for a collective";
   doing_to_ = nullptr;
@@ -131,6 +149,12 @@ void Engine::await_all_but(std::size_t count) {
   for (; deferred_.size() > count; deferred_.pop_front()) {
     await(*deferred_.front());
   }
+}
+
+void Engine::join_backward() {
+  const Entry entry(*this);
+  abandon_failed_backward();
+  begin_backward();
 }
 
 void Engine::take_gradient(Unit& unit, std::size_t index, const at::Tensor& gradient) {
@@ -278,6 +302,13 @@ void Engine::begin_backward() {
 }
 
 void Engine::end_backward(const std::shared_ptr<int>& pass) {
+  const ThreadRule::Guest guest;  // Autograd calls this on whichever thread finishes last.
+  for (const HookedGradient& hooked : close_pass(pass)) {
+    hooked.deliver();
+  }
+}
+
+std::vector<HookedGradient> Engine::close_pass(const std::shared_ptr<int>& pass) {
   const Entry entry(*this);
   if (!pass_ || pass_->lock() != pass) {
     fail_on(rank(),
@@ -295,8 +326,9 @@ void Engine::end_backward(const std::shared_ptr<int>& pass) {
                        mode()),
            reducer_.arrivals());
   pass_.reset();
-  communicate([&] { reducer_.publish(arrivals); });
+  auto hooked = communicate([&] { return reducer_.publish(arrivals); });
   release_copies(Occasion::EndOfBackward);
+  return hooked;
 }
 
 // Autograd tells nobody when backward throws, so the next call finds out.
@@ -345,6 +377,7 @@ void Engine::give_up(const std::exception& error) {
 }
 
 void Engine::drop(Unit& unit) noexcept {
+  const ThreadRule::Guest guest;
   const std::scoped_lock lock(mutex_);
   if (!unit.dropped_by) {
     coordinator_.report_dropped(unit.id(), gatherer_.count());
@@ -397,6 +430,7 @@ void Engine::retire(UnitId id) {
 }
 
 bool Engine::leave() noexcept {
+  const ThreadRule::Guest guest;
   try {
     const Entry entry(*this);
     abandon_failed_backward();

@@ -20,12 +20,13 @@
 #include "runtime/gatherer.h"
 #include "runtime/memory.h"
 #include "runtime/reducer.h"
+#include "runtime/thread_rule.h"
 #include "runtime/unit.h"
 
 namespace fsdp::detail {
 
 /// One rank's runtime for one world: it turns what the hooks see into the coordinator's events, and
-/// the coordinator's actions into collectives. Any thread may call; one lock serves them in turn.
+/// the coordinator's actions into collectives. One lock serves the owner's thread and autograd's.
 class Engine final : public std::enable_shared_from_this<Engine>, private Coordinator::Host {
  public:
   explicit Engine(const Connection& connection);
@@ -51,6 +52,11 @@ class Engine final : public std::enable_shared_from_this<Engine>, private Coordi
 
   /// Before an operator on the result of one of the program's collectives; `end_local` follows.
   void await(Deferred& deferred);
+
+  /// In a backward that may bring this rank no gradient, where another rank's does.
+  void join_backward();
+
+  void move_to_this_thread();
 
   /// From the gradient hook.
   void take_gradient(Unit& unit, std::size_t index, const at::Tensor& gradient);
@@ -91,7 +97,7 @@ class Engine final : public std::enable_shared_from_this<Engine>, private Coordi
   // Holds the lock and puts the current stream in order, in a scope fit for our own operators.
   class Entry {
    public:
-    explicit Entry(Engine& engine);
+    explicit Entry(Engine& engine, bool trains = false);
 
    private:
     std::unique_lock<std::recursive_mutex> lock_;  // Recursive: freeing a tensor may call `drop`.
@@ -114,11 +120,13 @@ class Engine final : public std::enable_shared_from_this<Engine>, private Coordi
   void report_forgery();
   enum class Occasion : std::uint8_t { Write, EndOfBackward, Reset };
   void release_copies(Occasion occasion);
+  void check_entry(bool trains);
   void await_all_but(std::size_t count);
   void refuse_in_backward(const char* what) const;
 
   void begin_backward();
   void end_backward(const std::shared_ptr<int>& pass);
+  std::vector<HookedGradient> close_pass(const std::shared_ptr<int>& pass);
   void abandon_failed_backward();
 
   // For work that may run a comm hook, which must not come back into the engine.
@@ -130,6 +138,7 @@ class Engine final : public std::enable_shared_from_this<Engine>, private Coordi
   void retire(UnitId id) override;
 
   std::recursive_mutex mutex_;
+  ThreadRule threads_;
   Groups groups_;
   Memory memory_;
   std::map<UnitId, std::shared_ptr<Unit>> units_;

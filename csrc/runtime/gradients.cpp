@@ -9,6 +9,9 @@
 #include <utility>
 
 #include "compat/autograd.h"
+#include "compat/leaves.h"
+#include "runtime/engine.h"
+#include "runtime/managed.h"
 #include "support/fail.h"
 
 namespace fsdp::detail {
@@ -18,6 +21,23 @@ Tensors differentiable(Tensors segments) {
     return !segment.is_floating_point() && !segment.is_complex();
   });
   return segments;
+}
+
+void HookedGradient::deliver() const {
+  if (!gradient.defined()) {
+    const Managed& managed = *find_parameter(shard);
+    fail_on(
+        managed.engine->rank(),
+        "a hook on parameter '{}' needs the reduced gradient of each backward, and no_sync puts "
+        "the reduction off. Leave gradient sync and the all-reduce on, or remove the hook.",
+        managed.name());
+  }
+  const c10::NoGradGuard no_grad;
+  if (const at::Tensor result = compat::run_hooks(shard, gradient); !result.is_same(gradient)) {
+    gradient.copy_(result);
+  }
+  at::Tensor& grad = shard.mutable_grad();
+  grad = grad.defined() ? grad.add_(gradient) : gradient;
 }
 
 UnitGradients::UnitGradients(Unit& unit, Memory& memory, MakeGradient make_gradient)
@@ -124,7 +144,7 @@ void UnitGradients::accumulate(const Buffer& reduced, bool in_backward) {
       continue;
     }
     at::Tensor& staged = slots_[i].staged;
-    if (staged.defined() || (in_backward && shard.grad().defined())) {
+    if (staged.defined() || (in_backward && shard.grad().defined() && !compat::has_hooks(shard))) {
       totals.push_back(staged.defined() ? staged : shard.grad());
       terms.push_back(unit.own_rows_in(reduced, i));
     } else {
@@ -160,7 +180,7 @@ bool UnitGradients::has_gradient(std::size_t index) const {
   return slots_[index].arrived || (*unit_)[index].unreduced_gradient;
 }
 
-void UnitGradients::publish(std::size_t index) {
+void UnitGradients::publish(std::size_t index, std::vector<HookedGradient>& hooked) {
   Parameter& parameter = (*unit_)[index];
   Slot& slot = slots_[index];
   const at::Tensor shard = parameter.shard.lock();
@@ -171,6 +191,13 @@ void UnitGradients::publish(std::size_t index) {
   if (parameter.replicated && complete) {
     slot.staged = slot.whole.defined() ? std::move(slot.whole) : new_gradient(index).zero_();
     unit_->groups().world->all_reduce({slot.staged}, c10d::ReduceOp::SUM).wait();
+  }
+  if (compat::has_hooks(shard) && !complete) {
+    hooked.push_back({shard, {}});
+  } else if (compat::has_hooks(shard) && slot.staged.defined()) {
+    hooked.push_back({shard, slot.staged});
+    parameter.unreduced_gradient.reset();
+    return;
   }
   at::Tensor& grad = shard.mutable_grad();
   // While sums are unreduced, a `.grad` of zeros lets the trap refuse it, and shows `zero_grad`.

@@ -21,6 +21,16 @@ namespace fsdp::detail {
 /// Those of a unit's segments, or pieces of them, that can have a gradient.
 Tensors differentiable(Tensors segments);
 
+/// The reduced gradient of one backward, for a parameter whose hooks must see it before `.grad`
+/// does.
+struct HookedGradient {
+  at::Tensor shard;
+  at::Tensor gradient;  ///< Undefined under `no_sync`.
+
+  /// Outside the engine's scope, since hooks are the program's code.
+  void deliver() const;
+};
+
 /// Used under the engine's lock.
 class UnitGradients {
  public:
@@ -57,7 +67,7 @@ class UnitGradients {
   [[nodiscard]] bool has_gradient(std::size_t index) const;
 
   /// At the end of backward, on every rank, for a parameter that has a gradient on any.
-  void publish(std::size_t index);
+  void publish(std::size_t index, std::vector<HookedGradient>& hooked);
   void end_pass();
 
   /// After a backward that threw.

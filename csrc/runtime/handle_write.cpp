@@ -56,11 +56,12 @@ HandleWrite::HandleWrite(const Managed& handle, const Buffer& full)
   before_ = elements_of(*handle.unit, handle.index, full).clone();
 }
 
-void HandleWrite::commit() {
+void HandleWrite::commit(bool from_rank_0) {
   const Unit& unit = *handle_->unit;
   Meeting meeting(*handle_->engine, describe_write(*handle_));
   meeting.release_copies();
-  const at::Tensor after = elements_of(unit, handle_->index, *full_);
+  const bool counts = !from_rank_0 || handle_->engine->rank() == 0;
+  const at::Tensor after = counts ? elements_of(unit, handle_->index, *full_) : before_;
   store_own_rows(unit, handle_->index, merge_writes(meeting, *handle_->engine, before_, after));
 }
 

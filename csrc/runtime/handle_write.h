@@ -26,7 +26,8 @@ class HandleWrite {
   /// Before the operator. The unit stays pinned until after `commit`.
   HandleWrite(const Managed& handle, const Buffer& full);
 
-  void commit();
+  /// With `from_rank_0`, the other ranks' writes don't count, as for a random fill.
+  void commit(bool from_rank_0);
 
  private:
   const Managed* handle_;

@@ -7,6 +7,7 @@
 
 #include "compat/autograd.h"
 #include "compat/dispatch.h"
+#include "compat/leaves.h"
 #include "compat/storage.h"
 #include "runtime/engine.h"
 #include "support/fail.h"
@@ -16,8 +17,8 @@ namespace {
 
 class ManagedStorage final : public compat::BorrowedStorage {
  public:
-  ManagedStorage(Managed managed, void* data, std::int64_t bytes)
-      : BorrowedStorage(data, bytes, managed.engine->device()), managed_(std::move(managed)) {}
+  ManagedStorage(Managed managed, void* data, std::int64_t bytes, c10::Device device)
+      : BorrowedStorage(data, bytes, device), managed_(std::move(managed)) {}
 
   // The unit's weak reference delays the destructor, so ownership must end here.
   void release_resources() override {
@@ -54,21 +55,22 @@ struct IgnoredMark final : compat::GradientHook {
 
 // A replicated parameter is its own shard, and autograd must not add one rank's gradient to the
 // reduced one. So that steps aside for a moment.
-void set_gradient_aside(const at::Tensor& leaf, const std::shared_ptr<at::Tensor>& set_aside) {
-  if (!leaf.is_floating_point() && !leaf.is_complex()) {
-    return;
-  }
-  const bool requires_grad = leaf.requires_grad();
-  leaf.set_requires_grad(true);
-  leaf.register_hook([weak = WeakTensor(leaf), set_aside](const at::Tensor& gradient) {
-    if (const at::Tensor self = weak.lock(); gradient.defined() && compat::expects_gradient(self)) {
+std::function<void()> setting_aside(const at::Tensor& leaf,
+                                    const std::shared_ptr<at::Tensor>& set_aside) {
+  return [weak = WeakTensor(leaf), set_aside] {
+    if (const at::Tensor self = weak.lock(); compat::expects_gradient(self)) {
       *set_aside = std::move(self.mutable_grad());
     }
-  });
-  leaf.set_requires_grad(requires_grad);
+  };
 }
 
 }  // namespace
+
+std::string Managed::describe() const {
+  const char* const prefix = role == Role::Derived ? "a tensor computed from " : "";
+  return fmt::format("{}parameter '{}'", role == Role::Gradient ? "the gradient of " : prefix,
+                     name());
+}
 
 UnitOwner::~UnitOwner() {
   engine_->drop(*unit_);
@@ -77,17 +79,33 @@ UnitOwner::~UnitOwner() {
 at::Tensor managed_tensor(Managed managed, void* data, at::IntArrayRef sizes) {
   const at::ScalarType dtype = managed.parameter().dtype;
   const auto bytes = c10::multiply_integers(sizes) * static_cast<int>(c10::elementSize(dtype));
-  auto storage = c10::make_intrusive<ManagedStorage>(std::move(managed), data, bytes);
+  const c10::Device device = managed.engine->device();
+  auto storage = c10::make_intrusive<ManagedStorage>(std::move(managed), data, bytes, device);
   at::Tensor tensor = compat::tensor_over(c10::Storage(storage), 0, dtype, sizes, /*keyed=*/true);
   storage->point_at(data);
   return tensor;
 }
 
+void mark_as_derived(const at::Tensor& tensor, const Managed& source, bool scrambled) {
+  if (!tensor.has_storage()) {
+    return;
+  }
+  Managed managed{.role = Role::Derived,
+                  .engine = source.engine,
+                  .unit = source.unit,
+                  .index = source.index,
+                  .keep_alive = nullptr,
+                  .scrambled = scrambled};
+  const auto bytes = static_cast<std::int64_t>(tensor.storage().nbytes());
+  compat::move_into(tensor, c10::make_intrusive<ManagedStorage>(std::move(managed), nullptr, bytes,
+                                                                tensor.device()));
+  compat::add_key(tensor);
+}
+
 void watch_gradient(const at::Tensor& leaf, Managed managed) {
   auto set_aside = std::make_shared<at::Tensor>();
-  if (managed.role == Role::Replicated) {
-    set_gradient_aside(leaf, set_aside);
-  }
+  compat::take_over_hooks(
+      leaf, managed.role == Role::Replicated ? setting_aside(leaf, set_aside) : nullptr);
   compat::set_gradient_hook(
       leaf, std::make_unique<GradientWatcher>(std::move(managed), std::move(set_aside)));
 }
@@ -106,9 +124,11 @@ const Managed* find_by_storage(const at::TensorBase& tensor) {
   if (!compat::is_keyed(tensor) || !tensor.has_storage()) {
     return nullptr;
   }
-  const auto* const storage =
-      dynamic_cast<const ManagedStorage*>(tensor.storage().unsafeGetStorageImpl());
-  return storage == nullptr ? nullptr : &storage->managed();
+  // Every trapped operator asks this of each operand, and `dynamic_cast` is several times slower.
+  const c10::StorageImpl& storage = *tensor.storage().unsafeGetStorageImpl();
+  return typeid(storage) == typeid(ManagedStorage)
+             ? &static_cast<const ManagedStorage&>(storage).managed()  // NOLINT(*-downcast)
+             : nullptr;
 }
 
 const Managed* find_parameter(const at::Tensor& tensor) {
@@ -116,7 +136,8 @@ const Managed* find_parameter(const at::Tensor& tensor) {
           dynamic_cast<const GradientWatcher*>(compat::gradient_hook(tensor))) {
     return &hook->managed();
   }
-  return find_by_storage(tensor);
+  const Managed* const managed = find_by_storage(tensor);
+  return managed != nullptr && managed->role != Role::Derived ? managed : nullptr;
 }
 
 void check_attached(const Unit& unit, std::size_t index, int rank) {

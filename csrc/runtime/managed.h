@@ -14,7 +14,13 @@ namespace fsdp::detail {
 
 class Engine;
 
-enum class Role : std::uint8_t { Handle, Shard, Gradient, Replicated };
+enum class Role : std::uint8_t {
+  Handle,
+  Shard,
+  Gradient,
+  Replicated,
+  Derived,  ///< Computed element by element from a shard or its gradient, as optimizer state is.
+};
 
 struct Managed {
   Role role = Role::Handle;
@@ -23,11 +29,20 @@ struct Managed {
   std::size_t index = 0;
   /// The UnitOwner, for a shard also its handle, and for a gradient only its Buffer.
   std::shared_ptr<const void> keep_alive;
+  /// It is derived from a view, so its elements are no longer in the order of the rows.
+  bool scrambled = false;
 
   [[nodiscard]] const Parameter& parameter() const { return (*unit)[index]; }
   /// Whether the tensor holds only this rank's rows.
   [[nodiscard]] bool is_partial() const { return role != Role::Handle && !parameter().replicated; }
+  /// Whether those differ from the whole. On a mesh of copies alone only a zero-dim one's shape
+  /// does.
+  [[nodiscard]] bool is_split() const {
+    return is_partial() && (unit->layout().ranks() > 1 || parameter().sizes.empty());
+  }
   [[nodiscard]] std::string name() const { return unit->name_of(index); }
+  /// Such as "the gradient of parameter 'fc.weight'".
+  [[nodiscard]] std::string describe() const;
 };
 
 /// Held by a unit's handles and shards. When the last of them goes, the engine frees the unit.
@@ -50,6 +65,10 @@ class UnitOwner {
 /// A keyed tensor with a storage of its own over `data`, which is null for a new handle.
 at::Tensor managed_tensor(Managed managed, void* data, at::IntArrayRef sizes);
 
+/// Makes a new tensor, which shares its memory with no other, a partial one that is cut as
+/// `source`.
+void mark_as_derived(const at::Tensor& tensor, const Managed& source, bool scrambled = false);
+
 /// Sends the leaf's gradients to the engine.
 void watch_gradient(const at::Tensor& leaf, Managed managed);
 
@@ -57,10 +76,11 @@ void watch_gradient(const at::Tensor& leaf, Managed managed);
 void ignore(const at::Tensor& parameter);
 bool is_ignored(const at::Tensor& parameter);
 
-/// What a handle, shard or gradient, or a view of one, belongs to. Null for any other tensor.
+/// What a tensor of any role, or a view of one, belongs to. Null for any other tensor.
 const Managed* find_by_storage(const at::TensorBase& tensor);
 
-/// The same for an entry of a module's `parameters()`, which may also be replicated.
+/// The same for an entry of a module's `parameters()`, which may also be replicated. Null for a
+/// derived tensor.
 const Managed* find_parameter(const at::Tensor& tensor);
 
 /// Throws if `set_data` has moved the parameter's handle or shard out of the unit's memory.

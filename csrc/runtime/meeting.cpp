@@ -19,7 +19,11 @@ Meeting::Meeting(Engine& engine, const std::string& purpose) : engine_(&engine),
 }
 
 void Meeting::all_reduce(const at::Tensor& tensor, c10d::ReduceOp::RedOpType op) {
-  engine_->communicate([&] { engine_->groups_.world().all_reduce({tensor}, op).wait(); });
+  all_reduce(engine_->groups_.world(), tensor, op);
+}
+
+void Meeting::all_reduce(Transport& among, const at::Tensor& tensor, c10d::ReduceOp::RedOpType op) {
+  engine_->communicate([&] { among.all_reduce({tensor}, op).wait(); });
 }
 
 void Meeting::broadcast(const at::Tensor& tensor) {

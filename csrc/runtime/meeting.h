@@ -19,6 +19,7 @@ class Meeting {
 
   // These return ordered on the current stream.
   void all_reduce(const at::Tensor& tensor, c10d::ReduceOp::RedOpType op);
+  void all_reduce(Transport& among, const at::Tensor& tensor, c10d::ReduceOp::RedOpType op);
   void broadcast(const at::Tensor& tensor);
   void all_gather(Transport& among, Tensors full, Tensors pieces);
 

@@ -18,18 +18,22 @@ bool among(std::string_view name, Names names) {
 
 // ATen has no tags for these kinds.
 bool reads_only_metadata(std::string_view name) {
-  return name.ends_with("_like") || name.starts_with("new_") || name.starts_with("sym_") ||
+  return name.starts_with("new_") || name.starts_with("sym_") ||
          among(name, {"detach", "detach_", "data", "size", "stride", "is_same_size", "is_set_to",
                       "is_pinned", "is_complex", "is_floating_point", "is_leaf", "output_nr",
                       "_version", "requires_grad_", "retain_grad", "result_type",
-                      "cudnn_is_acceptable", "_has_compatible_shallow_copy_type", "record_stream"});
+                      "cudnn_is_acceptable", "record_stream"});
 }
 
-bool moves_elements(std::string_view name) {
+bool is_untagged_pointwise(std::string_view name) {
+  if (name.ends_with('_')) {
+    name.remove_suffix(1);
+  }
   return among(
-      name, {"copy_", "copy", "_to_copy", "clone", "fill_", "fill", "zero_", "equal", "allclose",
-             "_local_scalar_dense", "cat", "stack", "_unsafe_view", "masked_fill_", "masked_fill",
-             "_pin_memory", "floor_divide", "floor_divide_"});
+      name, {"copy",          "_to_copy",    "clone",        "fill",     "zero",    "_unsafe_view",
+             "masked_fill",   "_pin_memory", "floor_divide", "absolute", "divide",  "true_divide",
+             "multiply",      "subtract",    "rsub",         "negative", "greater", "less",
+             "greater_equal", "less_equal",  "not_equal",    "isclose"});
 }
 
 bool steps_a_list(std::string_view name) {
@@ -41,10 +45,11 @@ bool steps_a_list(std::string_view name) {
 
 // Not every overload of an element-wise operator has the tag.
 bool is_pointwise(const c10::OperatorHandle& op) {
-  if (op.hasTag(at::Tag::pointwise)) {
+  std::string name = op.schema().name();
+  if (op.hasTag(at::Tag::pointwise) ||
+      (name == "aten::where" && op.schema().arguments().size() > 1)) {
     return true;
   }
-  std::string name = op.schema().name();
   if (name.ends_with('_')) {
     name.pop_back();
   }
@@ -60,23 +65,39 @@ OpKind kind_of(const c10::OperatorHandle& op, std::string_view aten_name) {
   if (reads_only_metadata(aten_name)) {
     return OpKind::Metadata;
   }
-  if (among(aten_name, {"set_", "set_data", "resize_", "resize_as_"})) {
+  if (aten_name.ends_with("_like") && !op.schema().is_mutable()) {
+    return OpKind::Like;
+  }
+  // `set_data` is not dispatched, but it begins by asking for the last of these.
+  if (among(aten_name,
+            {"set_", "set_data", "resize_", "resize_as_", "_has_compatible_shallow_copy_type"})) {
     return OpKind::Rebind;
   }
   if (aten_name == "_cudnn_rnn_flatten_weight") {
     return OpKind::Repack;
   }
   // A composite that may alias, such as `reshape` or `to`, may also copy.
-  if (!aten_name.empty() && ((aliases && !composite) || op.hasTag(at::Tag::inplace_view))) {
-    return OpKind::View;
+  if (!aten_name.empty() &&
+      (aliases || op.hasTag(at::Tag::inplace_view) || aten_name == "type_as")) {
+    return composite && !op.schema().is_mutable() ? OpKind::Composite : OpKind::View;
   }
   if (op.hasTag(at::Tag::reduction) || op.hasTag(at::Tag::nondeterministic_seeded)) {
     return OpKind::Whole;
   }
-  if (is_pointwise(op) || moves_elements(aten_name) || steps_a_list(aten_name)) {
-    return OpKind::ElementWise;
+  return is_pointwise(op) || is_untagged_pointwise(aten_name) || steps_a_list(aten_name)
+             ? OpKind::ElementWise
+             : OpKind::Whole;
+}
+
+Combine combine_of(std::string_view name) {
+  if (among(name, {"sum", "nansum", "prod", "max", "min", "amax", "amin", "all", "any", "norm",
+                   "linalg_vector_norm"})) {
+    return Combine::Again;
   }
-  return composite ? OpKind::Composite : OpKind::Whole;
+  if (name == "count_nonzero") {
+    return Combine::Sum;
+  }
+  return name == "mean" ? Combine::Mean : Combine::Never;
 }
 
 OpTraits inspect(const c10::OperatorHandle& op) {
@@ -86,9 +107,16 @@ OpTraits inspect(const c10::OperatorHandle& op) {
       schema.name().starts_with(kAten) ? std::string_view(schema.name()).substr(kAten.size()) : "";
 
   OpTraits traits{.kind = kind_of(op, name),
+                  .combine = combine_of(name),
                   .returns_data = schema.is_mutable(),
+                  .writes = schema.is_mutable(),
+                  .random = op.hasTag(at::Tag::nondeterministic_seeded),
+                  .copies = among(name, {"clone", "_to_copy"}),
+                  .reorders = among(name, {"t", "transpose", "permute", "unsqueeze"}),
+                  .flattens = among(name, {"view", "reshape", "flatten", "ravel"}) &&
+                              schema.overload_name() != "dtype",
                   .recurrent = among(name, {"lstm", "gru", "rnn_tanh", "rnn_relu"}),
-                  .access = {}};
+                  .batch_norm = name == "batch_norm"};
   for (const c10::Argument& result : schema.returns()) {
     traits.returns_data |= result.type()->isSubtypeOf(*c10::TensorType::get()) ||
                            result.type()->isSubtypeOf(*c10::ListType::ofTensors());
@@ -108,13 +136,15 @@ OpTraits inspect(const c10::OperatorHandle& op) {
 
 }  // namespace
 
-bool picks_rows(const c10::OperatorHandle& op, c10::ArrayRef<c10::IValue> arguments) {
+bool picks_rows(const c10::OperatorHandle& op, c10::ArrayRef<c10::IValue> arguments,
+                bool rows_lie_anywhere) {
   const std::string& name = op.schema().name();
   if (among(name, {"aten::as_strided", "aten::diagonal"})) {
     return true;
   }
-  if (!among(name, {"aten::select", "aten::slice", "aten::split", "aten::split_with_sizes",
-                    "aten::unbind", "aten::unfold"})) {
+  if (!among(name, {"aten::select", "aten::slice", "aten::narrow", "aten::split",
+                    "aten::split_with_sizes", "aten::chunk", "aten::tensor_split", "aten::unbind",
+                    "aten::unfold"})) {
     return false;
   }
   const auto number = [&](const char* argument, std::int64_t otherwise) {
@@ -128,8 +158,9 @@ bool picks_rows(const c10::OperatorHandle& op, c10::ArrayRef<c10::IValue> argume
   }
   // The rows lie along the largest stride, however the tensor has been transposed or flattened.
   const at::Tensor& self = arguments[0].toTensor();
-  return self.dim() > 0 &&
-         self.stride(number("dim", number("dimension", 0))) == std::ranges::max(self.strides());
+  return rows_lie_anywhere ||
+         (self.dim() > 0 &&
+          self.stride(number("dim", number("dimension", 0))) == std::ranges::max(self.strides()));
 }
 
 const OpTraits& traits_of(const c10::OperatorHandle& op) {

@@ -11,25 +11,38 @@ namespace fsdp::detail {
 
 enum class OpKind : std::uint8_t {
   Metadata,     ///< Reads only shapes and options, and autograd doesn't record it.
+  Like,         ///< The same, but its result has its argument's shape.
   View,         ///< Touches no data either, but autograd records it.
   Rebind,       ///< Gives a tensor other memory.
   Repack,       ///< cuDNN's: moves RNN weights into one buffer, which only saves it a copy.
   ElementWise,  ///< On a shard, gives those rows of the result on the whole.
-  Composite,    ///< Made of other operators, which can be judged one by one.
+  Composite,    ///< A view or a copy, made of other operators that can be judged one by one.
   Whole,        ///< The rest: reductions, random fills, products, indexing.
 };
 
 enum class Access : std::uint8_t { None, Read, Write };
 
+/// How a reduction over all elements follows from the ranks' results on their own.
+enum class Combine : std::uint8_t { Never, Again, Sum, Mean };
+
 struct OpTraits {
   OpKind kind = OpKind::Whole;
-  bool returns_data = false;   ///< False for `equal` or `item`, which autograd can't record.
-  bool recurrent = false;      ///< An RNN layer, which passes shards for its weights.
-  std::vector<Access> access;  ///< To the data of each argument.
+  Combine combine = Combine::Never;
+  bool returns_data = false;  ///< False for `equal` or `item`, which autograd can't record.
+  bool writes = false;
+  bool random = false;
+  bool copies = false;     ///< `clone`, or `to` another dtype or device.
+  bool reorders = false;   ///< A view that moves the dimensions.
+  bool flattens = false;   ///< A view that may leave just one.
+  bool recurrent = false;  ///< An RNN layer, which passes shards for its weights.
+  bool batch_norm = false;
+  std::vector<Access> access{};  ///< To the data of each argument.
 };
 
 /// Whether a view picks some rows of its first argument, and not just some columns of every row.
-bool picks_rows(const c10::OperatorHandle& op, c10::ArrayRef<c10::IValue> arguments);
+/// If the rows may lie anywhere in it, any pick counts.
+bool picks_rows(const c10::OperatorHandle& op, c10::ArrayRef<c10::IValue> arguments,
+                bool rows_lie_anywhere);
 
 /// Cached for each thread. The reference stays valid while the operator is registered.
 const OpTraits& traits_of(const c10::OperatorHandle& op);

@@ -48,10 +48,10 @@ std::function<bool()> watch(torch::nn::Module& module) {
 }  // namespace
 
 std::shared_ptr<ModuleRecord> find_record(const torch::nn::Module& module) {
-  for (const auto& mark : annotations::MarkTable::table(module)) {
-    if (mark.key().starts_with(kRecordMark)) {
+  for (const auto& [mark, unused] : annotations::mark_index(module)) {
+    if (mark.starts_with(kRecordMark)) {
       const std::scoped_lock lock(table().mutex);
-      if (const auto found = table().entries.find(mark.key()); found != table().entries.end()) {
+      if (const auto found = table().entries.find(mark); found != table().entries.end()) {
         return found->second.record;
       }
     }

@@ -86,7 +86,8 @@ void Reducer::begin_pass() {
   in_backward_ = true;
 }
 
-void Reducer::publish(const std::vector<Message>& arrivals) {
+std::vector<HookedGradient> Reducer::publish(const std::vector<Message>& arrivals) {
+  std::vector<HookedGradient> hooked;
   std::map<std::int64_t, std::uint64_t> anywhere;
   for (const Message& message : arrivals) {
     for (std::size_t i = 0; i < message.size(); i += 2) {
@@ -98,7 +99,8 @@ void Reducer::publish(const std::vector<Message>& arrivals) {
     const auto unit = units_.find(static_cast<UnitId>(group / kGroupsPerUnit));
     for (std::size_t bit = 0; bit < kWordBits && unit != units_.end(); ++bit) {
       if (((bits >> bit) & 1U) != 0) {
-        unit->second.publish((static_cast<std::size_t>(group % kGroupsPerUnit) * kWordBits) + bit);
+        unit->second.publish((static_cast<std::size_t>(group % kGroupsPerUnit) * kWordBits) + bit,
+                             hooked);
       }
     }
   }
@@ -106,6 +108,7 @@ void Reducer::publish(const std::vector<Message>& arrivals) {
   for (auto& [id, gradients] : units_) {
     gradients.end_pass();
   }
+  return hooked;
 }
 
 void Reducer::abandon_pass() {

@@ -36,8 +36,8 @@ class Reducer {
 
   void begin_pass();
 
-  /// Ends a backward pass, given every rank's arrivals.
-  void publish(const std::vector<Message>& arrivals);
+  /// Ends a backward pass, given every rank's arrivals. Returns what is left to deliver.
+  std::vector<HookedGradient> publish(const std::vector<Message>& arrivals);
 
   /// From here on, results are not added to a `.grad`.
   void stop_pass() { in_backward_ = false; }

@@ -7,6 +7,7 @@
 #include <utility>
 
 #include "compat/storage.h"
+#include "support/hash.h"
 
 namespace fsdp::detail {
 namespace {
@@ -52,7 +53,17 @@ Unit::Unit(UnitId id, std::string type, std::vector<Parameter> parameters, const
       parameters_(std::move(parameters)),
       groups_(groups),
       rank_(groups.shards->rank()),
-      layout_(extents_of(parameters_), groups.shards->size()) {}
+      layout_(extents_of(parameters_), groups.shards->size()) {
+  for (std::size_t index = 0; index < size(); ++index) {
+    std::vector<std::int64_t> numbers = parameters_[index].sizes;
+    for (int rank = 0; rank < layout_.ranks(); ++rank) {
+      numbers.push_back(layout_.rows(index, rank).count);
+    }
+    numbers.push_back(layout_.ranks());
+    parameters_[index].cut = stable_hash(numbers);
+    parameters_[index].own_rows = rows(index).count;
+  }
+}
 
 std::optional<Need> Unit::reduction() const {
   if (!settings.sync) {

@@ -46,6 +46,12 @@ struct Parameter {
   /// then one tensor, and it takes no room in the layout.
   bool replicated = false;
 
+  bool syncs_batch_norm = false;
+
+  // Set by the unit: how many rows this rank has, and a digest of the shape and of every rank's.
+  std::int64_t own_rows = 0;
+  std::uint64_t cut = 0;
+
   WeakTensor handle{};
   WeakTensor shard{};
   /// Views and saved tensors can keep it after the handle is gone.

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 
+#include "runtime/shard_ops/rows.h"
 #include "state/files/checksum.h"
 
 namespace fsdp::detail {
@@ -13,7 +14,7 @@ constexpr std::int64_t kSampledElements = 64;
 
 class DictSource : public Source {
  public:
-  explicit DictSource(const StateDict& state) : state_(&state) {
+  DictSource(const StateDict& state, std::string place) : state_(&state), place_(std::move(place)) {
     for (const auto& entry : state) {
       if (!entry->defined() || entry->is_meta()) {
         fail("'{}' in the state dict has no values", entry.key());
@@ -30,9 +31,7 @@ class DictSource : public Source {
     }
   }
 
-  [[nodiscard]] std::string place_of(const std::string& /*key*/) const override {
-    return "the state dict";
-  }
+  [[nodiscard]] std::string place_of(const std::string& /*key*/) const override { return place_; }
 
   void check(const std::string& key, RowRange rows) override {
     const RowRange held = held_rows(key);
@@ -74,13 +73,14 @@ class DictSource : public Source {
   }
 
   const StateDict* state_;
+  std::string place_;
 };
 
 // Rank 0's dict, which the others get a tensor at a time.
 class BroadcastSource final : public DictSource {
  public:
-  BroadcastSource(const StateDict& state, Session& session)
-      : DictSource(state), session_(&session) {
+  BroadcastSource(const StateDict& state, std::string place, Session& session)
+      : DictSource(state, std::move(place)), session_(&session) {
     if (!state.placements.empty()) {
       fail("rank0_only needs a full state dict, and rank 0 passed a sharded one");
     }
@@ -150,6 +150,13 @@ DictArgument::DictArgument(const StateDict& state, const LoadOptions& options, i
       continue;
     }
     if (const Item item = Item::of("", entry.value()); item.is_cut()) {
+      const Managed& managed = *find_by_storage(entry.value());
+      if (arrangement_of(entry.value(), managed) != Arrangement::Rows) {
+        fail_on(rank,
+                "'{}' in the state dict is a view of this rank's rows of {}. Take it from "
+                "fsdp::full_tensor.",
+                entry.key(), managed.describe());
+      }
       state_.placements[entry.key()] = {item.type.sizes, item.own_rows().first};
     }
     entry.value() = plain_copy(entry.value(), entry->device());
@@ -191,14 +198,15 @@ std::string DictArgument::describe(
   return text;
 }
 
-std::unique_ptr<Source> DictArgument::source(Session& session) const {
+std::unique_ptr<Source> DictArgument::source(Session& session, const DictOrigin& origin) const {
   if (!options_.rank0_only) {
     std::unique_ptr<Source> source;
-    session.team().together([&] { source = std::make_unique<DictSource>(state_); });
+    session.team().together([&] { source = std::make_unique<DictSource>(state_, origin.place); });
     return source;
   }
   std::unique_ptr<BroadcastSource> source;
-  session.team().together([&] { source = std::make_unique<BroadcastSource>(state_, session); });
+  session.team().together(
+      [&] { source = std::make_unique<BroadcastSource>(state_, origin.place, session); });
   source->share_types();
   return source;
 }

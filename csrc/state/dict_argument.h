@@ -9,6 +9,12 @@
 
 namespace fsdp::detail {
 
+/// For messages.
+struct DictOrigin {
+  std::string caller;
+  std::string place = "the state dict";
+};
+
 /// A state dict on its way into a load.
 class DictArgument {
  public:
@@ -21,7 +27,7 @@ class DictArgument {
       const std::function<bool(const std::string&)>& must_agree) const;
 
   /// It refers to this object.
-  [[nodiscard]] std::unique_ptr<Source> source(Session& session) const;
+  [[nodiscard]] std::unique_ptr<Source> source(Session& session, const DictOrigin& origin) const;
 
  private:
   StateDict state_;

@@ -2,6 +2,7 @@
 
 #include <ATen/ops/stack.h>
 #include <ATen/ops/zeros.h>
+#include <fsdp/local_scope.h>
 
 #include <map>
 #include <utility>
@@ -42,7 +43,17 @@ at::Tensor plain_copy(const at::Tensor& tensor, c10::Device device) {
                             dense ? std::optional(at::MemoryFormat::Contiguous) : std::nullopt);
 }
 
+std::vector<Item> without_sparse(std::vector<Item> items) {
+  for (Item& item : items) {
+    if (item.local.layout() != at::kStrided) {
+      item = {.name = item.name, .type = {.sizes = {0}}, .local = {}};
+    }
+  }
+  return items;
+}
+
 void insert_local_copy(StateDict& state, const Item& item, bool cpu_offload) {
+  const LocalScope rows;
   const at::Tensor local = item.local_or_zeros();
   state.insert(item.name, plain_copy(local, cpu_offload ? at::kCPU : local.device()));
   if (item.is_cut()) {

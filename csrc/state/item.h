@@ -35,6 +35,9 @@ struct Item {
   [[nodiscard]] at::Tensor local_or_zeros() const;
 };
 
+/// A sparse tensor can't travel, so an empty item with no `local` takes its place.
+std::vector<Item> without_sparse(std::vector<Item> items);
+
 /// Adds a copy of this rank's part, with its placement.
 void insert_local_copy(StateDict& state, const Item& item, bool cpu_offload);
 

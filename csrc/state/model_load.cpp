@@ -1,9 +1,8 @@
 #include "state/model_load.h"
 
-#include <ATen/MemoryOverlap.h>
-
 #include <map>
 #include <memory>
+#include <unordered_set>
 
 namespace fsdp::detail {
 
@@ -41,13 +40,8 @@ ModelLoad::ModelLoad(const ModelState& model, Source& source, const Rename& rena
     }
     if (first == nullptr) {
       report_.missing.insert(report_.missing.end(), keys_of[i].begin(), keys_of[i].end());
-    } else if (item.local.is_inference() ||
-               (item.local.layout() == at::kStrided &&
-                at::has_internal_overlap(item.local) == at::MemOverlap::Yes)) {
-      fail(
-          "'{}' can't be written, since it is expanded or was made in inference mode. Register a "
-          "clone of it.",
-          item.name);
+    } else {
+      require_writable(item);
     }
   }
   for (const auto& [key, type] : source.types()) {
@@ -87,6 +81,22 @@ LoadReport load_model(Session& session, const ModelState& model, Source& source,
   });
   session.finish_by_writing([&] { explain_partial_load([&] { load->apply(); }); });
   return load->report();
+}
+
+LoadReport load_dict(const ModelState& model, const StateDict& state, const LoadOptions& options,
+                     const DictOrigin& origin) {
+  std::unordered_set<std::string> managed;
+  for (const auto& [name, i] : model.keys) {
+    if (find_parameter(model.items[i].local) != nullptr) {
+      managed.insert(name);
+    }
+  }
+  const DictArgument argument(state, options, model.engine ? model.engine->rank() : 0);
+  const std::string keys =
+      argument.describe([&](const std::string& key) { return managed.contains(key); });
+  Session session(model.engine, "calling " + origin.caller + model.description + keys);
+  return load_model(session, model, *argument.source(session, origin), {.strict = options.strict},
+                    origin.caller);
 }
 
 }  // namespace fsdp::detail

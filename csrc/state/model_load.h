@@ -6,6 +6,7 @@
 #include <utility>
 #include <vector>
 
+#include "state/dict_argument.h"
 #include "state/model_state.h"
 #include "state/session.h"
 #include "state/source.h"
@@ -31,6 +32,10 @@ class ModelLoad {
 /// The whole of a load that has only a model.
 LoadReport load_model(Session& session, const ModelState& model, Source& source,
                       const LoadPretrainedOptions& options, const std::string& caller);
+
+/// The same from a dict, with a meeting of its own.
+LoadReport load_dict(const ModelState& model, const StateDict& state, const LoadOptions& options,
+                     const DictOrigin& origin);
 
 /// For an error between the first change and the last.
 void explain_partial_load(const std::function<void()>& changes);

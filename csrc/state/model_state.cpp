@@ -1,5 +1,7 @@
 #include "state/model_state.h"
 
+#include <ATen/MemoryOverlap.h>
+
 #include <algorithm>
 #include <unordered_map>
 
@@ -47,6 +49,16 @@ ModelState any_model_state(const torch::nn::Module& module, const char* caller) 
   return std::ranges::any_of(module.parameters(), find_parameter)
              ? sharded_model_state(module, caller)
              : list_tensors(module);
+}
+
+void require_writable(const Item& item) {
+  if (item.local.is_inference() || (item.local.layout() == at::kStrided &&
+                                    at::has_internal_overlap(item.local) == at::MemOverlap::Yes)) {
+    fail(
+        "'{}' can't be written, since it is expanded or was made in inference mode. Register a "
+        "clone of it.",
+        item.name);
+  }
 }
 
 void require_dense(const Item& item, const char* caller) {

@@ -27,6 +27,9 @@ ModelState sharded_model_state(const torch::nn::Module& module, const char* call
 /// The same, but a module with no sharded parameter at all is welcome too.
 ModelState any_model_state(const torch::nn::Module& module, const char* caller);
 
+/// Throws for a tensor of a model that a load could not write to.
+void require_writable(const Item& item);
+
 /// Throws for a tensor of a model that no file can hold.
 void require_dense(const Item& item, const char* caller);
 

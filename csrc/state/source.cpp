@@ -69,6 +69,10 @@ std::string listed(const std::vector<std::string>& names, const char* adjective)
 
 }  // namespace
 
+bool can_load(const TensorType& target, const TensorType& source) {
+  return source.sizes == target.sizes && sort_of(source.dtype) == sort_of(target.dtype);
+}
+
 at::Tensor flat_bytes(const at::Tensor& tensor) {
   return plain_copy(tensor, tensor.device()).view({-1}).view(at::kByte);
 }
@@ -79,7 +83,7 @@ bool same_bits(const at::Tensor& one, const at::Tensor& other) {
 
 void Source::require_fit(const std::string& key, const Item& item) {
   const TensorType& found = types_.at(key);
-  if (found.sizes != item.type.sizes || sort_of(found.dtype) != sort_of(item.type.dtype)) {
+  if (!can_load(item.type, found)) {
     fail("tensor '{}' is {} in {}; expected {}", key, found.text(), place_of(key),
          item.type.text());
   }

@@ -40,6 +40,9 @@ class Source {
 /// `names` leads from keys to the store's names.
 std::unique_ptr<Source> store_source(TensorStore& store, std::map<std::string, std::string> names);
 
+/// The same shape, and a dtype of the same sort.
+bool can_load(const TensorType& target, const TensorType& source);
+
 /// A copy, as one row of bytes.
 at::Tensor flat_bytes(const at::Tensor& tensor);
 

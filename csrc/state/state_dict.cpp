@@ -1,7 +1,7 @@
+#include <fsdp/local_scope.h>
 #include <fsdp/state_dict.h>
 
-#include <unordered_set>
-
+#include "runtime/shard_ops/rows.h"
 #include "state/dict_argument.h"
 #include "state/gather.h"
 #include "state/model_load.h"
@@ -14,11 +14,17 @@ using detail::Item;
 // The parameter behind an entry of `parameters()`.
 const detail::Managed& parameter_behind(const at::Tensor& tensor, const char* caller) {
   const detail::Managed* const managed =
-      tensor.defined() ? detail::find_parameter(tensor) : nullptr;
+      tensor.defined() ? detail::find_by_storage(tensor) : nullptr;
   if (managed == nullptr) {
     detail::fail("{} needs an entry of a sharded model's parameters(), or its gradient", caller);
   }
   return *managed;
+}
+
+bool has_order_of_rows(const at::Tensor& tensor) {
+  const detail::Managed* const managed = detail::find_by_storage(tensor);
+  return managed == nullptr || !managed->is_split() ||
+         detail::arrangement_of(tensor, *managed) == detail::Arrangement::Rows;
 }
 
 // An item that is cut as the parameter is.
@@ -36,13 +42,7 @@ StateDict full_state_dict(ModuleRef module, const StateDictOptions& options) {
   const detail::ModelState model = detail::sharded_model_state(*module, "full_state_dict");
   detail::Session session(model.engine, fmt::format("calling full_state_dict\nrank0_only = {}{}",
                                                     options.rank0_only, model.description));
-  // A sparse buffer can't travel, so each rank takes its own.
-  std::vector<Item> dense = model.items;
-  for (Item& item : dense) {
-    if (item.local.layout() != at::kStrided) {
-      item = {.name = item.name, .type = {.sizes = {0}}, .local = {}};
-    }
-  }
+  const std::vector<Item> dense = detail::without_sparse(model.items);  // Each rank takes its own.
   const detail::Tensors wholes = detail::gather_whole(session, dense, options);
   StateDict state;
   if (!wholes.empty()) {
@@ -80,18 +80,7 @@ LoadReport load_state_dict(ModuleRef module, const StateDict& state, const LoadO
   const detail::ModelState model = options.rank0_only
                                        ? detail::sharded_model_state(*module, "load_state_dict")
                                        : detail::any_model_state(*module, "load_state_dict");
-  std::unordered_set<std::string> managed;
-  for (const auto& [name, i] : model.keys) {
-    if (detail::find_parameter(model.items[i].local) != nullptr) {
-      managed.insert(name);
-    }
-  }
-  const detail::DictArgument argument(state, options, model.engine ? model.engine->rank() : 0);
-  const std::string keys =
-      argument.describe([&](const std::string& key) { return managed.contains(key); });
-  detail::Session session(model.engine, "calling load_state_dict" + model.description + keys);
-  return detail::load_model(session, model, *argument.source(session), {.strict = options.strict},
-                            "load_state_dict");
+  return detail::load_dict(model, state, options, {.caller = "load_state_dict"});
 }
 
 at::Tensor full_tensor(const at::Tensor& shard) {
@@ -111,7 +100,8 @@ at::Tensor full_tensor(const at::Tensor& rows, const at::Tensor& parameter) {
                           fmt::format("calling full_tensor\n'{}' of unit {}, as {}", item.name,
                                       managed.unit->id(), item.type.text()));
   session.team().together([&] {
-    if (!rows.defined() || rows.layout() != at::kStrided || rows.sizes() != item.local_sizes()) {
+    if (!rows.defined() || !has_order_of_rows(rows) || rows.layout() != at::kStrided ||
+        rows.sizes() != item.local_sizes()) {
       detail::fail("full_tensor: expected a dense tensor of shape {}, as this rank's shard of '{}'",
                    c10::str(at::IntArrayRef(item.local_sizes())), item.name);
     }
@@ -122,13 +112,17 @@ at::Tensor full_tensor(const at::Tensor& rows, const at::Tensor& parameter) {
 at::Tensor shard_tensor(const at::Tensor& whole, const at::Tensor& parameter) {
   const detail::Managed& managed = parameter_behind(parameter, "shard_tensor");
   const Item item = cut_like(managed, managed.parameter().dtype);
-  if (!whole.defined() || whole.sizes() != item.type.sizes) {
+  if (!whole.defined() || Item::of("", whole).is_cut() || whole.sizes() != item.type.sizes) {
     detail::fail("shard_tensor: expected a tensor with the whole shape of '{}', which is {}",
                  item.name, item.type.text());
   }
   const detail::RowRange rows = item.own_rows();
   const at::Tensor own = detail::as_rows(whole.detach()).narrow(0, rows.first, rows.count);
-  return detail::plain_copy(own, managed.engine->device()).view(item.local_sizes());
+  const at::Tensor copy = detail::plain_copy(own, managed.engine->device());
+  if (item.is_cut() && !LocalScope::is_active()) {
+    detail::mark_as_derived(copy, managed);
+  }
+  return copy;
 }
 
 }  // namespace fsdp

@@ -5,6 +5,7 @@
 
 #include <ATen/core/Generator.h>
 #include <fsdp/optimizer_state.h>
+#include <fsdp/sampler.h>
 
 #include <filesystem>
 #include <functional>
@@ -20,6 +21,7 @@ struct TrainingState {
   std::map<std::string, std::reference_wrapper<torch::optim::Optimizer>> optimizers = {};
   /// The default generators are always saved, and are restored along with any optimizer.
   std::map<std::string, at::Generator> generators = {};
+  std::map<std::string, std::reference_wrapper<Sampler>> samplers = {};
 };
 
 struct SaveOptions {

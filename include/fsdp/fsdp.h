@@ -1,6 +1,7 @@
 #pragma once
 
 #include <fsdp/annotations.h>
+#include <fsdp/archive.h>
 #include <fsdp/checkpoint.h>
 #include <fsdp/clip.h>
 #include <fsdp/collectives.h>
@@ -12,11 +13,16 @@
 #include <fsdp/fully_shard.h>
 #include <fsdp/hooks.h>
 #include <fsdp/local_scope.h>
+#include <fsdp/named_tensors.h>
 #include <fsdp/no_sync.h>
 #include <fsdp/optimizer_adapter.h>
 #include <fsdp/optimizer_state.h>
 #include <fsdp/options.h>
+#include <fsdp/parameters.h>
+#include <fsdp/plain_copy.h>
 #include <fsdp/pretrained.h>
+#include <fsdp/ranks.h>
+#include <fsdp/sampler.h>
 #include <fsdp/sharded_module.h>
 #include <fsdp/state_dict.h>
 #include <fsdp/stats.h>

@@ -2,9 +2,9 @@
 
 namespace fsdp {
 
-/// While one lives on this thread, operators on shards and their gradients act on this rank's rows.
-/// Outside it, those that would silently stand in for the whole parameter (a norm, a random fill)
-/// are refused.
+/// While one lives on this thread, operators on shards, on their gradients and on what was computed
+/// from either act on this rank's rows, and give plain tensors. Outside it, those that need the
+/// whole parameter (a norm, a random fill) act on the whole.
 class LocalScope {
  public:
   LocalScope();

@@ -30,6 +30,10 @@ struct ShardOptions {
   /// those.
   std::variant<bool, int> reshard_after_forward = true;
 
+  /// Every BatchNorm below the module, also in units that earlier calls made, trains on the
+  /// statistics of all ranks' batches. All ranks must then call each of them alike.
+  bool sync_batch_norm = false;
+
   /// These stay as they are, also under later calls on their parents: not moved, not made equal to
   /// rank 0's, not sharded, and with each rank's own gradients.
   std::vector<ModuleRef> ignored_modules = {};

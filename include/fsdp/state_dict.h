@@ -59,10 +59,11 @@ StateDict sharded_state_dict(ModuleRef module, const StateDictOptions& options =
 LoadReport load_state_dict(ModuleRef module, const StateDict& state,
                            const LoadOptions& options = {});
 
-/// A copy of the whole, for an entry of `parameters()` or its gradient.
+/// A copy of the whole, for an entry of `parameters()`, its gradient, or what was computed from
+/// either element by element.
 at::Tensor full_tensor(const at::Tensor& shard);
 
-/// The same for rows that match those of an entry of `parameters()`, such as its optimizer state.
+/// The same for a plain tensor whose rows match those of an entry of `parameters()`.
 at::Tensor full_tensor(const at::Tensor& rows, const at::Tensor& parameter);
 
 /// The inverse: a copy of the rows that this rank has of the parameter. A rank may call it alone.

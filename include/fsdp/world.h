@@ -56,6 +56,10 @@ class World {
   /// again. There is always room for the two largest. Every rank must set the same.
   void set_resident_budget(std::int64_t bytes) const;
 
+  /// Only one thread may use a world and its models. This makes it the calling one, so the one
+  /// before must be done with them.
+  void move_to_this_thread() const;
+
   [[nodiscard]] Stats stats() const;
 
   /// Starts the peaks in `stats()` again from the current figures.

@@ -83,9 +83,10 @@ TEST_CASE("a result may be a gradient or a buffer that the engine reads", "[coll
     const Tensor& bias = model.layers[1]->bias;
     const Tensor buffer = model.register_buffer("buffer", mean(torch::ones({2}, world().device())));
     run.shard(model, {.ignored_params = {bias}});
-    model.layers[0]->bias.register_hook(
-        [&](const Tensor& g) { return run.sharded() ? mean(g) : g; });
-    run.mean([&](int r) { return model.loss(r, 0); }).backward();
+    const Tensor& member = model.layers[0]->bias;
+    const Tensor through = member.view_as(member);
+    through.register_hook([&](const Tensor& g) { return run.sharded() ? mean(g) : g; });
+    run.mean([&](int r) { return model.layers[1](through.mul(r + 1)).sum(); }).backward();
     if (run.sharded()) {
       bias.mutable_grad() = mean(bias.grad());
       buffer.set_data(mean(buffer));

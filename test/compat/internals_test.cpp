@@ -6,6 +6,7 @@
 
 #include "compat/autograd.h"
 #include "compat/dispatch.h"
+#include "compat/leaves.h"
 #include "compat/module.h"
 #include "compat/storage.h"
 #include "runtime/op_traits.h"
@@ -43,6 +44,9 @@ TEST_CASE("operators are classified from their schemas and tags", "[compat]") {
   REQUIRE(traits("aten::unbind", "int").kind == OpKind::View);
   REQUIRE(traits("aten::reshape", "").kind == OpKind::Composite);
   REQUIRE(traits("aten::addcdiv_", "").kind == OpKind::ElementWise);
+  REQUIRE(traits("aten::zeros_like", "").kind == OpKind::Like);
+  REQUIRE(traits("aten::randn_like", "").random);
+  REQUIRE(traits("aten::max", "out").kind == OpKind::ElementWise);
   REQUIRE(traits("aten::sum", "").kind == OpKind::Whole);
   REQUIRE(traits("aten::uniform_", "").kind == OpKind::Whole);
   REQUIRE(traits("aten::embedding_renorm_", "").access[0] == detail::Access::Write);
@@ -68,7 +72,7 @@ TEST_CASE("a borrowed storage throws its message only while it has no memory", "
 TEST_CASE("linked leaves share requires_grad and their version", "[compat]") {
   const Tensor handle = torch::ones({2}, torch::requires_grad());
   const Tensor shard = torch::ones({1});
-  compat::link_leaves(handle, shard, [] { throw std::logic_error("refused"); });
+  compat::link_leaves(handle, shard, [](compat::LeafMisuse) { throw std::logic_error("refused"); });
   REQUIRE(shard.requires_grad());
   shard.set_requires_grad(false);
   REQUIRE_FALSE(handle.requires_grad());
@@ -77,6 +81,20 @@ TEST_CASE("linked leaves share requires_grad and their version", "[compat]") {
   REQUIRE_FALSE(handle.grad().defined());
   shard.mutable_grad() = torch::ones({1});
   REQUIRE_THROWS_WITH(handle.grad(), "refused");
+}
+
+TEST_CASE("hooks that we take over wait for us, except under autograd::grad", "[compat]") {
+  const Tensor leaf = torch::ones({1}, torch::requires_grad());
+  leaf.register_hook([](const Tensor& gradient) { return gradient * 2; });
+  int accumulations = 0;
+  compat::take_over_hooks(leaf, [&] { ++accumulations; });
+  const unsigned later = leaf.register_hook([](const Tensor& gradient) { return gradient + 1; });
+  REQUIRE(torch::autograd::grad({leaf.sum()}, {leaf})[0].item<int>() == 3);
+  leaf.sum().backward();
+  REQUIRE(accumulations == 1);
+  REQUIRE(leaf.grad().item<int>() == 1);
+  leaf.remove_hook(later);
+  REQUIRE(compat::run_hooks(leaf, leaf.grad()).item<int>() == 2);
 }
 
 TEST_CASE("the end of backward is the end of the outermost one", "[compat]") {

@@ -4,6 +4,7 @@
 #include <catch2/generators/catch_generators.hpp>
 #include <thread>
 
+#include "runtime/thread_rule.h"
 #include "support/checker.h"
 #include "support/models.h"
 
@@ -25,6 +26,7 @@ void on_another_thread(int stream, const std::function<void()>& work) {
   std::exception_ptr error;
   std::thread([&] {
     const Checker::On on(stream);
+    const detail::ThreadRule::Guest like_autograd;
     try {
       work();
     } catch (...) {

@@ -2,6 +2,7 @@
 
 #include <catch2/generators/catch_generators.hpp>
 
+#include "compat/dispatch.h"
 #include "support/models.h"
 
 namespace fsdp::test {
@@ -65,47 +66,30 @@ TEST_CASE("a rank uses a model that another has destroyed", "[refusals]") {
   collectives::barrier(world());
 }
 
-TEST_CASE("operators that would take a shard for the whole", "[refusals]") {
-  Stack model;
-  shard_children(model);
-  model.loss(rank(), 0).backward();
-  const Tensor weight = model.parameters()[0];
-  require_refusal([&] { nn::utils::clip_grad_norm_(model.parameters(), 1.0); },
-                  {"the gradient of parameter 'layer0.weight'", "fsdp::clip_grad_norm"});
-  require_refusal([&] { nn::init::xavier_normal_(weight); }, {"aten::normal_", "member tensor"});
-  require_refusal([&] { torch::linalg_norm(weight.detach()); }, {"'layer0.weight'", "LocalScope"});
-  require_refusal([&] { model.input(0, 0).matmul(weight.detach().t()); }, {"'layer0.weight'"});
-
-  require_refusal([&] { weight.data()[0].zero_(); }, {"aten::select", "'layer0.weight'"});
-  require_refusal([&] { weight.grad().t().narrow(1, 0, 0).zero_(); }, {"aten::slice"});
-  require_refusal([&] { weight.data().diagonal().zero_(); }, {"aten::diagonal"});
-  REQUIRE_NOTHROW(weight.data().slice(0).select(1, 2).zero_());
-
-  const LocalScope local;
-  REQUIRE(torch::equal(weight.detach().sum(), weight.detach().clone().sum()));
-}
-
 TEST_CASE("an optimizer that was built before fully_shard", "[refusals]") {
   Stack model;
   torch::optim::SGD optimizer = make_sgd(model);
   shard_children(model);
   require_refusal([&] { take_step(model, optimizer); },
-                  {"'layer0.weight'", "build the optimizer after"});
+                  {"'layer0.weight'", "build the optimizer after", "rebind_optimizer"});
 }
 
 TEST_CASE("a parameter that is given other memory", "[refusals]") {
   Stack model(1);
   shard_children(model);
   const Tensor other = torch::zeros({6, 6}, world().device());
-  SECTION("the handle") {
-    model.layers[0]->weight.set_data(other);
+  for (const Tensor& face : {model.layers[0]->weight, model.parameters()[0]}) {
+    require_refusal([&] { face.set_data(other); }, {"'layer0.weight'", "set_data"});
   }
-  SECTION("the shard") {
+  require_refusal([&] { model.layers[0]->bias.data().set_(other[0]); }, {"set_", "'layer0.bias'"});
+  require_refusal([&] { model.to(at::kDouble); }, {"'layer0.weight'", "to() before fully_shard"});
+  REQUIRE_NOTHROW(model.loss(rank(), 0).backward());
+
+  {
+    const compat::PlainScope unseen;
     model.parameters()[0].set_data(other);
   }
   require_refusal([&] { model.loss(rank(), 0); }, {"'layer0.weight'", "set_data"});
-  require_refusal([&] { model.layers[0]->bias.data().set_(other[0]); },
-                  {"aten::set_", "'layer0.bias'"});
 }
 
 TEST_CASE("a second tensor over a parameter's memory", "[refusals]") {

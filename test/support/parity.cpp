@@ -14,6 +14,7 @@ at::Generator generator_for(int rank, int step) {
 }
 
 Tensor copy_of(const Tensor& value) {
+  const LocalScope rows;
   return value.defined() ? value.detach().clone() : Tensor();
 }
 
@@ -108,6 +109,10 @@ void Run::each(const PerRank& value) {
 void Run::observe(const std::string& name, const Tensor& value) {
   observations_.push_back(
       {.name = name + " (" + std::to_string(observations_.size()) + ")", .value = copy_of(value)});
+  if (const auto* const managed = detail::find_by_storage(value);
+      managed && managed->is_partial()) {
+    observations_.back().first_row = managed->unit->rows(managed->index).first;
+  }
 }
 
 void Run::observe(ModuleRef module) {
@@ -117,9 +122,6 @@ void Run::observe(ModuleRef module) {
     for (const bool gradient : {false, true}) {
       observe((gradient ? "the gradient of " : "") + item.key(),
               gradient ? item->grad() : item.value());
-      if (managed != nullptr && managed->role == detail::Role::Shard) {
-        observations_.back().first_row = managed->unit->rows(managed->index).first;
-      }
     }
   }
 }

@@ -46,11 +46,15 @@ class CheckpointLoad {
       for (const auto& [name, generator] : state.generators) {
         result_.missing.push_back(std::string(kUserGenerator) + name);
       }
+      plan_samplers(state, Json::object());
       return;
     }
     team.together([&] {
       folder_.store().check_files(team.rank(), team.size());
-      with_details([&](const Json& details) { read_values(details); });
+      with_details([&](const Json& details) {
+        read_values(details);
+        plan_samplers(state, details);
+      });
     });
     for (const auto& [name, generator] : generators_of(state, session.device())) {
       if (name.starts_with(kUserGenerator) || !state.optimizers.empty()) {
@@ -71,6 +75,9 @@ class CheckpointLoad {
     for (auto& [generator, state] : generators_) {
       const std::scoped_lock lock(generator.mutex());
       generator.set_state(state);
+    }
+    for (const auto& [sampler, position] : samplers_) {
+      sampler->restore(position);
     }
   }
 
@@ -129,6 +136,31 @@ class CheckpointLoad {
     }
   }
 
+  void plan_samplers(const TrainingState& state, const Json& details) {
+    const Json saved = details.value("samplers", Json::object());
+    for (const auto& [name, sampler] : state.samplers) {
+      if (!object_in(saved).contains(name)) {
+        result_.missing.push_back("sampler." + name);
+        continue;
+      }
+      const Json& at = saved.at(name);
+      const auto count = [&](const char* key) {
+        return static_cast<std::uint64_t>(count_in(at.at(key)));
+      };
+      const SamplerPosition position{.size = count("size"),
+                                     .seed = at.at("seed").get<std::uint64_t>(),
+                                     .epoch = count("epoch"),
+                                     .samples = count("samples")};
+      if (position.size != sampler.get().size() || position.samples > position.size) {
+        fail(
+            "sampler '{}' has {} samples, but the checkpoint's is at sample {} of {}. To begin "
+            "another dataset, leave the sampler out.",
+            name, sampler.get().size(), position.samples, position.size);
+      }
+      samplers_.emplace_back(&sampler.get(), position);
+    }
+  }
+
   // On another number of ranks, a generator goes on exactly if all ranks had it alike and have it
   // alike now. Any other gets a seed from its present and its saved state. So ranks that drew alike
   // still do, those that differed still differ, and none repeats its draws.
@@ -163,6 +195,7 @@ class CheckpointLoad {
   std::vector<ModelLoad> models_;
   std::vector<std::unique_ptr<OptimizerLoad>> optimizers_;
   std::vector<std::pair<at::Generator, at::Tensor>> generators_;
+  std::vector<std::pair<Sampler*, SamplerPosition>> samplers_;
   LoadedCheckpoint result_;
 };
 

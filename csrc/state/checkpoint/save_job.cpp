@@ -51,6 +51,23 @@ Json add_values(const Values& values,
   return {{"plain", encode_values(plain)}, {"tensors", std::move(tensors)}};
 }
 
+Json positions_of(Team& team, const TrainingState& state) {
+  Json positions = Json::object();
+  for (const auto& [name, sampler] : state.samplers) {
+    SamplerPosition at;
+    team.together([&] { at = sampler.get().position(); });
+    positions[name] = {
+        {"size", at.size}, {"seed", at.seed}, {"epoch", at.epoch}, {"samples", at.samples}};
+    if (const auto texts = team.distinct(positions[name].dump()); texts.size() > 1) {
+      fail(
+          "sampler '{}' is at {} on rank 0, but at {} on rank {}. Every rank must take the same "
+          "batches.",
+          name, texts[0].second, texts[1].second, texts[1].first);
+    }
+  }
+  return positions;
+}
+
 }  // namespace
 
 SaveJob::SaveJob(Session& session, const fs::path& folder, const Subjects& subjects,
@@ -70,7 +87,9 @@ SaveJob::SaveJob(Session& session, const fs::path& folder, const Subjects& subje
     random[name] = state_of(generator);
     shared[name] = {{"same_on_all_ranks", team.agree_on(std::string(bytes_in(random[name])))}};
   }
-  manifest_.details = {{"optimizers", Json::object()}, {"generators", shared}};
+  manifest_.details = {{"optimizers", Json::object()},
+                       {"generators", shared},
+                       {"samplers", positions_of(team, state)}};
 
   team.together([&] {
     for (const auto& [name, model] : subjects.models) {

@@ -30,6 +30,9 @@ Subjects::Subjects(const TrainingState& state, const char* caller) {
     }
     description += fmt::format("\na generator '{}'", name);
   }
+  for (const auto& [name, sampler] : state.samplers) {
+    description += fmt::format("\na sampler '{}'", name);
+  }
 }
 
 OptimizerView::Models Subjects::for_optimizers() const {

@@ -2,7 +2,6 @@
 
 #include <ATen/ops/empty.h>
 #include <ATen/ops/full.h>
-#include <ATen/ops/scalar_tensor.h>
 
 #include <cstring>
 #include <limits>
@@ -25,20 +24,6 @@ struct OwnState {
   std::map<std::string, Form> forms;
   std::map<std::string, at::Tensor> tensors;
 };
-
-at::Tensor tensor_of_field(const Field& field) {
-  return std::visit(
-      []<typename Type>(Type* value) {
-        if constexpr (std::is_same_v<Type, at::Tensor>) {
-          return *value;
-        } else if constexpr (std::is_arithmetic_v<Type>) {
-          return at::scalar_tensor(*value, c10::CppTypeToScalarType<Type>::value);
-        } else {
-          return at::Tensor();  // No adapter has such state.
-        }
-      },
-      field);
-}
 
 Form form_of(const std::string& key, const at::Tensor& tensor, bool is_number,
              const Item& parameter) {

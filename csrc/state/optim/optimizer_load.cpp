@@ -251,6 +251,9 @@ void OptimizerLoad::replace_state(const std::string& name, const std::vector<Ite
       continue;
     }
     source_->read(item.name, item.own_rows().first, item.local);
+    if (item.is_cut() && !compat::is_keyed(item.local)) {
+      mark_as_derived(item.local, *find_parameter(parameter));
+    }
     *std::get<at::Tensor*>(field) = item.local;
   }
   auto& states = view_->optimizer().state();

@@ -6,6 +6,7 @@
 #include <string>
 #include <vector>
 
+#include "state/dict_argument.h"
 #include "state/optim/optimizer_view.h"
 #include "state/session.h"
 #include "state/source.h"
@@ -50,5 +51,10 @@ class OptimizerLoad {
   Values numbers_;
   LoadReport report_;
 };
+
+/// The whole of a load from a dict, with a meeting of its own.
+LoadReport load_optimizer_dict(const ModelState& model, torch::optim::Optimizer& optimizer,
+                               const OptimizerStateDict& state, const LoadOptions& options,
+                               const DictOrigin& origin);
 
 }  // namespace fsdp::detail

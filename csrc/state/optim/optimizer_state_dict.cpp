@@ -57,36 +57,39 @@ LoadReport load_optimizer_state_dict(ModuleRef module, torch::optim::Optimizer& 
   const detail::ModelState model = options.rank0_only
                                        ? detail::sharded_model_state(*module, kCaller)
                                        : detail::any_model_state(*module, kCaller);
+  return detail::load_optimizer_dict(model, optimizer, state, options, {.caller = kCaller});
+}
+
+LoadReport detail::load_optimizer_dict(const ModelState& model, torch::optim::Optimizer& optimizer,
+                                       const OptimizerStateDict& state, const LoadOptions& options,
+                                       const DictOrigin& origin) {
   std::unordered_set<std::string> managed;
-  for (const detail::Item& item : model.items) {
-    if (detail::find_parameter(item.local) != nullptr) {
+  for (const Item& item : model.items) {
+    if (find_parameter(item.local) != nullptr) {
       managed.insert(item.name);
     }
   }
-  const detail::DictArgument argument(state.state, options,
-                                      model.engine ? model.engine->rank() : 0);
+  const DictArgument argument(state.state, options, model.engine ? model.engine->rank() : 0);
   const std::string keys = argument.describe(
-      [&](const std::string& key) { return managed.contains(detail::split_key(key).first); });
-  detail::Session session(model.engine,
-                          fmt::format("calling {}{}{}", kCaller, model.description, keys));
+      [&](const std::string& key) { return managed.contains(split_key(key).first); });
+  Session session(model.engine,
+                  fmt::format("calling {}{}{}", origin.caller, model.description, keys));
 
   std::string own;
-  session.team().together([&] {
-    own = options.rank0_only && session.rank() != 0 ? "" : detail::json_of(state).dump();
-  });
+  session.team().together(
+      [&] { own = options.rank0_only && session.rank() != 0 ? "" : json_of(state).dump(); });
   const auto outlines = session.team().distinct(own);
   if (!options.rank0_only && outlines.size() > 1) {
-    detail::fail("{}: rank {} passed other groups or options than rank 0", kCaller,
-                 outlines[1].first);
+    fail("{}: rank {} passed other groups or options than rank 0", origin.caller,
+         outlines[1].first);
   }
-  const auto source = argument.source(session);
-  const detail::OptimizerLoad load(session, optimizer, {{"", &model}},
-                                   detail::outline_in(detail::Json::parse(outlines[0].second)),
-                                   *source);
+  const auto source = argument.source(session, origin);
+  const OptimizerLoad load(session, optimizer, {{"", &model}},
+                           outline_in(Json::parse(outlines[0].second)), *source);
   if (options.strict) {
-    detail::require_complete(load.report(), kCaller);
+    require_complete(load.report(), origin.caller);
   }
-  session.team().together([&] { detail::explain_partial_load([&] { load.apply(); }); });
+  session.team().together([&] { explain_partial_load([&] { load.apply(); }); });
   return load.report();
 }
 

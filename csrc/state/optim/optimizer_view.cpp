@@ -1,5 +1,7 @@
 #include "state/optim/optimizer_view.h"
 
+#include <ATen/ops/scalar_tensor.h>
+
 #include <algorithm>
 #include <unordered_map>
 
@@ -14,7 +16,8 @@ namespace {
   const Managed* const managed = find_parameter(tensor);
   if (managed != nullptr && managed->role == Role::Handle) {
     fail(
-        "the optimizer holds the member tensor of '{}', not its shard. Build it after fully_shard.",
+        "the optimizer holds the member tensor of '{}', not its shard. Build it after fully_shard, "
+        "or call fsdp::rebind_optimizer.",
         managed->name());
   }
   fail(
@@ -114,6 +117,20 @@ OptimizerOutline OptimizerView::outline() const {
     outline.param_groups.push_back({.params = groups_[group], .options = std::move(values)});
   }
   return outline;
+}
+
+at::Tensor tensor_of_field(const Field& field) {
+  return std::visit(
+      []<typename Type>(Type* value) {
+        if constexpr (std::is_same_v<Type, at::Tensor>) {
+          return *value;
+        } else if constexpr (std::is_arithmetic_v<Type>) {
+          return at::scalar_tensor(*value, c10::CppTypeToScalarType<Type>::value);
+        } else {
+          return at::Tensor();  // No adapter has such state.
+        }
+      },
+      field);
 }
 
 std::pair<std::string, std::string> split_key(const std::string& key) {

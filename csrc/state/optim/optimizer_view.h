@@ -45,6 +45,9 @@ class OptimizerView {
   std::vector<std::vector<std::string>> groups_;
 };
 
+/// A number as a zero-dim tensor.
+at::Tensor tensor_of_field(const Field& field);
+
 /// From `<parameter>.<field>` to its two parts.
 std::pair<std::string, std::string> split_key(const std::string& key);
 

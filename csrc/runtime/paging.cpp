@@ -1,0 +1,142 @@
+#include "runtime/paging.h"
+
+#include <c10/core/GradMode.h>
+
+#include <algorithm>
+#include <utility>
+#include <vector>
+
+#include "compat/leaves.h"
+#include "runtime/deferred.h"
+#include "runtime/engine.h"
+#include "runtime/handle_write.h"
+
+namespace fsdp::detail {
+namespace {
+
+// Keeps the operands' units resident, and their memory in stream order, while an operator runs.
+class Use {
+ public:
+  Use() = default;
+  Use(const Use&) = delete;
+  Use& operator=(const Use&) = delete;
+
+  ~Use() {
+    for (const auto& [managed, full] : pinned_) {
+      managed->engine->end_use(*managed->unit);
+    }
+    for (Engine* const engine : local_) {
+      engine->end_local();
+    }
+  }
+
+  const Buffer& pin(const Managed& managed) {
+    for (const auto& [other, full] : pinned_) {
+      if (other->unit == managed.unit) {
+        return *full;
+      }
+    }
+    const Buffer& full = managed.engine->begin_use(*managed.unit);
+    pinned_.emplace_back(&managed, &full);
+    return full;
+  }
+
+  void touch(const Managed& managed, bool written) {
+    const bool writes_shard = written && managed.role == Role::Shard;
+    const bool known = std::ranges::find(local_, managed.engine.get()) != local_.end();
+    if (!known || writes_shard) {
+      managed.engine->begin_local(writes_shard);
+    }
+    if (!known) {
+      local_.push_back(managed.engine.get());
+    }
+  }
+
+  void await(const at::Tensor& tensor) {
+    if (const auto engine = await_if_deferred(tensor)) {
+      local_.push_back(engine.get());
+    }
+  }
+
+ private:
+  c10::SmallVector<std::pair<const Managed*, const Buffer*>, 2> pinned_;
+  c10::SmallVector<Engine*, 1> local_;  // The operands keep them alive.
+};
+
+// Under `no_sync` a `.grad` lacks part of its sum. It may be zeroed, and nothing else.
+void check_reduced(const TrappedCall& call, const Operand& operand) {
+  const Managed& managed = *operand.managed;
+  const auto& unreduced = managed.parameter().unreduced_gradient;
+  const at::Tensor grad = unreduced ? unreduced->lock() : at::Tensor();
+  if (!grad.defined() || !grad.is_alias_of(operand.tensor)) {
+    return;
+  }
+  if (!call.name().ends_with("zero_") || operand.tensor.numel() != grad.numel()) {
+    call.refuse(managed,
+                "would miss what is not reduced yet. The last backward before this must run "
+                "outside no_sync, with gradient sync and the all-reduce on.");
+  }
+  managed.engine->forget_unreduced(*managed.unit, managed.index);
+}
+
+void run_on_data(const TrappedCall& call) {
+  Use use;
+  std::vector<HandleWrite> writes;
+  for (const Operand& operand : call.operands()) {
+    if (operand.managed == nullptr) {
+      use.await(operand.tensor);
+    } else if (operand.has_role(Role::Gradient)) {
+      check_reduced(call, operand);
+    } else if (operand.has_role(Role::Handle)) {
+      const Managed& managed = *operand.managed;
+      const Buffer& full = use.pin(managed);
+      if (operand.written && !managed.engine->is_lent(*managed.unit)) {
+        writes.emplace_back(managed, full);
+      }
+    }
+  }
+  // After the pins: a gather that began later would race with a write to a shard.
+  for (const Operand& operand : call.operands()) {
+    if (operand.managed && !operand.has_role(Role::Handle) && !operand.has_role(Role::Derived)) {
+      use.touch(*operand.managed, operand.written);
+    }
+  }
+  call.redispatch();
+  for (HandleWrite& write : writes) {
+    write.commit(/*from_rank_0=*/call.traits().random);
+  }
+}
+
+// Once the operator's own pins are gone.
+void follow_up(const TrappedCall& call, const Operand& operand) {
+  const Managed& managed = *operand.managed;
+  if (managed.role == Role::Handle && c10::GradMode::is_enabled()) {
+    compat::share_accumulator(managed.parameter().handle.lock());
+  }
+  if (!operand.written) {
+    return;
+  }
+  if (managed.role == Role::Handle || managed.role == Role::Shard) {
+    managed.engine->resume_calls();
+  } else if (managed.role == Role::Replicated && call.traits().random &&
+             !managed.engine->is_lent(*managed.unit)) {
+    share_random_fill(managed);
+  }
+}
+
+}  // namespace
+
+void run_paged(const TrappedCall& call) {
+  if (call.traits().kind == OpKind::View || call.traits().kind == OpKind::Like) {
+    call.redispatch();
+    return;
+  }
+  run_on_data(call);
+  for (const Operand& operand : call.operands()) {
+    if (operand.managed != nullptr) {
+      follow_up(call, operand);
+    }
+  }
+}
+
+}  // namespace fsdp::detail

@@ -1,0 +1,11 @@
+#pragma once
+
+#include "runtime/trapped_call.h"
+
+namespace fsdp::detail {
+
+/// Runs the operator on its operands as they are: with the handles' units resident, in stream
+/// order, and so that a write reaches the shards and all copies of them.
+void run_paged(const TrappedCall& call);
+
+}  // namespace fsdp::detail

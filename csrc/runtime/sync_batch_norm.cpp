@@ -1,0 +1,174 @@
+#include "runtime/sync_batch_norm.h"
+
+#include <ATen/OpMathType.h>
+#include <ATen/ops/cat.h>
+#include <ATen/ops/var_mean.h>
+#include <torch/nn/modules/batchnorm.h>
+
+#include <utility>
+
+#include "compat/autograd.h"
+#include "compat/storage.h"
+#include "runtime/meeting.h"
+#include "runtime/records.h"
+#include "support/fail.h"
+
+namespace fsdp::detail {
+namespace {
+
+// Of `batch_norm`.
+enum NormArgument : std::uint8_t {
+  kInput,
+  kWeight,
+  kBias,
+  kMean,
+  kVar,
+  kTraining,
+  kMomentum,
+  kEps
+};
+
+struct SyncedStorage final : compat::BorrowedStorage {
+  SyncedStorage(SyncedNorm norm, at::Tensor values)
+      : BorrowedStorage(values.data_ptr(), static_cast<std::int64_t>(values.nbytes()),
+                        values.device()),
+        norm(std::move(norm)),
+        values(std::move(values)) {}
+
+  SyncedNorm norm;
+  at::Tensor values;
+};
+
+// The running mean of a stock BatchNorm whose weight is in no unit. Unset for any other module.
+std::optional<at::Tensor> mean_that_marks(torch::nn::Module& module,
+                                          const std::function<bool(const at::Tensor&)>& is_taken) {
+  std::optional<at::Tensor> mean;
+  const auto look = [&](const auto* norm) {
+    if (norm != nullptr && !(norm->weight.defined() && is_taken(norm->weight))) {
+      mean = norm->running_mean;
+    }
+  };
+  look(module.as<torch::nn::BatchNorm1d>());
+  look(module.as<torch::nn::BatchNorm2d>());
+  look(module.as<torch::nn::BatchNorm3d>());
+  return mean;
+}
+
+// The count, and each channel's sums of values and of squares. In double precision, the variance
+// survives their subtraction.
+at::Tensor own_moments(const at::Tensor& input) {
+  std::vector<std::int64_t> dims{0};
+  for (std::int64_t dim = 2; dim < input.dim(); ++dim) {
+    dims.push_back(dim);
+  }
+  const std::int64_t count = input.numel() / std::max<std::int64_t>(input.size(1), 1);
+  const auto [variance, narrow_mean] = count > 0 ? at::var_mean(input, dims, /*correction=*/0)
+                                                 : std::tuple(input.sum(dims), input.sum(dims));
+  const at::Tensor mean = narrow_mean.to(at::kDouble);
+  return at::cat({mean.new_ones({1}), mean, mean.square().add(variance)}).mul(count);
+}
+
+}  // namespace
+
+void check_synchronizable(const Roots& roots, const Ignored& ignored, int rank) {
+  for_each_module(roots, ignored, [&](torch::nn::Module& module, const std::string& path) {
+    const auto mean = mean_that_marks(module, [&](const at::Tensor& weight) {
+      return !is_ignored(weight) && !ignored.contains(weight.unsafeGetTensorImpl());
+    });
+    if (mean && !mean->defined()) {
+      fail_on(
+          rank,
+          "can't synchronize module {}: it has neither a sharded weight nor running statistics, "
+          "so its calls can't be seen. Turn on affine or track_running_stats, or put it in "
+          "ignored_modules.",
+          describe_module(module, path));
+    }
+  });
+}
+
+void synchronize_batch_norms(const std::shared_ptr<Engine>& engine, const Roots& roots) {
+  const compat::PlainScope plain;
+  for_each_module(roots, {}, [&](torch::nn::Module& module, const std::string& path) {
+    // Any of them may be the weight of a functional call.
+    for (const at::Tensor& parameter : module.parameters(/*recurse=*/false)) {
+      if (const Managed* const managed = find_parameter(parameter)) {
+        (*managed->unit)[managed->index].syncs_batch_norm = true;
+      }
+    }
+    if (const auto mean = mean_that_marks(module, &find_parameter)) {
+      const c10::Storage storage(
+          c10::make_intrusive<SyncedStorage>(SyncedNorm{engine, path}, mean->clone()));
+      mean->set_data(
+          compat::tensor_over(storage, 0, mean->scalar_type(), mean->sizes(), /*keyed=*/true));
+    }
+  });
+}
+
+const SyncedNorm* find_synced_buffer(const at::TensorBase& tensor) {
+  const auto* const storage =
+      compat::is_keyed(tensor) && tensor.has_storage()
+          ? dynamic_cast<const SyncedStorage*>(tensor.storage().unsafeGetStorageImpl())
+          : nullptr;
+  return storage == nullptr ? nullptr : &storage->norm;
+}
+
+std::optional<SyncedNorm> synced_norm_of(const TrappedCall& call) {
+  std::optional<SyncedNorm> norm;
+  for (const Operand& operand : call.operands()) {
+    const Managed* const managed = operand.argument == kInput ? nullptr : operand.managed;
+    if (const SyncedNorm* const marked = find_synced_buffer(operand.tensor)) {
+      norm = *marked;
+    } else if (!norm && managed != nullptr && managed->parameter().syncs_batch_norm) {
+      norm = {managed->engine, managed->name()};
+    }
+  }
+  return norm && norm->engine->size() > 1 && call.arguments()[kTraining].toBool() ? norm
+                                                                                  : std::nullopt;
+}
+
+// Made of ordinary operators and one differentiable sum over the ranks, so that autograd gives the
+// backward, and the backward of that for a gradient penalty.
+void run_synchronized(const TrappedCall& call, const SyncedNorm& norm) {
+  const std::vector<c10::IValue> arguments(call.arguments().begin(), call.arguments().end());
+  const auto tensor = [&](NormArgument which) {
+    return arguments[which].isTensor() ? arguments[which].toTensor() : at::Tensor();
+  };
+  const at::ScalarType dtype = at::toOpMathType(tensor(kInput).scalar_type());
+  const at::Tensor input = tensor(kInput).to(dtype);
+  const std::int64_t channels = input.size(1);
+  const at::Tensor moments = compat::apply_self_adjoint(
+      own_moments(input), [norm, channels](const at::Tensor& own, int order) {
+        const at::Tensor sum = own.clone(at::MemoryFormat::Contiguous);
+        Meeting(*norm.engine, fmt::format("synchronizing BatchNorm '{}' in {}\n{} channels",
+                                          norm.name, order == 0 ? "forward" : "backward", channels))
+            .all_reduce(sum, c10d::ReduceOp::SUM);
+        return sum;
+      });
+  const at::Tensor count = moments[0].detach();
+  const at::Tensor mean = moments.narrow(0, 1, channels).div(count);
+  const at::Tensor variance =
+      moments.narrow(0, 1 + channels, channels).div(count).sub(mean.square()).clamp_min(0);
+
+  at::Tensor scale = variance.add(arguments[kEps].toDouble()).rsqrt();
+  scale = tensor(kWeight).defined() ? scale.mul(tensor(kWeight)) : scale;
+  at::Tensor shift = mean.mul(scale).neg();
+  shift = tensor(kBias).defined() ? shift.add(tensor(kBias)) : shift;
+
+  // Through `data()`, since the stock operator doesn't count these writes either.
+  const auto follow = [&](const at::Tensor& running, const at::Tensor& value) {
+    if (running.defined()) {
+      running.data().lerp_(value.detach().to(running.scalar_type()),
+                           arguments[kMomentum].toDouble());
+    }
+  };
+  follow(tensor(kMean), mean);
+  follow(tensor(kVar), variance.detach().mul(count).div(count.sub(1).clamp_min(1)));
+
+  std::vector<std::int64_t> along_channels(input.dim(), 1);
+  along_channels[1] = channels;
+  const at::Tensor output =
+      input.mul(scale.to(dtype).view(along_channels)).add_(shift.to(dtype).view(along_channels));
+  call.finish_with(output.to(tensor(kInput).scalar_type()));
+}
+
+}  // namespace fsdp::detail

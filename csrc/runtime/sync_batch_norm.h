@@ -1,0 +1,35 @@
+#pragma once
+
+// BatchNorm over the batches of all ranks. The trap sees `batch_norm` through its weight, or where
+// it has none, through its running mean.
+
+#include <memory>
+#include <optional>
+#include <string>
+
+#include "runtime/survey.h"
+#include "runtime/trapped_call.h"
+
+namespace fsdp::detail {
+
+struct SyncedNorm {
+  std::shared_ptr<Engine> engine;
+  std::string name;
+};
+
+/// Throws for a BatchNorm that holds no tensor by which the trap could know it.
+void check_synchronizable(const Roots& roots, const Ignored& ignored, int rank);
+
+/// Once the modules are sharded.
+void synchronize_batch_norms(const std::shared_ptr<Engine>& engine, const Roots& roots);
+
+/// Null unless it is the running mean that marks a BatchNorm.
+const SyncedNorm* find_synced_buffer(const at::TensorBase& tensor);
+
+/// For a call of `batch_norm`. Set if it takes its statistics from the batches of several ranks.
+std::optional<SyncedNorm> synced_norm_of(const TrappedCall& call);
+
+/// Every rank must come, in forward and in backward.
+void run_synchronized(const TrappedCall& call, const SyncedNorm& norm);
+
+}  // namespace fsdp::detail

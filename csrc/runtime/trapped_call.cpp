@@ -1,0 +1,76 @@
+#include "runtime/trapped_call.h"
+
+#include <c10/core/GradMode.h>
+
+#include <algorithm>
+
+#include "compat/dispatch.h"
+#include "runtime/engine.h"
+#include "support/fail.h"
+
+namespace fsdp::detail {
+
+bool Operand::is_the_shard() const {
+  return has_role(Role::Shard) && tensor.is_same(managed->parameter().shard.lock());
+}
+
+TrappedCall::TrappedCall(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
+                         torch::jit::Stack& stack, const OpTraits& traits)
+    : op_(&op), keys_(keys), stack_(&stack), traits_(&traits) {
+  const std::span<const c10::IValue> values = arguments();
+  for (std::size_t i = 0; i < values.size(); ++i) {
+    if (traits.access[i] != Access::None) {
+      for_each_tensor(values[i], [&](const at::Tensor& tensor, int position) {
+        operands_.push_back(
+            {tensor, find_by_storage(tensor), traits.access[i] == Access::Write, i, position});
+      });
+    }
+  }
+}
+
+std::span<c10::IValue> TrappedCall::arguments() const {
+  return std::span(*stack_).last(traits_->access.size());
+}
+
+std::span<c10::IValue> TrappedCall::results() const {
+  return std::span(*stack_).last(op_->schema().returns().size());
+}
+
+bool TrappedCall::is_recorded() const {
+  return traits_->returns_data && traits_->kind != OpKind::Like && c10::GradMode::is_enabled() &&
+         std::ranges::any_of(operands_, [](const Operand& o) { return o.tensor.requires_grad(); });
+}
+
+void TrappedCall::replace(std::size_t operand, const at::Tensor& tensor) {
+  Operand& old = operands_[operand];
+  c10::IValue& argument = arguments()[old.argument];
+  if (old.position < 0) {
+    argument = tensor;
+  } else {
+    if (argument.use_count() > 1) {  // The list is the caller's.
+      argument = argument.toList().copy();
+    }
+    argument.toList().set(old.position, tensor);
+  }
+  old.tensor = tensor;
+  old.managed = find_by_storage(tensor);
+}
+
+void TrappedCall::redispatch() const {
+  compat::redispatch(*op_, keys_, stack_);
+}
+
+void TrappedCall::decompose() const {
+  compat::decompose(*op_, keys_, stack_);
+}
+
+void TrappedCall::finish_with(const at::Tensor& result) const {
+  torch::jit::drop(*stack_, traits_->access.size());
+  stack_->emplace_back(result);
+}
+
+void TrappedCall::refuse(const Managed& managed, std::string_view why) const {
+  fail_on(managed.engine->rank(), "{} on {} {}", name(), managed.describe(), why);
+}
+
+}  // namespace fsdp::detail

@@ -1,0 +1,197 @@
+// Programs that take `parameters()`, their gradients and copies of either for whole tensors.
+
+#include <catch2/generators/catch_generators.hpp>
+#include <catch2/generators/catch_generators_range.hpp>
+
+#include <limits>
+
+#include "support/saved.h"
+
+namespace fsdp::test {
+namespace {
+
+void backward_once(Run& run, Awkward& model) {
+  run.mean([&](int r) { return model.loss(r, 0); }).backward();
+}
+
+TEST_CASE("the stock clip_grad_norm_ and clip_grad_value_, on every mesh", "[reading]") {
+  const Mesh mesh = GENERATE(from_range(all_meshes()));
+  check_parity([&](Run& run) {
+    Stack model(2);
+    const Tensor scale = model.register_parameter("scale", torch::full({}, 1.5));
+    run.shard_children(model, {.mesh = mesh});
+    for (const double order : {2.0, 1.0, std::numeric_limits<double>::infinity()}) {
+      model.zero_grad();
+      run.mean([&](int r) { return model.loss(r, 0) * scale; }).backward();
+      run.observe("the norm",
+                  torch::tensor(nn::utils::clip_grad_norm_(model.parameters(), 0.01, order)));
+      nn::utils::clip_grad_value_(model.parameters(), 0.001);
+      run.observe(model);
+    }
+  });
+}
+
+TEST_CASE("statistics of gradients, of shards and of what is computed from them", "[reading]") {
+  check_parity([](Run& run) {
+    Awkward model;
+    model.to(at::kDouble);
+    run.shard(model);
+    backward_once(run, model);
+    const torch::NoGradGuard no_grad;
+    for (const Tensor& p :
+         {model.parameters()[0], model.parameters()[1], model.hidden->parameters()[0]}) {
+      for (const Tensor& x : {p, p.grad(), p.grad().pow(2).add(p.detach()).view(-1)}) {
+        for (const Tensor& value :
+             {x.sum(), x.mean(), x.abs().max(), x.min(), x.norm(0), x.norm(3), x.gt(0).sum(),
+              x.isfinite().all(), x.count_nonzero(), x.std(/*unbiased=*/false), x.argmax(),
+              x.flatten().dot(x.flatten()), x.sum(0), x.cumsum(0), x.t().abs().sum()}) {
+          run.observe("a statistic", value.to(at::kDouble));
+        }
+        REQUIRE(torch::equal(x, x.detach().clone()));
+        REQUIRE_FALSE(torch::allclose(x, x + 1));
+      }
+    }
+  });
+}
+
+TEST_CASE("all gradients as one vector, and a zero-dim parameter as a number", "[reading]") {
+  check_parity([](Run& run) {
+    Stack model(2);
+    const Tensor scale = model.register_parameter("scale", torch::full({}, 1.5));
+    run.shard_children(model);
+    run.mean([&](int r) { return model.loss(r, 0) * scale; }).backward();
+    std::vector<Tensor> flat;
+    for (const Tensor& p : model.parameters()) {
+      flat.push_back(p.grad().view(-1));
+    }
+    run.observe("the gradients", torch::cat(flat));
+    const torch::NoGradGuard no_grad;
+    run.observe("the weights", nn::utils::parameters_to_vector(model.parameters()));
+    run.observe("the scale", torch::tensor(model.parameters()[0].item<double>()));
+    run.observe("its gradient", torch::tensor(model.parameters()[0].grad().item<double>()));
+  });
+}
+
+TEST_CASE("a norm sends one number a rank, and only a gradient's needs every rank", "[reading]") {
+  Stack model(2, 64);
+  shard_children(model);
+  model.loss(rank(), 0).backward();
+  const Tensor weight = model.parameters()[0];
+  const Stats cost = cost_of([&] { weight.grad().square().sum(); });
+  REQUIRE(cost.all_gather_bytes + cost.all_reduce_bytes <= 4 * ranks());
+
+  const auto expected = full_tensor(weight).norm().item<float>();
+  if (rank() == 0) {
+    REQUIRE(weight.detach().norm().item<float>() == expected);
+  }
+  require_disagreement(
+      [&] { rank() == 0 ? void(weight.grad().norm()) : collectives::barrier(world()); },
+      {"rank 0 is calling aten::norm on the gradient of parameter 'layer0.weight'",
+       "unit 'layer0'"});
+}
+
+TEST_CASE("penalties that mix parameters with copies of them", "[reading]") {
+  check_parity([](Run& run) {
+    Stack model(2);
+    run.shard_children(model);
+    run.mean([&](int r) { return model.loss(r, 0); }).backward();
+    std::vector<Tensor> anchors;
+    std::vector<Tensor> importance;
+    for (const Tensor& p : model.parameters()) {
+      anchors.push_back(p.detach().clone());
+      importance.push_back(p.grad().square() + 0.5);
+    }
+    run.train(model, 3, [&](int r, int step) {
+      Tensor loss = model.loss(r, step);
+      for (std::size_t i = 0; i < anchors.size(); ++i) {
+        loss = loss + (importance[i] * (model.parameters()[i] - anchors[i]).square()).sum();
+      }
+      return loss;
+    });
+  });
+}
+
+TEST_CASE("a forward on the shards themselves, with each rank's own data", "[reading]") {
+  check_parity([](Run& run) {
+    Stack model(1);
+    run.shard(model);
+    const std::vector<Tensor> p = model.parameters();
+    const auto forward = [&](int r, int step) {
+      const Tensor x = batch(r, step, {6, 6});
+      return (((x * p[0]).matmul(p[0].t()) + p[1]).sum(0) * p[1]).tanh().sum();
+    };
+    run.train(model, 2, forward);
+    const torch::InferenceMode inference;
+    run.each([&](int r) { return forward(r, 5); });
+  });
+}
+
+TEST_CASE("two parameters of one shape whose rows lie on different ranks", "[reading]") {
+  check_parity([](Run& run) {
+    Stack model(3);
+    run.shard(model);
+    const std::vector<Tensor> p = model.parameters();
+    const torch::NoGradGuard no_grad;
+    run.observe("the distance", (p[0] - p[4]).norm());
+    p[2].lerp_(p[4].abs(), 0.25);
+    run.observe(model);
+  });
+}
+
+TEST_CASE("clone() of a sharded model is a plain one", "[reading]") {
+  check_parity([](Run& run) {
+    nn::Sequential model(nn::Linear(6, 5), nn::BatchNorm1d(nn::BatchNormOptions(5).affine(false)),
+                         nn::Linear(5, 1));
+    run.shard_children(model, {.sync_batch_norm = true});
+    const auto copy = std::dynamic_pointer_cast<nn::SequentialImpl>(model->clone());
+    REQUIRE_FALSE(annotations::is_managed(*copy));
+    REQUIRE_FALSE(annotations::is_managed(*copy->ptr(0)));
+    copy->forward(batch(rank(), 0, {4, 6})).square().sum().backward();
+    for (const Tensor& p : copy->parameters()) {
+      REQUIRE_FALSE(annotations::is_managed(p));
+      run.observe("the copy's gradient", p.grad());
+    }
+  });
+}
+
+TEST_CASE("what would take rows for the whole is refused, unless the scope says so", "[reading]") {
+  Stack model(1);
+  shard(model);
+  model.loss(rank(), 0).backward();
+  const Tensor weight = model.parameters()[0];
+  const Tensor grad = weight.grad();
+  const std::vector<std::pair<std::function<void()>, std::string>> attempts{
+      {[&] { grad[0].zero_(); }, "multiply by a mask"},
+      {[&] { grad.t().narrow(1, 0, 1); }, "fsdp::full_tensor"},
+      {[&] { grad.t().contiguous().sum(0); }, "LocalScope"},
+      {[&] { (grad * 2).requires_grad_().sum(); }, "fsdp::whole_parameter"},
+      {[&] { torch::empty({0}, grad.options()).set_(grad); }, "fsdp::full_tensor"},
+      {[&] { collectives::all_reduce(grad, collectives::ReduceOp::Mean, world()); },
+       "remove a manual all-reduce"}};
+  for (const auto& [attempt, remedy] : attempts) {
+    require_disagreement(attempt, {"'layer0.weight'", remedy});
+  }
+
+  const Tensor whole = full_tensor(grad);
+  const LocalScope local;
+  REQUIRE_FALSE(annotations::is_managed(grad * 2));
+  REQUIRE(torch::allclose(grad.sum(), shard_tensor(whole, weight).sum()));
+  weight.square().sum().backward();
+  REQUIRE(torch::allclose(weight.grad(), shard_tensor(whole, weight) + (2 * weight)));
+}
+
+TEST_CASE("LBFGS is right or refused", "[reading]") {
+  Stack model(2);
+  shard_children(model);
+  torch::optim::LBFGS optimizer(model.parameters(), torch::optim::LBFGSOptions(0.1).max_iter(2));
+  const auto closure = [&] {
+    optimizer.zero_grad();
+    Tensor loss = model.loss(0, 0);
+    loss.backward();
+    return loss;
+  };
+  require_disagreement([&] { optimizer.step(closure); }, {"'layer0.weight'", "sizes()"});
+}
+
+}  // namespace
+}  // namespace fsdp::test
