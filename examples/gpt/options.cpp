@@ -2,7 +2,7 @@
 
 #include <CLI/CLI.hpp>
 
-#include <sstream>
+#include "parse_arguments.h"
 
 namespace gpt {
 
@@ -40,14 +40,8 @@ std::optional<int> parse_options(int argc, char** argv, Options& options) {
   app.add_option("--checkpoint-every", options.checkpoint_every, "Steps between checkpoints")
       ->check(positive)
       ->needs(checkpoints);
-  try {
-    app.parse(argc, argv);
-  } catch (const CLI::ParseError& error) {
-    // Every rank parses the same arguments; one copy of the answer is enough.
-    const char* const rank = std::getenv("RANK");  // NOLINT(concurrency-mt-unsafe): no threads yet.
-    std::ostringstream unheard;
-    const bool first = rank == nullptr || std::string(rank) == "0";
-    return (first ? app.exit(error) : app.exit(error, unheard, unheard)) == 0 ? 0 : 2;
+  if (const auto status = parse_arguments(app, argc, argv)) {
+    return status;
   }
   if (options.prompt.empty()) {
     options.prompt = "\n";

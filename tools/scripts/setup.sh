@@ -84,10 +84,10 @@ find_tools() {
     tools_prefix=$FSDP_TOOLS
   elif [[ -n $(conda_client) ]]; then
     provide conda tools-conda 'cmake>=3.25' ninja ccache pytest 'catch2=3' 'cli11=2' \
-      'nlohmann_json=3' 'xxhash=0.8'
+      'nlohmann_json=3' 'xxhash=0.8' 'libpng=1.6' libjpeg-turbo pillow
     tools_prefix=$cache/tools-conda
   else
-    provide pip tools-pip 'cmake>=3.25' ninja pytest
+    provide pip tools-pip 'cmake>=3.25' ninja pytest pillow
     tools_prefix=$cache/tools-pip
   fi
 }
