@@ -79,6 +79,16 @@ void check_reduced(const TrappedCall& call, const Operand& operand) {
   managed.engine->forget_unreduced(*managed.unit, managed.index);
 }
 
+// Most of a unit's shards are empty on any one rank, and an optimizer steps them all.
+bool writes_nothing(const TrappedCall& call) {
+  if (call.traits().kind != OpKind::ElementWise || call.operands().empty()) {
+    return false;
+  }
+  const Operand& self = call.operands().front();
+  return self.written && self.position < 0 && self.is_split() && self.tensor.numel() == 0 &&
+         call.name().ends_with('_') && !call.is_recorded();
+}
+
 void run_on_data(const TrappedCall& call) {
   Use use;
   std::vector<HandleWrite> writes;
@@ -100,6 +110,11 @@ void run_on_data(const TrappedCall& call) {
     if (operand.managed && !operand.has_role(Role::Handle) && !operand.has_role(Role::Derived)) {
       use.touch(*operand.managed, operand.written);
     }
+  }
+  if (writes_nothing(call)) {
+    call.operands().front().tensor.unsafeGetTensorImpl()->bump_version();
+    call.finish_with(call.operands().front().tensor);
+    return;
   }
   call.redispatch();
   for (HandleWrite& write : writes) {

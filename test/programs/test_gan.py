@@ -2,9 +2,10 @@ import difflib
 import os
 import re
 from pathlib import Path
+from statistics import fmean
 
 import pytest
-from PIL import Image
+from PIL import Image, ImageStat
 from running import run
 
 ROOT = Path(__file__).parents[2]
@@ -54,22 +55,42 @@ def test_plain_and_sharded_reach_the_same_weights(tmp_path):
     assert sharded.tobytes() == plain.tobytes()
 
 
-def test_the_gan_learns_the_colour_of_a_folder_of_images(tmp_path):
-    folder = tmp_path / "images"
-    (folder / "inner").mkdir(parents=True)
-    red = Image.new("RGB", (50, 70), (220, 30, 30))
-    for name in ["a.png", "b.JPG", "inner/c.jpeg"]:
-        red.save(folder / name)
-    red.convert("RGBA").save(folder / "alpha.png")
-    red.quantize().save(folder / "palette.png")
-    red.resize((3, 2)).save(folder / "tiny.png")
-    (folder / "notes.txt").write_text("no image")
-    (folder / ".hidden.png").write_bytes(b"\x89PNG, but no more")
-    result = run("gan-plain", folder, *SMALL, "--steps", 300, "--out", tmp_path)
-    assert "passing over 1 file(s)" in result.stderr
-    sample = Image.open(tmp_path / "samples.png").crop((1, 1, 33, 33))
-    r, g, b = sample.resize((1, 1), Image.Resampling.BOX).getpixel((0, 0))
-    assert r > max(g, b) + 60
+def test_the_gan_learns_that_discs_are_brighter_than_their_ground(tmp_path):
+    run("gan-plain", "--width", 8, "--batch", 8, "--steps", 200, "--out", tmp_path)
+    picture = Image.open(tmp_path / "samples.png").convert("L")
+
+    def brightness(left, top):
+        corners = [(34 * (i % 8) + left, 34 * (i // 8) + top) for i in range(64)]
+        return fmean(ImageStat.Stat(picture.crop((x, y, x + 6, y + 6))).mean[0] for x, y in corners)
+
+    assert brightness(14, 14) > brightness(1, 1) + 20
+
+
+def test_the_gan_reads_every_kind_of_image_as_pillow_does(tmp_path):
+    def train(folder):
+        return run("gan-plain", tmp_path / folder, *SMALL, "--steps", 2, "--out", tmp_path)
+
+    grey = Image.linear_gradient("L").resize((50, 70))
+    image = Image.merge("RGB", [grey, grey.rotate(90), grey.rotate(180)])
+    kinds = {
+        "a.JPG": image,
+        "b.jpeg": grey,
+        "c.png": image.convert("RGBA"),
+        "d.png": image.quantize(),
+        "e.png": grey.resize((3, 2)),
+        "inner/f.png": image,
+    }
+    for folder in ["mixed", "rgb", "other"]:
+        (tmp_path / folder / "inner").mkdir(parents=True)
+    for name, kind in kinds.items():
+        kind.save(tmp_path / "mixed" / name)
+        Image.open(tmp_path / "mixed" / name).convert("RGB").save(tmp_path / "rgb" / name, "PNG")
+        grey.save(tmp_path / "other" / name)
+    (tmp_path / "mixed/notes.txt").write_text("no image")
+    (tmp_path / "mixed/.hidden.png").write_bytes(b"\x89PNG, but no more")
+    mixed = train("mixed")
+    assert "passing over 1 file(s)" in mixed.stderr
+    assert train("rgb").stdout == mixed.stdout != train("other").stdout
 
 
 @pytest.mark.parametrize("name", ["cut.png", "cut.jpg"])

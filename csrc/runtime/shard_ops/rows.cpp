@@ -12,13 +12,13 @@ namespace {
 constexpr std::int64_t kFlatStride = 2;
 
 // `is_contiguous` holds for any tensor with no elements.
-bool has_dense_strides(const at::Tensor& tensor) {
+bool are_dense(at::IntArrayRef sizes, at::IntArrayRef strides) {
   std::int64_t expected = 1;
-  for (std::int64_t dim = tensor.dim() - 1; dim >= 0; --dim) {
-    if (tensor.size(dim) > 1 && tensor.stride(dim) != expected) {
+  for (std::size_t dim = sizes.size(); dim-- > 0;) {
+    if (sizes[dim] > 1 && strides[dim] != expected) {
       return false;
     }
-    expected *= std::max<std::int64_t>(tensor.size(dim), 1);
+    expected *= std::max<std::int64_t>(sizes[dim], 1);
   }
   return true;
 }
@@ -26,17 +26,18 @@ bool has_dense_strides(const at::Tensor& tensor) {
 }  // namespace
 
 Arrangement arrangement_of(const at::Tensor& tensor, const Managed& managed) {
-  if (managed.scrambled || tensor.dim() == 0 || tensor.storage_offset() != 0) {
+  const at::IntArrayRef sizes = tensor.sizes();
+  const at::IntArrayRef strides = tensor.strides();
+  if (managed.scrambled || sizes.empty() || tensor.storage_offset() != 0) {
     return Arrangement::Scrambled;
   }
   const at::IntArrayRef whole = managed.parameter().sizes;
   const at::IntArrayRef row = whole.slice(whole.empty() ? 0 : 1);
   const std::int64_t rows = managed.parameter().own_rows;
-  if (tensor.size(0) == rows && tensor.sizes().slice(1) == row && has_dense_strides(tensor)) {
-    return whole.empty() && tensor.stride(0) == kFlatStride ? Arrangement::Flat : Arrangement::Rows;
+  if (sizes[0] == rows && sizes.slice(1) == row && are_dense(sizes, strides)) {
+    return whole.empty() && strides[0] == kFlatStride ? Arrangement::Flat : Arrangement::Rows;
   }
-  return tensor.dim() == 1 && tensor.stride(0) == 1 &&
-                 tensor.size(0) == rows * c10::multiply_integers(row)
+  return sizes.size() == 1 && strides[0] == 1 && sizes[0] == rows * c10::multiply_integers(row)
              ? Arrangement::Flat
              : Arrangement::Scrambled;
 }

@@ -137,7 +137,8 @@ void register_adapter(std::type_index optimizer, OptimizerAdapter adapter) {
 OptimizerAdapter adapter_for(const torch::optim::Optimizer& optimizer) {
   if (dynamic_cast<const optim::LBFGS*>(&optimizer) != nullptr) {
     fail(
-        "LBFGS can't be right on shards: it cuts one vector of all parameters by their sizes, and a rank "
+        "LBFGS can't be right on shards: it cuts one vector of all parameters by their sizes, and "
+        "a rank "
         "has only its own rows. Use an element-wise optimizer.");
   }
   const std::scoped_lock lock(registry().mutex);
