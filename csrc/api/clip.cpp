@@ -1,6 +1,7 @@
 #include <ATen/ops/_foreach_mul.h>
 #include <ATen/ops/_foreach_norm.h>
 #include <ATen/ops/cat.h>
+#include <ATen/ops/empty_like.h>
 #include <ATen/ops/stack.h>
 #include <ATen/ops/zeros.h>
 #include <fsdp/clip.h>
@@ -10,6 +11,7 @@
 #include <set>
 
 #include "runtime/meeting.h"
+#include "runtime/shard_ops/rows.h"
 #include "runtime/sharded_parameters.h"
 #include "support/fail.h"
 
@@ -44,6 +46,19 @@ at::Tensor total_norm(detail::Meeting& meeting, const at::Tensor& norms, double 
   return sum[0].pow(1 / norm_type);
 }
 
+// The program may have assigned a whole tensor to a `.grad`. The trap checks it and takes the rows.
+void cut_whole_gradients(const detail::ShardedParameters& parameters) {
+  const c10::NoGradGuard no_grad;
+  for (const auto& [shard, managed] : parameters.entries) {
+    if (managed != nullptr && managed->is_split() && shard.grad().defined()) {
+      const detail::Managed* const known = detail::find_by_storage(shard.grad());
+      if (known == nullptr || !known->is_split() || !detail::is_cut_alike(*known, *managed)) {
+        shard.mutable_grad() = at::empty_like(shard).copy_(shard.grad());
+      }
+    }
+  }
+}
+
 }  // namespace
 
 at::Tensor clip_grad_norm(ModuleRef module, double max_norm, double norm_type) {
@@ -55,6 +70,7 @@ at::Tensor clip_grad_norm(ModuleRef module, double max_norm, double norm_type) {
   }
   const auto parameters = detail::sharded_parameters(*module, "clip_grad_norm");
   detail::Engine& engine = *parameters.engine;
+  cut_whole_gradients(parameters);
   detail::Meeting meeting(
       engine, fmt::format("calling clip_grad_norm\nmax_norm {} and norm_type {}{}", max_norm,
                           norm_type, parameters.description));

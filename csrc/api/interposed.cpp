@@ -8,8 +8,10 @@
 #include <torch/optim/optimizer.h>
 
 #include "compat/interpose.h"
+#include "runtime/handle_write.h"
 #include "runtime/shard_ops/rows.h"
 #include "runtime/trap.h"
+#include "support/fail.h"
 
 namespace {
 
@@ -21,6 +23,9 @@ at::Tensor initialize_whole(at::Tensor tensor, const Arguments&... arguments) {
                                 ? fsdp::detail::handle_like(tensor, *managed)
                                 : at::Tensor();
   original(handle.defined() ? handle : tensor, arguments...);
+  if (managed != nullptr && managed->role == fsdp::detail::Role::Replicated) {
+    fsdp::detail::share_random_fill(*managed);  // Some draw into a tensor of their own.
+  }
   return tensor;
 }
 
@@ -89,6 +94,24 @@ serialize::OutputArchive& operator<<(serialize::OutputArchive& archive,
   static const auto original = fsdp::compat::original_of<Function>(&operator<<);
   for (const OptimizerParamGroup& group : optimizer.param_groups()) {
     refuse_to_save_shards(group.params());
+  }
+  return original(archive, optimizer);
+}
+
+// It would work, but with the whole state on every rank, and a gather for each operator.
+serialize::InputArchive& operator>>(serialize::InputArchive& archive, Optimizer& optimizer) {
+  using Function = serialize::InputArchive&(serialize::InputArchive&, Optimizer&);
+  static const auto original = fsdp::compat::original_of<Function>(&operator>>);
+  for (const OptimizerParamGroup& group : optimizer.param_groups()) {
+    for (const Tensor& parameter : group.params()) {
+      const fsdp::detail::Managed* const managed = fsdp::detail::find_by_storage(parameter);
+      if (managed != nullptr && managed->is_partial() && managed->engine->size() > 1) {
+        fsdp::detail::fail_on(managed->engine->rank(),
+                              "torch::load would give every rank the whole optimizer state of {}. "
+                              "On every rank, call fsdp::import_archive.",
+                              managed->describe());
+      }
+    }
   }
   return original(archive, optimizer);
 }

@@ -143,7 +143,11 @@ void link_leaves(const at::Tensor& handle, const at::Tensor& shard,
 void share_accumulator(const at::Tensor& handle) {
   if (LinkedMeta::Link* const link = LinkedMeta::link_of(handle)) {
     const std::scoped_lock lock(link->mutex);
-    if (link->shard != nullptr && !link->shard_may_get_gradient) {
+    // A graph that holds the shard itself keeps its own accumulator while it lives.
+    if (link->shard != nullptr &&
+        (!link->shard_may_get_gradient || link->shard->grad_accumulator_.expired())) {
+      link->shard_may_get_gradient = false;
+      link->shard->output_nr_ = kShardNumber;
       link->shard->grad_accumulator_ = link->handle->grad_accumulator_;
     }
   }

@@ -264,6 +264,18 @@ void UnitGradients::check_nothing_lost() const {
   }
 }
 
+void UnitGradients::check_shapes() const {
+  for (std::size_t i = 0; i < slots_.size(); ++i) {
+    const at::Tensor shard = (*unit_)[i].shard.lock();
+    if (shard.defined() && shard.grad().defined() && shard.grad().sizes() != shard.sizes()) {
+      fail_on(unit_->groups().world->rank(),
+              "the .grad of '{}' was replaced by a tensor of shape {}, and its shard has {}. Write "
+              "to it with grad().copy_, or reset it with zero_grad() before the next backward.",
+              unit_->name_of(i), c10::str(shard.grad().sizes()), c10::str(shard.sizes()));
+    }
+  }
+}
+
 void UnitGradients::forget_unreduced(std::size_t index) {
   (*unit_)[index].unreduced_gradient.reset();
   slots_[index] = {.staged = slots_[index].staged};  // What is staged is the next pass's.

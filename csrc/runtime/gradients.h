@@ -83,6 +83,9 @@ class UnitGradients {
   /// Throws if a backward that threw took such sums with it.
   void check_nothing_lost() const;
 
+  /// Throws if the program has assigned a `.grad` that a backward could not add to.
+  void check_shapes() const;
+
  private:
   struct Slot {
     bool in_inbox = false;

@@ -44,6 +44,9 @@ void store_own_rows(const Unit& unit, std::size_t index, const at::Tensor& eleme
 }
 
 void share_random_fill(const Managed& replicated) {
+  if (replicated.engine->is_lent(*replicated.unit)) {
+    return;
+  }
   Meeting meeting(*replicated.engine, describe_write(replicated));
   if (const at::Tensor parameter = replicated.parameter().handle.lock(); parameter.defined()) {
     meeting.broadcast(parameter);

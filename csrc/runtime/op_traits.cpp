@@ -115,13 +115,14 @@ OpTraits inspect(const c10::OperatorHandle& op) {
                   .reorders = among(name, {"t", "transpose", "permute", "unsqueeze"}),
                   .flattens = among(name, {"view", "reshape", "flatten", "ravel"}) &&
                               schema.overload_name() != "dtype",
+                  .takes_shape = among(name, {"view_as", "expand_as", "reshape_as"}),
                   .recurrent = among(name, {"lstm", "gru", "rnn_tanh", "rnn_relu"}),
                   .batch_norm = name == "batch_norm"};
   for (const c10::Argument& result : schema.returns()) {
     traits.returns_data |= result.type()->isSubtypeOf(*c10::TensorType::get()) ||
                            result.type()->isSubtypeOf(*c10::ListType::ofTensors());
   }
-  const bool takes_a_pattern = among(name, {"type_as", "view_as", "expand_as", "reshape_as"}) ||
+  const bool takes_a_pattern = traits.takes_shape || name == "type_as" ||
                                (name == "to" && schema.overload_name() == "other");
   for (const c10::Argument& argument : schema.arguments()) {
     const c10::AliasInfo* const alias = argument.alias_info();
@@ -144,7 +145,7 @@ bool picks_rows(const c10::OperatorHandle& op, c10::ArrayRef<c10::IValue> argume
   }
   if (!among(name, {"aten::select", "aten::slice", "aten::narrow", "aten::split",
                     "aten::split_with_sizes", "aten::chunk", "aten::tensor_split", "aten::unbind",
-                    "aten::unfold"})) {
+                    "aten::unfold", "aten::squeeze"})) {
     return false;
   }
   const auto number = [&](const char* argument, std::int64_t otherwise) {

@@ -31,12 +31,15 @@ struct OpTraits {
   bool returns_data = false;  ///< False for `equal` or `item`, which autograd can't record.
   bool writes = false;
   bool random = false;
-  bool copies = false;     ///< `clone`, or `to` another dtype or device.
-  bool reorders = false;   ///< A view that moves the dimensions.
-  bool flattens = false;   ///< A view that may leave just one.
-  bool recurrent = false;  ///< An RNN layer, which passes shards for its weights.
+  bool copies = false;       ///< `clone`, or `to` another dtype or device.
+  bool reorders = false;     ///< A view that moves the dimensions.
+  bool flattens = false;     ///< A view that may leave just one.
+  bool takes_shape = false;  ///< From its second argument, as `view_as` does.
+  bool recurrent = false;    ///< An RNN layer, which passes shards for its weights.
   bool batch_norm = false;
   std::vector<Access> access{};  ///< To the data of each argument.
+
+  [[nodiscard]] bool may_alias() const { return kind == OpKind::View || kind == OpKind::Composite; }
 };
 
 /// Whether a view picks some rows of its first argument, and not just some columns of every row.

@@ -133,8 +133,7 @@ void follow_up(const TrappedCall& call, const Operand& operand) {
   }
   if (managed.role == Role::Handle || managed.role == Role::Shard) {
     managed.engine->resume_calls();
-  } else if (managed.role == Role::Replicated && call.traits().random &&
-             !managed.engine->is_lent(*managed.unit)) {
+  } else if (managed.role == Role::Replicated && call.traits().random) {
     share_random_fill(managed);
   }
 }

@@ -82,6 +82,7 @@ void Reducer::begin_pass() {
   for (auto& [id, gradients] : units_) {
     gradients.follow_zero_grad();
     gradients.check_nothing_lost();
+    gradients.check_shapes();
   }
   in_backward_ = true;
 }

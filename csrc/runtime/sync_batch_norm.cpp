@@ -62,7 +62,7 @@ at::Tensor own_moments(const at::Tensor& input) {
     dims.push_back(dim);
   }
   const std::int64_t count = input.numel() / std::max<std::int64_t>(input.size(1), 1);
-  const auto [variance, narrow_mean] = count > 0 ? at::var_mean(input, dims, /*correction=*/0)
+  const auto [variance, narrow_mean] = count > 0 ? at::var_mean(input, dims, /*unbiased=*/false)
                                                  : std::tuple(input.sum(dims), input.sum(dims));
   const at::Tensor mean = narrow_mean.to(at::kDouble);
   return at::cat({mean.new_ones({1}), mean, mean.square().add(variance)}).mul(count);

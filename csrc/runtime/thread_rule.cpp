@@ -8,8 +8,14 @@ namespace {
 
 thread_local int guests = 0;  // NOLINT(*-avoid-non-const-global-variables)
 
+// A static's destructor may still use a model, after the thread's own objects are gone.
+thread_local bool ending = false;  // NOLINT(*-avoid-non-const-global-variables)
+
 std::weak_ptr<void> life_of_this_thread() {
-  thread_local const std::shared_ptr<void> token = std::make_shared<char>();
+  if (ending) {
+    return {};
+  }
+  thread_local const std::shared_ptr<void> token(&ending, [](bool* flag) { *flag = true; });
   return token;
 }
 
@@ -24,7 +30,8 @@ ThreadRule::Guest::~Guest() {
 }
 
 void ThreadRule::admit(int rank, bool trains) {
-  if (std::this_thread::get_id() != owner_) {
+  // A new thread may have the id of an owner that has ended.
+  if (std::this_thread::get_id() != owner_ || owner_lives_.expired()) {
     if (guests > 0 || compat::graph_task_id() != compat::kNoGraphTask) {
       return;
     }

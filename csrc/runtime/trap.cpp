@@ -52,6 +52,9 @@ void trap(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::S
     return;
   }
   TrappedCall call(op, keys, *stack, traits);
+  if (traits.takes_shape) {
+    use_whole_shape(call);
+  }
   if (traits.kind == OpKind::Rebind) {
     check_rebinding(call);
     call.redispatch();

@@ -20,9 +20,11 @@ struct Operand {
   std::size_t argument = 0;
   int position = -1;  ///< In a list.
 
-  [[nodiscard]] bool has_role(Role role) const { return managed && managed->role == role; }
-  [[nodiscard]] bool is_partial() const { return managed && managed->is_partial(); }
-  [[nodiscard]] bool is_split() const { return managed && managed->is_split(); }
+  [[nodiscard]] bool has_role(Role role) const {
+    return managed != nullptr && managed->role == role;
+  }
+  [[nodiscard]] bool is_partial() const { return managed != nullptr && managed->is_partial(); }
+  [[nodiscard]] bool is_split() const { return managed != nullptr && managed->is_split(); }
   /// Whether it is the very entry of `parameters()`, and no view or alias of it.
   [[nodiscard]] bool is_the_shard() const;
 };

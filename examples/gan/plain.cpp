@@ -25,8 +25,8 @@ void gan::train(const Options& options) {
   const auto models = {std::pair("generator.pt", generator),
                        {"discriminator.pt", discriminator},
                        {"average.pt", average}};
-  for (auto [file, model] : models) {
-    model->to(device);
+  for (const auto& [file, model] : models) {
+    model.ptr()->to(device);
   }
   const auto adam = torch::optim::AdamOptions(5e-4).betas({0.5, 0.999});
   torch::optim::Adam generator_optimizer(generator->parameters(), adam);
@@ -62,7 +62,7 @@ void gan::train(const Options& options) {
     }
   }
 
-  for (auto [file, model] : models) {
+  for (const auto& [file, model] : models) {
     torch::save(model, options.out / file);
   }
   average->eval();

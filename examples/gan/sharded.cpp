@@ -27,7 +27,7 @@ void gan::train(const Options& options) {
   const auto models = {std::pair("generator.pt", generator),
                        {"discriminator.pt", discriminator},
                        {"average.pt", average}};
-  for (auto [file, model] : models) {
+  for (const auto& [file, model] : models) {
     fsdp::fully_shard(model, {.auto_wrap = fsdp::wrap::by_size(1000), .sync_batch_norm = true});
   }
   const auto adam = torch::optim::AdamOptions(5e-4).betas({0.5, 0.999});
@@ -65,7 +65,7 @@ void gan::train(const Options& options) {
     }
   }
 
-  for (auto [file, model] : models) {
+  for (const auto& [file, model] : models) {
     fsdp::export_archive(model, options.out / file);
   }
   average->eval();

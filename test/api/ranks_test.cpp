@@ -15,7 +15,7 @@ TEST_CASE("seed_ranks gives each rank its own draws, and a run repeats", "[ranks
   REQUIRE(torch::equal(first, draws(1, std::nullopt)));
   REQUIRE(torch::equal(draws(1, 5), draws(2, 5)));
   const Tensor all = torch::cat({first, draws(2, std::nullopt), draws(1, 5), draws(1, 6)});
-  REQUIRE(std::get<0>(torch::_unique(all)).numel() == 4 * ranks());
+  REQUIRE(std::get<0>(torch::_unique(all)).numel() == 4L * ranks());
 }
 
 TEST_CASE("mean_over_ranks weighs each rank's value", "[ranks]") {

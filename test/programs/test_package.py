@@ -13,6 +13,8 @@ def test_an_outside_project_builds_against_the_installation(tmp_path, monkeypatc
     run("cmake", "-S", HERE / "consumer", "-B", build, f"-DCMAKE_PREFIX_PATH={prefix}")
     run("cmake", "--build", build)
     assert "step 300" in run(prefix / "bin/fsdp-run", "-n", 2, build / "consumer").stdout
+    libraries = run("ldd", build / "consumer").stdout
+    assert libraries.index("libfsdp") < libraries.index("libtorch_cpu")
 
 
 def test_an_unsupported_libtorch_fails_at_configure_time(tmp_path):

@@ -8,9 +8,9 @@ namespace {
 // Plain, all ranks' inputs go through the model as one batch. Returns the mean of their losses.
 Tensor joint_loss(Run& run, const PerRank& input, const std::function<Tensor(Tensor)>& forward) {
   std::vector<Tensor> inputs;
-  std::vector<std::int64_t> counts;
+  std::vector<std::int64_t> counts(ranks());
   for (int r = 0; r < ranks(); ++r) {
-    counts.push_back(inputs.emplace_back(input(r)).size(0));
+    counts[r] = inputs.emplace_back(input(r)).size(0);
   }
   const Tensor output = forward(run.sharded() ? inputs[rank()] : torch::cat(inputs));
   return run.mean([&](int r) {
@@ -35,7 +35,7 @@ TEST_CASE("synchronized BatchNorm, with batches of different sizes", "[sync_batc
     run.shard(model[1]);
     run.shard(model, {.sync_batch_norm = true});
     torch::optim::SGD optimizer = make_sgd(model);
-    const auto forward = [&](Tensor x) { return model->forward(x); };
+    const auto forward = [&](const Tensor& x) { return model->forward(x); };
     for (int step = 0; step < 4; ++step) {
       // In one step, rank 1 has no samples.
       const auto input = [&](int r) {
@@ -60,7 +60,7 @@ TEST_CASE("a gradient penalty through a synchronized, functional batch_norm", "[
     Stack model(2);
     const Tensor gain = model.register_parameter("gain", torch::rand({6}));
     run.shard_children(model, {.sync_batch_norm = true});
-    const auto critic = [&](Tensor x) {
+    const auto critic = [&](const Tensor& x) {
       x.requires_grad_();
       const Tensor normed =
           torch::batch_norm(model.layers[0](x), gain, {}, {}, {}, true, 0, 1e-5, false);

@@ -60,10 +60,12 @@ TEST_CASE("a model that one thread only set up belongs to the first that trains 
       model.loss(0, 0);
     };
     require_refusal([&] { on_new_thread(infer); }, {"second thread"});
-    on_new_thread([&] {
-      model.loss(rank(), 0).backward();
-      require_refusal([&] { on_new_thread([&] { model.loss(0, 0); }); }, {"second thread"});
-    });
+    for (int epoch = 0; epoch < 2; ++epoch) {  // The second thread gets the id of the first.
+      on_new_thread([&] {
+        model.loss(rank(), 0).backward();
+        require_refusal([&] { on_new_thread([&] { model.loss(0, 0); }); }, {"second thread"});
+      });
+    }
     REQUIRE_NOTHROW(full_state_dict(model));
   });
 }

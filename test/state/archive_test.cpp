@@ -92,13 +92,18 @@ TEST_CASE("torch::save never writes fragments, and torch::load is right or refus
   require_refusal([&] { torch::load(model, (folder / "model.pt").string()); },
                   {"fsdp::import_archive"});
 
+  require_disagreement([&] { torch::load(optimizer, (folder / "optimizer.pt").string()); },
+                       {"fsdp::import_archive"});
+
   check_parity(
       [&](Run& run) {
         Stack resumed(2);
         resumed.to(at::kFloat);
         run.shard_children(resumed);
         torch::optim::Adam whole_state(resumed.parameters());
-        torch::load(whole_state, (folder / "optimizer.pt").string(), world().device());
+        torch::serialize::InputArchive archive;
+        archive.load_from(folder / "optimizer.pt", world().device());
+        whole_state.load(archive);
         run.train(resumed, whole_state, 2, resumed.losses());
       },
       kSinglePrecision);

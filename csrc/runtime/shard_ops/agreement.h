@@ -12,6 +12,9 @@ namespace fsdp::detail {
 /// of a random fill, an index, a count.
 bool may_depend_on_rows(const TrappedCall& call);
 
+/// For a view that autograd records, as in a forward, where the ranks can't meet to compare.
+void refuse_view_by_own_rows(const TrappedCall& call);
+
 /// A meeting. Throws on every rank unless all make this call, with arguments that one process
 /// would have too.
 void require_agreement(const TrappedCall& call);

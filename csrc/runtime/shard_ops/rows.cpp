@@ -58,7 +58,7 @@ at::Tensor handle_like(const at::Tensor& tensor, const Managed& managed) {
   if (managed.role != Role::Shard) {
     return {};
   }
-  const at::Tensor handle = managed.parameter().handle.lock();
+  at::Tensor handle = managed.parameter().handle.lock();
   if (tensor.is_same(managed.parameter().shard.lock())) {
     return handle;
   }

@@ -1,5 +1,7 @@
 #include "runtime/shard_ops/rules.h"
 
+#include <ATen/ops/empty.h>
+#include <c10/util/accumulate.h>
 #include <fsdp/local_scope.h>
 
 #include <algorithm>
@@ -14,9 +16,15 @@
 namespace fsdp::detail {
 namespace {
 
+// A shard with all rows is the whole, but what is written to it must be alike in every copy.
+bool is_tracked(const Operand& operand) {
+  return operand.is_split() ||
+         (operand.is_partial() && operand.managed->unit->groups().world->size() > 1);
+}
+
 // An element-wise operator on lists has a *column* for each position, and any other has one.
 struct Column {
-  const Operand* lead = nullptr;  // Its first split operand.
+  const Operand* lead = nullptr;  // Its first tracked operand.
   Arrangement arrangement = Arrangement::Rows;
 };
 
@@ -27,7 +35,7 @@ Columns columns_of(const TrappedCall& call) {
   for (const Operand& operand : call.operands()) {
     const std::size_t position = std::max(operand.position, 0);
     columns.resize(std::max(columns.size(), position + 1));
-    if (columns[position].lead == nullptr && operand.is_split()) {
+    if (columns[position].lead == nullptr && is_tracked(operand)) {
       columns[position] = {&operand, arrangement_of(operand.tensor, *operand.managed)};
     }
   }
@@ -42,7 +50,7 @@ Fit fit_of(const Operand& operand, const Column& column, bool in_place) {
     return Fit::AsItIs;
   }
   const Operand& lead = *column.lead;
-  if (operand.is_split()) {
+  if (operand.is_partial()) {
     return is_cut_alike(*operand.managed, *lead.managed) &&
                    arrangement_of(operand.tensor, *operand.managed) == column.arrangement &&
                    operand.tensor.sizes() == lead.tensor.sizes()
@@ -67,7 +75,7 @@ void narrow_whole_operands(TrappedCall& call, const Columns& columns) {
   for (std::size_t i = 0; i < call.operands().size(); ++i) {
     const Operand& operand = call.operands()[i];
     const Operand* const lead = columns[std::max(operand.position, 0)].lead;
-    if (lead == nullptr || operand.is_split() || operand.tensor.dim() != lead->tensor.dim() ||
+    if (lead == nullptr || operand.is_partial() || operand.tensor.dim() != lead->tensor.dim() ||
         operand.tensor.size(0) == 1) {
       continue;
     }
@@ -147,6 +155,22 @@ void run_in_local_scope(const TrappedCall& call) {
 
 }  // namespace
 
+void use_whole_shape(const TrappedCall& call) {
+  const Operand& self = call.operands().front();
+  c10::IValue& pattern = call.arguments()[1];
+  const Managed* const managed = find_by_storage(pattern.toTensor());
+  if (managed == nullptr || !managed->is_split() || LocalScope::is_active() ||
+      (self.is_split() && !(call.is_recorded() && self.is_the_shard())) ||
+      arrangement_of(pattern.toTensor(), *managed) != Arrangement::Rows) {
+    return;
+  }
+  const std::vector<std::int64_t>& sizes = managed->parameter().sizes;
+  if (call.name() == "aten::expand_as" || self.is_split() ||
+      self.tensor.numel() == c10::multiply_integers(sizes)) {
+    pattern = at::empty(sizes, at::kMeta);
+  }
+}
+
 void run_on_shards(TrappedCall& call) {
   const OpTraits& traits = call.traits();
   if (!traits.recurrent && LocalScope::is_active()) {
@@ -155,11 +179,15 @@ void run_on_shards(TrappedCall& call) {
   }
   // A gradient must flow to the handle, and a random draw must be one for all ranks.
   const bool needs_whole = traits.recurrent || traits.random || call.is_recorded();
-  if (!needs_whole && std::ranges::none_of(call.operands(), &Operand::is_split)) {
+  const bool element_wise = traits.kind == OpKind::ElementWise || traits.kind == OpKind::Like;
+  const auto needs_care = [&](const Operand& operand) {
+    return element_wise || traits.writes ? is_tracked(operand) : operand.is_split();
+  };
+  if (!needs_whole && std::ranges::none_of(call.operands(), needs_care)) {
     run_paged(call);
   } else if (needs_whole || traits.kind == OpKind::Whole) {
     run_on_whole(call);
-  } else if (traits.kind == OpKind::ElementWise || traits.kind == OpKind::Like) {
+  } else if (element_wise) {
     run_element_wise(call);
   } else {
     run_view(call);

@@ -37,10 +37,8 @@ StandIn plan_stand_in(const TrappedCall& call, std::size_t number) {
     stand_in.whole = handle_like(operand.tensor, managed);
   }
   stand_in.gathered = !stand_in.whole.defined();
-  const bool is_view =
-      call.traits().kind == OpKind::View || call.traits().kind == OpKind::Composite;
-  if (stand_in.gathered &&
-      (is_view || arrangement_of(operand.tensor, managed) == Arrangement::Scrambled)) {
+  if (stand_in.gathered && (call.traits().may_alias() ||
+                            arrangement_of(operand.tensor, managed) == Arrangement::Scrambled)) {
     call.refuse(managed,
                 "would act on this rank's rows as if they were all. Take the whole from "
                 "fsdp::full_tensor or fsdp::whole_parameter first, multiply by a mask to change "
@@ -123,12 +121,13 @@ void run_on_whole(TrappedCall& call) {
   // With another operand, as in attention or an RNN, a draw belongs to this rank's own data.
   const bool draws = call.traits().random && !call.is_recorded() &&
                      (writes || stand_ins.size() == call.operands().size());
-  const bool copies_out = call.traits().writes && call.traits().kind == OpKind::ElementWise;
   if (writes || draws || may_depend_on_rows(call) ||
-      std::ranges::any_of(stand_ins, &StandIn::gathered) || (copies_out && !call.is_recorded())) {
+      std::ranges::any_of(stand_ins, &StandIn::gathered)) {
     require_agreement(call);
   } else if (!call.is_recorded()) {
     refuse_plain_rows(call);
+  } else if (call.traits().may_alias()) {
+    refuse_view_by_own_rows(call);
   }
   for (StandIn& stand_in : stand_ins) {
     if (stand_in.gathered) {

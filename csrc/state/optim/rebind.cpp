@@ -8,12 +8,31 @@
 #include "support/fail.h"
 
 namespace fsdp {
+namespace {
+
+using Replacements = std::vector<std::pair<at::Tensor*, at::Tensor>>;
+
+void plan_cut(torch::optim::Optimizer& optimizer, const at::Tensor& handle, const at::Tensor& shard,
+              Replacements& fields) {
+  const auto state = optimizer.state().find(handle.unsafeGetTensorImpl());
+  if (state == optimizer.state().end()) {
+    return;
+  }
+  for (const auto& [name, field] : detail::adapter_for(optimizer).state(*state->second)) {
+    auto* const* const tensor = std::get_if<at::Tensor*>(&field);
+    if (tensor != nullptr && (*tensor)->defined() && (*tensor)->sizes() == handle.sizes()) {
+      fields.emplace_back(*tensor, shard_tensor(**tensor, shard));
+    }
+  }
+}
+
+}  // namespace
 
 void rebind_optimizer(torch::optim::Optimizer& optimizer) {
   auto& states = optimizer.state();
   // First all that can throw.
-  std::vector<std::pair<at::Tensor*, at::Tensor>> fields;
-  std::vector<std::pair<at::Tensor*, at::Tensor>> entries;
+  Replacements fields;
+  Replacements entries;
   bool any_managed = false;
   for (auto& group : optimizer.param_groups()) {
     for (at::Tensor& entry : group.params()) {
@@ -27,15 +46,7 @@ void rebind_optimizer(torch::optim::Optimizer& optimizer) {
         detail::fail("rebind_optimizer: the model of parameter '{}' is gone", managed->name());
       }
       entries.emplace_back(&entry, shard);
-      const auto state = states.find(entry.unsafeGetTensorImpl());
-      for (const auto& [name, field] : state == states.end()
-                                           ? Fields()
-                                           : detail::adapter_for(optimizer).state(*state->second)) {
-        auto* const* const tensor = std::get_if<at::Tensor*>(&field);
-        if (tensor != nullptr && (*tensor)->defined() && (*tensor)->sizes() == entry.sizes()) {
-          fields.emplace_back(*tensor, shard_tensor(**tensor, shard));
-        }
-      }
+      plan_cut(optimizer, entry, shard, fields);
     }
   }
   if (!any_managed) {

@@ -3,4 +3,4 @@ project(consumer CXX)
 
 find_package(fsdp REQUIRED)
 add_executable(consumer ../../../examples/minimal.cpp)
-target_link_libraries(consumer PRIVATE fsdp::fsdp)
+target_link_libraries(consumer PRIVATE ${TORCH_LIBRARIES} fsdp::fsdp)

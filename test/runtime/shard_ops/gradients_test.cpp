@@ -57,6 +57,10 @@ TEST_CASE("backward for some of parameters()", "[gradients]") {
     Stack model(2);
     run.shard_children(model);
     const std::vector<Tensor> some{model.parameters()[0], model.parameters()[3]};
+    {
+      const LocalScope local;
+      some[0].norm();  // Autograd records it on the shard itself.
+    }
     run.mean([&](int r) { return model.loss(r, 0); }).backward({}, {}, false, some);
     run.observe(model);
   });

@@ -78,7 +78,7 @@ TEST_CASE("a norm sends one number a rank, and only a gradient's needs every ran
   model.loss(rank(), 0).backward();
   const Tensor weight = model.parameters()[0];
   const Stats cost = cost_of([&] { weight.grad().square().sum(); });
-  REQUIRE(cost.all_gather_bytes + cost.all_reduce_bytes <= 4 * ranks());
+  REQUIRE(cost.all_gather_bytes + cost.all_reduce_bytes <= 4L * ranks());
 
   const auto expected = full_tensor(weight).norm().item<float>();
   if (rank() == 0) {
@@ -138,6 +138,34 @@ TEST_CASE("two parameters of one shape whose rows lie on different ranks", "[rea
   });
 }
 
+TEST_CASE("index, squeeze and expand_as see the whole shape", "[reading]") {
+  using torch::indexing::Slice;
+  check_parity([](Run& run) {
+    nn::Linear layer(4, 7);
+    run.shard(layer);
+    const Tensor p = layer->parameters()[0];
+    run.observe("some rows", p.index({Slice(0, 6), Slice()}));
+    run.observe("normalized", nn::functional::normalize(p));
+    const torch::NoGradGuard no_grad;
+    run.observe("squeezed", p.squeeze().norm(2, -1));
+    run.observe("normalized", nn::functional::normalize(p));
+    Tensor(p).index_put_({"...", Slice(0, 6), Slice(0, 3)}, 2);
+    p.add_(batch(0, 0, {28}).view_as(p));
+    run.observe(layer);
+    const Tensor copy = torch::zeros({7, 4}, world().device());
+    run.observe("a copy on one rank", rank() == 0 ? copy.copy_(p) : copy);
+    collectives::barrier(world());
+  });
+}
+
+TEST_CASE("a view of the whole by the shard's size is refused, also in a forward", "[reading]") {
+  nn::Linear layer(nn::LinearOptions(4, 12).bias(false));
+  shard(layer);
+  const Tensor p = layer->parameters()[0];
+  require_disagreement([&] { p.view({p.size(0), -1}); }, {"'weight'", "fsdp::whole_parameter"});
+  REQUIRE(p.flatten(1).size(0) == 12);
+}
+
 TEST_CASE("clone() of a sharded model is a plain one", "[reading]") {
   check_parity([](Run& run) {
     nn::Sequential model(nn::Linear(6, 5), nn::BatchNorm1d(nn::BatchNormOptions(5).affine(false)),
@@ -159,9 +187,11 @@ TEST_CASE("what would take rows for the whole is refused, unless the scope says 
   shard(model);
   model.loss(rank(), 0).backward();
   const Tensor weight = model.parameters()[0];
-  const Tensor grad = weight.grad();
+  const Tensor& grad = weight.grad();
   const std::vector<std::pair<std::function<void()>, std::string>> attempts{
       {[&] { grad[0].zero_(); }, "multiply by a mask"},
+      {[&] { Tensor(grad).index_put_({torch::indexing::Slice(0, 5)}, 0); }, "multiply by a mask"},
+      {[&] { grad.squeeze(); }, "fsdp::full_tensor"},
       {[&] { grad.t().narrow(1, 0, 1); }, "fsdp::full_tensor"},
       {[&] { grad.t().contiguous().sum(0); }, "LocalScope"},
       {[&] { (grad * 2).requires_grad_().sum(); }, "fsdp::whole_parameter"},

@@ -13,7 +13,8 @@ namespace optim = torch::optim;
 
 // No parameter has equally many rows on all of 2, 3 or 4 ranks, and some ranks have none of one.
 nn::Sequential uneven_model() {
-  return nn::Sequential(nn::Conv2d(2, 5, 3), nn::Linear(4, 7), nn::Linear(7, 1));
+  nn::Sequential model(nn::Conv2d(2, 5, 3), nn::Linear(4, 7), nn::Linear(7, 1));
+  return model;
 }
 
 void seed_apart(const Run& run) {
@@ -22,16 +23,16 @@ void seed_apart(const Run& run) {
 
 TEST_CASE("apply(init) through named_parameters(), with ranks seeded apart", "[writing]") {
   const Mesh mesh = GENERATE(from_range(all_meshes()));
-  const std::vector<std::function<void(Tensor)>> fills{
-      [](Tensor p) { nn::init::normal_(p, 0, 0.02); },
+  const std::vector<std::function<void(const Tensor&)>> fills{
+      [](const Tensor& p) { nn::init::normal_(p, 0, 0.02); },
       [](const Tensor& p) { p.data().uniform_(-0.3, 0.3); },
       [](const Tensor& p) { p.data().zero_().bernoulli_(0.5); },
-      [](Tensor p) { nn::init::xavier_normal_(p); },
+      [](const Tensor& p) { nn::init::xavier_normal_(p); },
       [](const Tensor& p) { nn::init::xavier_uniform_(p.data(), 2); },
-      [](Tensor p) { nn::init::kaiming_normal_(p, 0, torch::kFanOut); },
-      [](Tensor p) { nn::init::kaiming_uniform_(p); },
-      [](Tensor p) { nn::init::orthogonal_(p); },
-      [](Tensor p) { p.dim() == 2 ? nn::init::eye_(p) : nn::init::dirac_(p); },
+      [](const Tensor& p) { nn::init::kaiming_normal_(p, 0, torch::kFanOut); },
+      [](const Tensor& p) { nn::init::kaiming_uniform_(p); },
+      [](const Tensor& p) { nn::init::orthogonal_(p); },
+      [](const Tensor& p) { p.dim() == 2 ? nn::init::eye_(p) : nn::init::dirac_(p); },
       [](const Tensor& p) { p.data().add_(torch::randn_like(p), 0.1); },
       [](const Tensor& p) { p.data()[0].fill_(3); }};
   check_parity([&](Run& run) {
@@ -49,6 +50,42 @@ TEST_CASE("apply(init) through named_parameters(), with ranks seeded apart", "[w
   });
 }
 
+TEST_CASE("a fill with a constant where the rows are cut evenly, or not at all", "[writing]") {
+  check_parity([](Run& run) {
+    nn::Linear layer(nn::LinearOptions(4, 12).bias(false));
+    nn::ParameterList list(torch::ones({3, 3}));
+    run.shard(layer);
+    run.shard(list);
+    seed_apart(run);
+    nn::init::normal_(layer->parameters()[0], 1, 0.02);
+    nn::init::orthogonal_(list[0]);
+    run.observe(layer);
+    run.observe(list);
+  });
+}
+
+TEST_CASE("a whole tensor that is assigned to .grad", "[writing]") {
+  check_parity([](Run& run) {
+    Stack model(1);
+    run.shard(model);
+    run.mean([&](int r) { return model.loss(r, 0); }).backward();
+    for (const Tensor& p : model.parameters()) {
+      p.mutable_grad() = p.grad() + torch::randn_like(p.grad());
+    }
+    run.clip(model, 0.1);
+    run.observe(model);
+  });
+  nn::Linear layer(nn::LinearOptions(4, ranks()).bias(false));
+  shard(layer);
+  const Tensor p = layer->parameters()[0];
+  p.mutable_grad() = torch::ones_like(layer->weight);
+  require_disagreement([&] { layer(batch(0, 0, {4})).sum().backward(); },
+                       {"'weight'", "grad().copy_"});
+  torch::manual_seed(0);
+  require_disagreement([&] { p.data().copy_(torch::randn(p.sizes())); },
+                       {"the shape of its shard"});
+}
+
 TEST_CASE("arguments that were computed from a shard's shape are refused", "[writing]") {
   const std::int64_t rows = GENERATE(12, 13);  // 2, 3 and 4 ranks get equal parts of the first.
   nn::Linear layer(nn::LinearOptions(4, rows).bias(false));
@@ -57,6 +94,7 @@ TEST_CASE("arguments that were computed from a shard's shape are refused", "[wri
   const Tensor p = layer->parameters()[0].data();
   const std::vector<std::function<void()>> attempts{
       [&] { p.normal_(0, 1 / std::sqrt(p.size(0) + p.size(1))); },
+      [&] { p.uniform_(0, 1.0 / static_cast<double>(p.size(0))); },
       [&] { compat::original_of (&nn::init::xavier_normal_)(p, 1); },
       [&] { compat::original_of (&nn::init::orthogonal_)(p, 1); },
       [&] { p.copy_(torch::randn(p.sizes())); },
@@ -99,7 +137,7 @@ TEST_CASE("whole plain tensors go into shards and gradients, and come out of the
 
 TEST_CASE("a write from a tensor that differs between ranks is refused", "[writing]") {
   Stack model(1);
-  shard(model);
+  shard(model, {.mesh = GENERATE(from_range(all_meshes()))});
   const Tensor own = torch::autograd::grad({model.loss(rank(), 0)}, {model.layers[0]->weight})[0];
   require_disagreement([&] { model.parameters()[0].data().sub_(own, 0.1); },
                        {"'layer0.weight'", "digest", "fsdp::grad"});
@@ -132,7 +170,7 @@ TEST_CASE("stock optimizers, with all their options, step without a word to othe
           "[writing]") {
   Stack model(2);
   const Tensor scale = model.register_parameter("scale", torch::ones({}));
-  shard_children(model);
+  shard_children(model, {.mesh = GENERATE(from_range(all_meshes()))});
   const std::vector<Tensor> p = model.parameters();
   optim::SGD sgd(p, optim::SGDOptions(0.1).momentum(0.9).nesterov(true).weight_decay(0.1));
   optim::Adam adam(p, optim::AdamOptions().amsgrad(true).weight_decay(0.1));
