@@ -35,13 +35,17 @@ bool writes_partial(const TrappedCall& call) {
                              [](const Operand& o) { return o.written && o.is_partial(); });
 }
 
+bool counts_rows(const std::string& argument) {
+  return argument == "end" || argument == "length";
+}
+
 bool is_telling(const c10::Argument& argument, const c10::IValue& value, bool random) {
   const std::string& name = argument.name();
   if (name.starts_with("dim") || name == "dtype" || name == "ord" || name == "mean" ||
       argument.default_value() == value) {
     return false;
   }
-  return value.isIntList() || (value.isInt() && value.toInt() != 0) ||
+  return value.isIntList() || (value.isInt() && (value.toInt() != 0 || counts_rows(name))) ||
          (random && value.isDouble() && value.toDouble() != 0);
 }
 
@@ -163,7 +167,7 @@ void refuse_view_by_own_rows(const TrappedCall& call) {
     const bool is_shape = (name == "size" || name == "shape") && arguments[i].isList() &&
                           !arguments[i].toListRef().empty();
     if ((is_shape && arguments[i].toListRef()[0] == rows) ||
-        ((name == "end" || name == "length") && arguments[i] == rows)) {
+        (counts_rows(name) && arguments[i] == rows)) {
       call.refuse(*self.managed, fmt::format("was given {}, its shard's size(0), for the whole. {}",
                                              rows, kAboutShapes));
     }
