@@ -1,6 +1,6 @@
 # Shared, because a process can register the dispatcher's fallback only once.
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS *.cpp)
-list(FILTER sources EXCLUDE REGEX "compat/(no_)?nccl.cpp$")
+list(FILTER sources EXCLUDE REGEX "/csrc/(compat/(no_)?nccl|python/[^/]*)\\.cpp$")
 add_library(fsdp SHARED ${sources})
 add_library(fsdp::fsdp ALIAS fsdp)
 fsdp_set_options(fsdp)

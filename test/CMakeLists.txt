@@ -64,6 +64,25 @@ set(environment FSDP_BUILD_DIR=${PROJECT_BINARY_DIR} FSDP_PYTHON=${FSDP_PYTHON}
                 FSDP_TORCH_DIR=${Torch_DIR} FSDP_BACKEND=gloo PYTHONDONTWRITEBYTECODE=1)
 set_tests_properties(programs waits PROPERTIES ENVIRONMENT "${environment}")
 
+if(FSDP_BUILD_PYTHON)
+  set(pytest ${Python_EXECUTABLE} -m ${pytest})
+  foreach(ranks 2 3)
+    add_test(NAME python-${ranks}
+             COMMAND fsdp-run -n ${ranks} ${pytest} --exitfirst ${CMAKE_CURRENT_SOURCE_DIR}/python/ranks)
+  endforeach()
+  add_test(NAME python-programs COMMAND ${pytest} ${CMAKE_CURRENT_SOURCE_DIR}/python
+           --ignore ${CMAKE_CURRENT_SOURCE_DIR}/python/ranks
+           -o pythonpath=${CMAKE_CURRENT_SOURCE_DIR}/programs)
+  set(paths PYTHONPATH=path_list_prepend:${PROJECT_BINARY_DIR}/python
+            PATH=path_list_prepend:${PROJECT_BINARY_DIR}/bin)
+  set_tests_properties(programs python-2 python-3 python-programs PROPERTIES
+    ENVIRONMENT "${environment};CUDA_VISIBLE_DEVICES=" ENVIRONMENT_MODIFICATION "${paths}")
+
+  # For the linter alone: the test builds it as a user would.
+  add_library(own-extension OBJECT EXCLUDE_FROM_ALL python/extension.cpp)
+  target_link_libraries(own-extension PRIVATE fsdp::fsdp Python::Module)
+endif()
+
 
 get_directory_property(tests TESTS)
 list(REMOVE_ITEM tests fuzz) # A long run of it is asked for.

@@ -1,5 +1,6 @@
 #include <c10/util/env.h>
 #include <fsdp/world.h>
+#include <unistd.h>
 
 #include <cstdio>
 #include <cstdlib>
@@ -19,6 +20,7 @@ struct DefaultWorld {
   std::mutex mutex;
   std::shared_ptr<detail::Engine> engine;
   bool owns_groups = false;
+  pid_t process = 0;
 };
 
 DefaultWorld& default_world() {
@@ -30,6 +32,9 @@ DefaultWorld& default_world() {
 // watchdog must stop before CUDA unloads. A rank that fails doesn't wait, so its peers find out at
 // once.
 void leave_at_exit(int status, void* /*argument*/) {
+  if (::getpid() != default_world().process) {
+    return;  // A forked child shares the rank's sockets, and must not speak for it.
+  }
   // The exiting thread's thread-local state, which LibTorch needs, is gone by now.
   std::thread([status] {
     detail::Engine& engine = *default_world().engine;
@@ -70,10 +75,16 @@ void join(DefaultWorld& world, const InitOptions& options) {
           ? std::make_shared<detail::Engine>(detail::connect(
                 detail::read_launch(c10::utils::get_env), options.device, options.timeout))
           : engine_on_own_group(options);
+  world.process = ::getpid();
   ::on_exit(leave_at_exit, nullptr);
 }
 
 }  // namespace
+
+bool detail::has_default_world() {
+  const std::scoped_lock lock(default_world().mutex);
+  return default_world().engine != nullptr;
+}
 
 World::World(const InitOptions& options) : engine_(engine_on_own_group(options)) {}
 

@@ -5,6 +5,8 @@
 #include <algorithm>
 #include <cstring>
 
+#include "support/host.h"
+
 namespace fsdp::detail {
 namespace {
 
@@ -26,7 +28,7 @@ at::Tensor ControlChannel::gather_rows(const Message& own, std::int64_t width) {
     Tensors outgoing{rows.narrow(0, 0, count)};
     for (const auto& work : {backend_->recv(incoming, (rank + have) % size, tag_),
                              backend_->send(outgoing, (rank + size - have) % size, tag_)}) {
-      work->wait();
+      host().interruptible(work, *backend_)->wait();
     }
   }
   return rows;

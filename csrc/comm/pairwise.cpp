@@ -8,6 +8,7 @@
 
 #include "comm/transport.h"
 #include "compat/dispatch.h"
+#include "support/host.h"
 
 namespace fsdp::detail {
 namespace {
@@ -87,12 +88,12 @@ class PairwiseTransport final : public Transport {
 
   void send(const at::Tensor& tensor, int peer, Pending& pending) {
     Tensors tensors{tensor};
-    pending.add(backend().send(tensors, peer, kDataTag));
+    pending.add(host().interruptible(backend().send(tensors, peer, kDataTag), backend()));
   }
 
   void receive(const at::Tensor& tensor, int peer, Pending& pending) {
     Tensors tensors{tensor};
-    pending.add(backend().recv(tensors, peer, kDataTag));
+    pending.add(host().interruptible(backend().recv(tensors, peer, kDataTag), backend()));
   }
 };
 

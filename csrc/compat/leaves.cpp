@@ -19,6 +19,7 @@
 #include <utility>
 
 #include "compat/leaves.h"
+#include "support/host.h"
 
 namespace fsdp::compat {
 namespace {
@@ -65,14 +66,30 @@ class LinkedMeta : public autograd::AutogradMeta {
   }
 
   const at::Tensor& grad() const override {
-    const std::scoped_lock lock(link_->mutex);
-    if (link_->handle == this && link_->shard != nullptr && link_->shard->grad_.defined()) {
+    const LinkedMeta* const shard = shard_of_handle();
+    if (shard == nullptr || !shard->grad_.defined()) {
+      return grad_;
+    }
+    const MemberGrad meaning = detail::host().member_grad();
+    if (meaning == MemberGrad::Refused) {
       link_->refuse(LeafMisuse::GradOfHandle);
     }
-    return grad_;
+    return meaning == MemberGrad::TheShards ? shard->grad_ : grad_;
+  }
+
+  at::Tensor& mutable_grad() override {
+    LinkedMeta* const shard = shard_of_handle();
+    return shard != nullptr && detail::host().member_grad() == MemberGrad::TheShards ? shard->grad_
+                                                                                     : grad_;
   }
 
  private:
+  using MemberGrad = detail::Host::MemberGrad;
+
+  [[nodiscard]] LinkedMeta* shard_of_handle() const {
+    const std::scoped_lock lock(link_->mutex);
+    return link_->handle == this ? link_->shard : nullptr;
+  }
   std::shared_ptr<Link> link_;
 };
 
@@ -187,7 +204,23 @@ void take_over_hooks(const at::Tensor& leaf, std::function<void()> before_accumu
 
 bool has_hooks(const at::Tensor& leaf) {
   const auto& hooks = autograd::impl::get_autograd_meta(leaf)->cpp_hooks_list_;
-  return hooks && std::ranges::any_of(*hooks, [](const auto& hook) { return hook != nullptr; });
+  return hooks && std::ranges::any_of(*hooks, [](const auto& hook) {
+           const auto* const foreign = hook.template target<ForeignHooks>();
+           return foreign != nullptr ? foreign->has_any() : hook != nullptr;
+         });
+}
+
+void add_hooks(const at::Tensor& leaf, ForeignHooks hooks) {
+  autograd::impl::get_autograd_meta(leaf)->cpp_hooks_list_->emplace_back(std::move(hooks));
+}
+
+void run_hooks_after_accumulation(const at::Tensor& leaf) {
+  const autograd::hooks_list hooks = *autograd::impl::get_autograd_meta(leaf)->cpp_hooks_list_;
+  for (const auto& hook : hooks) {
+    if (const auto* const foreign = hook.target<ForeignHooks>()) {
+      foreign->after_accumulation(leaf);
+    }
+  }
 }
 
 at::Tensor run_hooks(const at::Tensor& leaf, at::Tensor gradient) {

@@ -31,7 +31,21 @@ void allow_local_gradient(const at::Tensor& shard);
 /// `before_accumulation` in their place, if that is set. `autograd::grad` still runs them.
 void take_over_hooks(const at::Tensor& leaf, std::function<void()> before_accumulation);
 
+/// Hooks that an interpreter keeps in tables of its own, which are mostly empty.
+struct ForeignHooks {
+  std::function<bool()> has_any;
+  std::function<at::Tensor(const at::Tensor& gradient)> on_gradient;
+  std::function<void(const at::Tensor& leaf)> after_accumulation;
+
+  at::TensorBase operator()(const at::TensorBase& gradient) const {
+    return on_gradient(at::Tensor(gradient));
+  }
+};
+
+// These are for a leaf whose hooks have been taken over.
+void add_hooks(const at::Tensor& leaf, ForeignHooks hooks);
 bool has_hooks(const at::Tensor& leaf);
 at::Tensor run_hooks(const at::Tensor& leaf, at::Tensor gradient);
+void run_hooks_after_accumulation(const at::Tensor& leaf);
 
 }  // namespace fsdp::compat

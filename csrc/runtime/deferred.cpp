@@ -29,10 +29,9 @@ struct DeferredStorage final : compat::BorrowedStorage {
 at::Tensor deferred_tensor(std::shared_ptr<Engine> engine, std::shared_ptr<Deferred> deferred,
                            const at::Tensor& view) {
   auto storage = c10::make_intrusive<DeferredStorage>(std::move(engine), std::move(deferred), view);
-  storage->set_absence_message(
+  storage->set_absence_message(host().reword(
       "libfsdp: the memory of a collective's result was read directly before it had arrived. Pass "
-      "it "
-      "through fsdp::collectives::wait first.");
+      "it through fsdp::collectives::wait first."));
   at::Tensor tensor = compat::tensor_over(c10::Storage(storage), 0, view.scalar_type(),
                                           view.sizes(), /*keyed=*/true);
   storage->point_at(nullptr);

@@ -384,7 +384,7 @@ void Engine::drop(Unit& unit) noexcept {
   }
   // Waiting for the unit's collectives must not delay an error on its way out. The next vote frees
   // what is left.
-  if (std::uncaught_exceptions() == 0) {
+  if (!host().is_failing()) {
     try {
       const Entry entry(*this);
       doing_ = "freeing";

@@ -22,6 +22,7 @@
 #include "runtime/reducer.h"
 #include "runtime/thread_rule.h"
 #include "runtime/unit.h"
+#include "support/host.h"
 
 namespace fsdp::detail {
 
@@ -100,7 +101,7 @@ class Engine final : public std::enable_shared_from_this<Engine>, private Coordi
     explicit Entry(Engine& engine, bool trains = false);
 
    private:
-    std::unique_lock<std::recursive_mutex> lock_;  // Recursive: freeing a tensor may call `drop`.
+    std::unique_lock<HostMutex> lock_;  // Recursive: freeing a tensor may call `drop`.
     compat::PlainScope scope_;
   };
 
@@ -137,7 +138,7 @@ class Engine final : public std::enable_shared_from_this<Engine>, private Coordi
   bool note_dropped(UnitId id, int rank, std::int64_t gathers) override;
   void retire(UnitId id) override;
 
-  std::recursive_mutex mutex_;
+  HostMutex mutex_;
   ThreadRule threads_;
   Groups groups_;
   Memory memory_;

@@ -38,6 +38,7 @@ void HookedGradient::deliver() const {
   }
   at::Tensor& grad = shard.mutable_grad();
   grad = grad.defined() ? grad.add_(gradient) : gradient;
+  compat::run_hooks_after_accumulation(shard);
 }
 
 UnitGradients::UnitGradients(Unit& unit, Memory& memory, MakeGradient make_gradient)

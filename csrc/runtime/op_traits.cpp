@@ -76,6 +76,9 @@ OpKind kind_of(const c10::OperatorHandle& op, std::string_view aten_name) {
   if (aten_name == "_cudnn_rnn_flatten_weight") {
     return OpKind::Repack;
   }
+  if (among(aten_name, {"resolve_conj", "resolve_neg"})) {
+    return OpKind::Export;
+  }
   // A composite that may alias, such as `reshape` or `to`, may also copy.
   if (!aten_name.empty() &&
       (aliases || op.hasTag(at::Tag::inplace_view) || aten_name == "type_as")) {
@@ -97,6 +100,12 @@ Combine combine_of(std::string_view name) {
   if (name == "count_nonzero") {
     return Combine::Sum;
   }
+  if (name == "_foreach_norm") {
+    return Combine::Norms;
+  }
+  if (name == "_amp_foreach_non_finite_check_and_unscale_") {
+    return Combine::Overflow;
+  }
   return name == "mean" ? Combine::Mean : Combine::Never;
 }
 
@@ -117,7 +126,9 @@ OpTraits inspect(const c10::OperatorHandle& op) {
                               schema.overload_name() != "dtype",
                   .takes_shape = among(name, {"view_as", "expand_as", "reshape_as"}),
                   .recurrent = among(name, {"lstm", "gru", "rnn_tanh", "rnn_relu"}),
-                  .batch_norm = name == "batch_norm"};
+                  .batch_norm = name == "batch_norm",
+                  .communicates = schema.name().starts_with("c10d::") ||
+                                  schema.name().starts_with("_c10d_functional::")};
   for (const c10::Argument& result : schema.returns()) {
     traits.returns_data |= result.type()->isSubtypeOf(*c10::TensorType::get()) ||
                            result.type()->isSubtypeOf(*c10::ListType::ofTensors());
@@ -126,7 +137,8 @@ OpTraits inspect(const c10::OperatorHandle& op) {
                                (name == "to" && schema.overload_name() == "other");
   for (const c10::Argument& argument : schema.arguments()) {
     const c10::AliasInfo* const alias = argument.alias_info();
-    if (takes_a_pattern && argument.name() == "other") {
+    // A fused optimizer's step counts are zero-dim, and each rank's own.
+    if ((takes_a_pattern && argument.name() == "other") || argument.name() == "state_steps") {
       traits.access.push_back(Access::None);
     } else {
       traits.access.push_back(alias != nullptr && alias->isWrite() ? Access::Write : Access::Read);

@@ -15,6 +15,7 @@ enum class OpKind : std::uint8_t {
   View,         ///< Touches no data either, but autograd records it.
   Rebind,       ///< Gives a tensor other memory.
   Repack,       ///< cuDNN's: moves RNN weights into one buffer, which only saves it a copy.
+  Export,       ///< `numpy()` and `tolist()` call these, and take the result's raw pointer.
   ElementWise,  ///< On a shard, gives those rows of the result on the whole.
   Composite,    ///< A view or a copy, made of other operators that can be judged one by one.
   Whole,        ///< The rest: reductions, random fills, products, indexing.
@@ -23,7 +24,14 @@ enum class OpKind : std::uint8_t {
 enum class Access : std::uint8_t { None, Read, Write };
 
 /// How a reduction over all elements follows from the ranks' results on their own.
-enum class Combine : std::uint8_t { Never, Again, Sum, Mean };
+enum class Combine : std::uint8_t {
+  Never,
+  Again,
+  Sum,
+  Mean,
+  Norms,     ///< One for each tensor in a list.
+  Overflow,  ///< A gradient scaler's: it unscales a list, and sets a flag.
+};
 
 struct OpTraits {
   OpKind kind = OpKind::Whole;
@@ -37,6 +45,7 @@ struct OpTraits {
   bool takes_shape = false;  ///< From its second argument, as `view_as` does.
   bool recurrent = false;    ///< An RNN layer, which passes shards for its weights.
   bool batch_norm = false;
+  bool communicates = false;     ///< A collective of c10d's, whose schema hides what it writes.
   std::vector<Access> access{};  ///< To the data of each argument.
 
   [[nodiscard]] bool may_alias() const { return kind == OpKind::View || kind == OpKind::Composite; }

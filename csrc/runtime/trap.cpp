@@ -45,6 +45,32 @@ void check_rebinding(const TrappedCall& call) {
   }
 }
 
+// An array over a gathered copy would show whatever the pool puts there next.
+void run_export(const TrappedCall& call) {
+  const Operand& self = call.operands().front();
+  if (self.is_split() && !LocalScope::is_active()) {
+    call.refuse(
+        *self.managed,
+        "would pass this rank's rows off as a whole array, in numpy() or tolist(). Take the "
+        "whole from fsdp::full_tensor, or open an fsdp::LocalScope.");
+  }
+  if (self.has_role(Role::Handle) && !self.managed->engine->is_lent(*self.managed->unit)) {
+    call.finish_with(self.tensor.clone());
+  } else {
+    run_paged(call);
+  }
+}
+
+void check_collective(const TrappedCall& call) {
+  for (const Operand& operand : call.operands()) {
+    if (operand.is_split() && !LocalScope::is_active()) {
+      call.refuse(*operand.managed,
+                  "would mix the rows of different ranks. Remove the call: fully_shard starts from "
+                  "rank 0's weights, and backward averages the gradients.");
+    }
+  }
+}
+
 void trap(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::Stack* stack) {
   const OpTraits& traits = traits_of(op);
   if (traits.kind == OpKind::Metadata) {
@@ -55,7 +81,12 @@ void trap(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::S
   if (traits.takes_shape) {
     use_whole_shape(call);
   }
-  if (traits.kind == OpKind::Rebind) {
+  if (traits.communicates) {
+    check_collective(call);
+  }
+  if (traits.kind == OpKind::Export) {
+    run_export(call);
+  } else if (traits.kind == OpKind::Rebind) {
     check_rebinding(call);
     call.redispatch();
   } else if (traits.kind == OpKind::Repack) {

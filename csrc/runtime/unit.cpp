@@ -8,6 +8,7 @@
 
 #include "compat/storage.h"
 #include "support/hash.h"
+#include "support/host.h"
 
 namespace fsdp::detail {
 namespace {
@@ -87,10 +88,10 @@ void Unit::rename(std::vector<std::string> names) {
 
 void Unit::explain_absence() const {
   for_each_handle_storage(parameters_, [&](compat::BorrowedStorage& storage, std::size_t index) {
-    storage.set_absence_message(fmt::format(
+    storage.set_absence_message(host().reword(fmt::format(
         "libfsdp, rank {}: the memory of parameter '{}' was read directly while {} is sharded. "
         "Call the module through fsdp::call, or unshard() the unit first.",
-        groups_.world->rank(), name_of(index), label()));
+        groups_.world->rank(), name_of(index), label())));
   });
 }
 

@@ -31,7 +31,37 @@ Json encode_string(const std::string& text) {
   }
 }
 
+bool is_key(const c10::IValue& value) {
+  return value.isString() || value.isInt();
+}
+
+c10::IValue dict_of(const std::vector<c10::IValue>& flat) {
+  c10::impl::GenericDict dict(c10::AnyType::get(), c10::AnyType::get());
+  for (std::size_t i = 0; i < flat.size(); i += 2) {
+    if (i + 1 == flat.size() || !is_key(flat[i]) || !dict.insert(flat[i], flat[i + 1]).second) {
+      throw Malformed("expected a dict's distinct keys, each with its value");
+    }
+  }
+  return dict;
+}
+
 // NOLINTBEGIN(misc-no-recursion): the depth is bounded, here or by parse_json.
+Json encode(const c10::IValue& value, const std::string& name, int depth);
+
+Json encode_dict(const c10::impl::GenericDict& dict, const std::string& name, int depth) {
+  Json flat = Json::array();
+  for (const auto& entry : dict) {
+    if (!is_key(entry.key())) {
+      fail(
+          "can't save value '{}', which has a {} as a dict's key. Expected a string or an integer.",
+          name, entry.key().tagKind());
+    }
+    flat.push_back(encode(entry.key(), name, depth + 1));
+    flat.push_back(encode(entry.value(), name, depth + 1));
+  }
+  return {{"dict", std::move(flat)}};
+}
+
 Json encode(const c10::IValue& value, const std::string& name, int depth) {
   if (value.isNone()) {
     return nullptr;
@@ -50,11 +80,14 @@ Json encode(const c10::IValue& value, const std::string& name, int depth) {
   if (value.isString()) {
     return encode_string(value.toStringRef());
   }
-  if ((!value.isList() && !value.isTuple()) || depth == kMaxValueDepth) {
+  if ((!value.isList() && !value.isTuple() && !value.isGenericDict()) || depth == kMaxValueDepth) {
     fail(
         "can't save value '{}', which holds a {} at depth {}. Expected None, a bool, a number, a "
-        "string, or lists and tuples of those, at most {} deep.",
+        "string, or lists, tuples and dicts of those, at most {} deep.",
         name, value.tagKind(), depth, kMaxValueDepth);
+  }
+  if (value.isGenericDict()) {
+    return encode_dict(value.toGenericDict(), name, depth);
   }
   std::string tag = value.isTuple() ? "tuple" : "list";
   for (const auto& [typed, element] : list_types()) {
@@ -80,6 +113,9 @@ c10::IValue decode_tagged(const std::string& tag, const Json& json) {
   }
   std::vector<c10::IValue> elements;
   std::ranges::transform(list_in(json), std::back_inserter(elements), decode);
+  if (tag == "dict") {
+    return dict_of(elements);
+  }
   if (tag == "tuple") {
     return c10::ivalue::Tuple::create(std::move(elements));
   }

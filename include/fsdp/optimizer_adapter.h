@@ -3,6 +3,7 @@
 // Lets an element-wise optimizer of your own be saved, loaded and resharded.
 
 #include <fsdp/error.h>
+#include <fsdp/values.h>
 #include <torch/optim/optimizer.h>
 
 #include <concepts>
@@ -37,6 +38,11 @@ struct OptimizerAdapter {
   bool is_stock = false;
   std::map<std::string, std::string> optional = {};
   bool always_has_state = false;  ///< Its constructor makes it, and `step` never does.
+
+  // For an optimizer whose options and state are tables, as in Python. A load replaces the first,
+  // and announces each field that it has for the second.
+  std::function<Values&(torch::optim::OptimizerOptions&)> option_table = {};
+  std::function<void(const std::string& field)> add_field = {};
 };
 
 template <typename Options, typename State>

@@ -16,7 +16,8 @@ namespace fsdp {
 
 namespace detail {
 class Engine;
-}
+bool has_default_world();
+}  // namespace detail
 
 struct InitOptions {
   /// By default the GPU of the local rank, or the CPU where there is none.

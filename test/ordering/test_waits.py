@@ -43,6 +43,8 @@ def mutate():
                 call = f"[&](auto&& target) {{ target{match[1]}{match[2]}; }}"
                 return f" | mutant::Site{{{len(places)}, {call}}};"
 
+            if name.startswith("csrc/python/"):  # It is no part of the library.
+                continue
             if name.startswith("csrc/state/"):  # It communicates only through meetings.
                 assert not WAIT.search(text), name
                 continue

@@ -6,14 +6,14 @@ from contextlib import ExitStack
 TIME_LIMIT = 300
 
 
-def run(*command, status=0, **variables):
+def run(*command, status=0, time_limit=TIME_LIMIT, **variables):
     result = subprocess.run(
         list(map(str, command)),
         env=os.environ | variables,
         capture_output=True,
         text=True,
         errors="replace",
-        timeout=TIME_LIMIT,
+        timeout=time_limit,
     )
     assert result.returncode == status, result.stdout + result.stderr
     return result

@@ -42,7 +42,7 @@ class Run:
 
 
 def measure(shape: Shape, arguments: argparse.Namespace) -> list[Run]:
-    names = ["FSDP2", "libfsdp"] + ["unsharded"] * (arguments.ranks == 1)
+    names = ["FSDP2", "libfsdp", "libfsdp, Python"] + ["unsharded"] * (arguments.ranks == 1)
     with ExitStack() as stack:
         runs = [Run(start(stack, name, shape, arguments.device, arguments.ranks)) for name in names]
         for _ in range(WARM_UP_STEPS + (arguments.steps or shape.steps)):

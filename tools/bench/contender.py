@@ -61,8 +61,10 @@ def free_port() -> int:
 
 def start(stack: ExitStack, name: str, shape: Shape, device: str, ranks: int) -> Contender:
     store = Path(stack.enter_context(tempfile.TemporaryDirectory())) / "store"
+    python = [sys.executable, str(Path(__file__).with_name("worker.py")), str(store)]
     command = {
-        "FSDP2": [sys.executable, str(Path(__file__).with_name("worker.py")), str(store)],
+        "FSDP2": [*python, "fsdp2"],
+        "libfsdp, Python": [*python, "libfsdp"],
         "libfsdp": ["bench-worker", "libfsdp"],
         "unsharded": ["bench-worker", "plain"],
     }[name] + [device, *map(str, (shape.width, shape.blocks, shape.tokens, shape.batch))]

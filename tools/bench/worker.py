@@ -1,8 +1,9 @@
-"""One rank of the benchmark, under PyTorch's FSDP2. It is the twin of worker.cpp.
+"""One rank of the benchmark, in Python. It is the twin of worker.cpp.
 
-worker.py STORE_FILE cpu|cuda WIDTH BLOCKS TOKENS BATCH
+worker.py STORE_FILE fsdp2|libfsdp cpu|cuda WIDTH BLOCKS TOKENS BATCH
 """
 
+import importlib
 import os
 import resource
 import sys
@@ -12,7 +13,6 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor
 from torch.nn import functional
 
@@ -86,8 +86,10 @@ def transfer(verb: str, folder: str, model: Gpt, optimizer: torch.optim.Optimize
 
 
 def main() -> None:
-    store, device = sys.argv[1:3]
-    width, blocks, tokens, batch = map(int, sys.argv[3:])
+    store, library, device = sys.argv[1:4]
+    width, blocks, tokens, batch = map(int, sys.argv[4:])
+    package = {"fsdp2": "torch.distributed.fsdp", "libfsdp": "libfsdp"}[library]
+    fully_shard = importlib.import_module(package).fully_shard
     rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
     if device == "cuda":
         torch.cuda.set_device(rank)

@@ -92,8 +92,9 @@ gpu_check() {
   (($#)) || set -- build test bench
   for step in "$@"; do
     [[ $step =~ ^(build|test|bench)$ ]] || die "unknown step '$step'; expected pack, build, test or bench"
-    build fsdp-run rank-tests bench-worker
+    set_up
     need_python
+    build fsdp-run rank-tests bench-worker fsdp-python
     [[ $step != test ]] || gpu_suite "$gpus"
     [[ $step != bench ]] || gpu_bench "$gpus"
   done

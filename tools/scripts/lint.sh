@@ -31,7 +31,8 @@ lint() {
   "$bin/ruff" format --check --quiet
   "$bin/ruff" check --quiet
   need_python
-  "$bin/mypy" --python-executable "$python" --cache-dir "$build_dir/mypy"
+  provide_python_packages
+  PYTHONPATH=$cache/python-$flavor "$bin/mypy" --python-executable "$python" --cache-dir "$build_dir/mypy"
   # Clang can't read GCC's precompiled headers, so it gets a configuration without them. And -Werror,
   # which CI turns on, would bring back as errors the warnings that .clang-tidy turns off.
   configure "$build_dir-lint" -DCMAKE_DISABLE_PRECOMPILE_HEADERS=ON -DFSDP_WERROR=OFF

@@ -77,6 +77,22 @@ need_python() {
   [[ -n $python ]] || die "this needs PyTorch for Python: set FSDP_TORCH to a Python that has it"
 }
 
+# What the Python tests and the example need beside torch. It goes in a folder of its own, since the
+# Python may be the user's.
+provide_python_packages() {
+  set_up
+  [[ -n $python ]] || return 0
+  local folder=$cache/python-$flavor install=("$python" -m pip install --quiet --root-user-action ignore)
+  local packages=(pytest transformers==5.27.1 scikit-build-core==1.2.1 psutil)
+  local need_torch=(peft==0.22.0 accelerate)
+  [[ $(cat "$folder/.packages" 2>/dev/null) == "${packages[*]} ${need_torch[*]}" ]] && return
+  note "installing ${packages[*]} ${need_torch[*]} with pip, in $folder"
+  rm -rf "$folder"
+  "${install[@]}" --no-warn-conflicts --target "$folder" "${packages[@]}" >&2
+  "${install[@]}" --no-deps --upgrade --target "$folder" "${need_torch[@]}" >&2
+  echo "${packages[*]} ${need_torch[*]}" >"$folder/.packages"
+}
+
 # Without conda, CMake looks for the small libraries on the system, and else downloads them.
 find_tools() {
   command -v "${CXX:-c++}" >/dev/null || die "a C++20 compiler is needed: GCC 12 or later, or Clang 16"
@@ -99,6 +115,7 @@ set_up() {
   build_dir=$root/build/$flavor${FSDP_VARIANT:+-$FSDP_VARIANT}
   export PATH=$build_dir/bin:${python:+$(dirname "$python"):}$tools_prefix/bin:$PATH
   export CMAKE_PREFIX_PATH=$torch_prefix:$tools_prefix${CMAKE_PREFIX_PATH:+:$CMAKE_PREFIX_PATH}
+  export PYTHONPATH=$build_dir/python:$cache/python-$flavor${PYTHONPATH:+:$PYTHONPATH}
   export CCACHE_DIR=${CCACHE_DIR:-$cache/ccache}
   export CCACHE_SLOPPINESS=pch_defines,time_macros,include_file_mtime,include_file_ctime
 }
@@ -110,6 +127,7 @@ configure() {
   local arguments=(-S "$root" -B "$folder" -DFSDP_BUILD_TESTS=ON -DFSDP_WERROR="${CI:-OFF}"
     -DCMAKE_EXPORT_COMPILE_COMMANDS=ON -DCMAKE_CXX_FLAGS_RELEASE='-O2 -DNDEBUG'
     -DTorch_DIR="$torch_prefix/share/cmake/Torch" -DFSDP_PYTHON="$python"
+    -DFSDP_BUILD_PYTHON="${python:+ON}" -DPython_EXECUTABLE="$python"
     -DCMAKE_CXX_COMPILER_LAUNCHER="$(command -v ccache || true)" "$@")
   ! command -v ninja >/dev/null || arguments+=(-G Ninja)
   [[ $(cat "$folder/.arguments" 2>/dev/null) == "${arguments[*]}" ]] && return

@@ -2,11 +2,14 @@
 
 #include <ATen/ops/cat.h>
 #include <ATen/ops/empty.h>
+#include <ATen/ops/linalg_vector_norm.h>
+#include <ATen/ops/stack.h>
 #include <fsdp/local_scope.h>
 
 #include <algorithm>
 
 #include "runtime/meeting.h"
+#include "runtime/paging.h"
 #include "runtime/shard_ops/agreement.h"
 #include "runtime/shard_ops/rows.h"
 
@@ -43,9 +46,69 @@ at::Tensor exchange_results(const TrappedCall& call, const Managed& managed,
   return at::cat(held).to(own.device());
 }
 
+const Managed& first_partial(const TrappedCall& call) {
+  return *std::ranges::find_if(call.operands(), &Operand::is_partial)->managed;
+}
+
+// The ranks that share a copy must be the same for all, and a rank with no rows contributes a zero.
+bool can_combine_norms(const TrappedCall& call) {
+  const Transport* const ranks = first_partial(call).unit->groups().shards;
+  return !call.is_recorded() && !call.traits().writes &&
+         argument_named(call, "ord").toScalar().toDouble() > 0 &&
+         std::ranges::all_of(call.operands(), [&](const Operand& operand) {
+           return !operand.is_split() || operand.managed->unit->groups().shards == ranks;
+         });
+}
+
+void combine_norms(const TrappedCall& call) {
+  const Managed& first = first_partial(call);
+  const c10::Device device = first.engine->device();
+  const c10::Scalar order = argument_named(call, "ord").toScalar();
+  Tensors split;
+  {
+    const LocalScope local;
+    TrappedCall on_rows = call;
+    for (std::size_t i = 0; i < call.operands().size(); ++i) {
+      if (const Operand& operand = call.operands()[i];
+          operand.is_split() && operand.tensor.numel() == 0) {
+        on_rows.replace(i, operand.tensor.clone().new_zeros({1}));  // As in `run_combined`.
+      }
+    }
+    run_paged(on_rows);
+  }
+  const c10::List<at::Tensor> norms = call.results()[0].toTensorList();
+  for (const Operand& operand : call.operands()) {
+    if (operand.is_split()) {
+      split.push_back(norms.get(operand.position));
+    }
+  }
+  Transport& ranks = *first.unit->groups().shards;
+  const at::Tensor own = at::stack(split).to(device, at::kDouble);
+  const at::Tensor all = at::empty({ranks.size(), own.size(0)}, own.options());
+  Meeting(*first.engine, fmt::format("{}\nand {} in all", purpose_of(call, first), split.size()))
+      .all_gather(ranks, {all.view({-1})}, {own});
+  const Tensors totals = at::linalg_vector_norm(all, order, {0}).unbind();
+  for (std::size_t i = 0; i < split.size(); ++i) {
+    split[i].copy_(totals[i]);
+  }
+}
+
+// Every rank skips the step if any finds an overflow in its rows.
+void combine_overflow(const TrappedCall& call) {
+  const Managed& first = first_partial(call);
+  const at::Tensor found = argument_named(call, "found_inf").toTensor();
+  run_paged(call);
+  const at::Tensor travelling = found.to(first.engine->device()).view({1});
+  Meeting(*first.engine, purpose_of(call, first)).all_reduce(travelling, c10d::ReduceOp::MAX);
+  found.copy_(travelling.view(found.sizes()));
+}
+
 }  // namespace
 
 bool can_combine(const TrappedCall& call) {
+  if (call.traits().combine == Combine::Norms || call.traits().combine == Combine::Overflow) {
+    return call.traits().combine == Combine::Overflow || can_combine_norms(call);
+  }
   const Operand& operand = call.operands().front();
   if (call.traits().combine == Combine::Never || call.operands().size() > 1 ||
       !operand.is_split() || call.is_recorded() ||
@@ -59,6 +122,10 @@ bool can_combine(const TrappedCall& call) {
 }
 
 void run_combined(const TrappedCall& call) {
+  if (call.traits().combine == Combine::Norms || call.traits().combine == Combine::Overflow) {
+    call.traits().combine == Combine::Norms ? combine_norms(call) : combine_overflow(call);
+    return;
+  }
   const Operand& operand = call.operands().front();
   const Managed& managed = *operand.managed;
   const Parameter& parameter = managed.parameter();

@@ -144,6 +144,19 @@ void run_view(TrappedCall& call) {
   }
 }
 
+// As in `grad[grad.isnan()] = 0`, which is element-wise.
+bool fills_by_own_mask(const TrappedCall& call) {
+  const Operands& operands = call.operands();
+  if (operands.size() != 3 || call.name() != "aten::index_put_" || call.is_recorded()) {
+    return false;
+  }
+  const Operand& mask = operands[1];
+  const Column column = columns_of(call).front();
+  return column.lead == operands.data() && column.arrangement != Arrangement::Scrambled &&
+         mask.is_partial() && mask.position == 0 && mask.tensor.dtype() == at::kBool &&
+         fit_of(mask, column, /*in_place=*/true) == Fit::AsItIs && operands[2].tensor.dim() == 0;
+}
+
 void run_in_local_scope(const TrappedCall& call) {
   for (const Operand& operand : call.operands()) {
     if (call.is_recorded() && operand.is_the_shard()) {
@@ -183,7 +196,8 @@ void run_on_shards(TrappedCall& call) {
   const auto needs_care = [&](const Operand& operand) {
     return element_wise || traits.writes ? is_tracked(operand) : operand.is_split();
   };
-  if (!needs_whole && std::ranges::none_of(call.operands(), needs_care)) {
+  if (!needs_whole &&
+      (std::ranges::none_of(call.operands(), needs_care) || fills_by_own_mask(call))) {
     run_paged(call);
   } else if (needs_whole || traits.kind == OpKind::Whole) {
     run_on_whole(call);

@@ -141,6 +141,9 @@ OptimizerAdapter adapter_for(const torch::optim::Optimizer& optimizer) {
         "a rank "
         "has only its own rows. Use an element-wise optimizer.");
   }
+  if (const auto* const described = dynamic_cast<const DescribedOptimizer*>(&optimizer)) {
+    return described->adapter();
+  }
   const std::scoped_lock lock(registry().mutex);
   const auto found = registry().adapters.find(typeid(optimizer));
   if (found == registry().adapters.end()) {

@@ -5,6 +5,8 @@
 
 #include <algorithm>
 #include <cmath>
+#include <set>
+#include <string_view>
 
 namespace fsdp::detail {
 namespace {
@@ -56,6 +58,13 @@ void require_suitable(const Field& field, const c10::IValue& value, const std::s
   if (!std::visit(suits, field)) {
     fail("the saved '{}' is {}, which the optimizer can't take there", key, c10::str(value));
   }
+}
+
+// PyTorch's schedulers keep these among the options, and no optimizer reads them.
+bool is_for_a_scheduler(const std::string& option) {
+  return std::set<std::string_view>{"initial_lr", "max_lr",        "min_lr",
+                                    "swa_lr",     "base_momentum", "max_momentum"}
+      .contains(option);
 }
 
 bool is_tensor_field(const Field& field) {
@@ -115,7 +124,7 @@ void OptimizerLoad::match_groups(const OptimizerOutline& current) {
     }
   }
   for (std::size_t group = 0; group < current.param_groups.size(); ++group) {
-    if (saved_) {
+    if (saved_ && !view_->adapter().option_table) {
       match_options(group, saved.param_groups[group].options);
     }
     for (const std::string& name : current.param_groups[group].params) {
@@ -145,7 +154,7 @@ void OptimizerLoad::match_options(std::size_t group, const Values& saved) {
     }
   }
   for (const auto& [name, value] : saved) {
-    if (!fields.contains(name)) {
+    if (!fields.contains(name) && !is_for_a_scheduler(name)) {
       report_.unexpected.push_back(key(name));
     }
   }
@@ -168,6 +177,11 @@ Item OptimizerLoad::item_for(const std::string& key, const Item& parameter, bool
 }
 
 void OptimizerLoad::match_state() {
+  if (view_->adapter().add_field) {
+    for (const auto& [key, type] : source_->types()) {
+      view_->adapter().add_field(split_key(key).second);
+    }
+  }
   const auto sample = view_->adapter().new_state();
   const Fields fields = view_->adapter().state(*sample);
   for (const auto& [key, type] : source_->types()) {
@@ -270,6 +284,9 @@ void OptimizerLoad::apply() const {
   }
   for (std::size_t group = 0; saved_ && group < saved_->param_groups.size(); ++group) {
     const Values& saved = saved_->param_groups[group].options;
+    if (view_->adapter().option_table) {
+      view_->adapter().option_table(view_->optimizer().param_groups()[group].options()) = saved;
+    }
     for (const auto& [name, field] : view_->options(group)) {
       if (saved.contains(name)) {
         assign(field, saved.at(name));

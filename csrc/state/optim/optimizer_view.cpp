@@ -110,7 +110,9 @@ Fields OptimizerView::state(const std::string& name) const {
 OptimizerOutline OptimizerView::outline() const {
   OptimizerOutline outline{.type = adapter_.type, .param_groups = {}, .scalar_fields = {}};
   for (std::size_t group = 0; group < groups_.size(); ++group) {
-    Values values;
+    Values values = adapter_.option_table
+                        ? adapter_.option_table(optimizer_->param_groups()[group].options())
+                        : Values();
     for (const auto& [name, field] : options(group)) {
       values[name] = value_of_option(name, field);
     }

@@ -1,0 +1,136 @@
+#include <fsdp/clip.h>
+#include <fsdp/full_parameters.h>
+#include <fsdp/fully_shard.h>
+#include <fsdp/hooks.h>
+#include <fsdp/local_scope.h>
+#include <fsdp/no_sync.h>
+
+#include "python/bindings.h"
+
+namespace fsdp::python {
+namespace {
+
+// The mesh's two sizes, and `reshard_after_forward`.
+using Shape = std::tuple<std::optional<int>, std::optional<int>, std::variant<bool, int>>;
+
+void set_shape(ShardOptions& options, const Shape& shape) {
+  std::tie(options.mesh.replicate, options.mesh.shard, options.reshard_after_forward) = shape;
+}
+
+std::vector<ModuleRef> modules_of(const std::vector<Node>& nodes) {
+  std::vector<ModuleRef> modules;
+  modules.reserve(nodes.size());
+  for (const Node& node : nodes) {
+    modules.emplace_back(node.module);
+  }
+  return modules;
+}
+
+// The function takes a node's address, its path and its elements, and returns a `Shape` or None.
+wrap::Policy policy_of(py::object selects, std::string description) {
+  return {.selects =
+              [selects = share(std::move(selects))](const wrap::Candidate& candidate,
+                                                    ShardOptions& options) {
+                const py::gil_scoped_acquire locked;
+                const auto shape = (*selects)(std::bit_cast<std::uintptr_t>(candidate.module),
+                                              candidate.path, candidate.numel)
+                                       .cast<std::optional<Shape>>();
+                if (shape) {
+                  set_shape(options, *shape);
+                }
+                return shape.has_value();
+              },
+          .description = std::move(description)};
+}
+
+void shard(const std::vector<Node>& roots, const World& world, const Shape& shape,
+           const std::optional<wrap::Policy>& auto_wrap, bool sync_batch_norm,
+           const std::vector<Node>& ignored_modules,
+           const std::vector<at::Tensor>& ignored_params) {
+  ShardOptions options{.auto_wrap = auto_wrap,
+                       .sync_batch_norm = sync_batch_norm,
+                       .ignored_modules = modules_of(ignored_modules),
+                       .ignored_params = ignored_params,
+                       .world = world};
+  set_shape(options, shape);
+  fully_shard(modules_of(roots), options);
+}
+
+void bind_controls(py::module_& module) {
+  using Controls = ShardedModule;
+  py::class_<Controls>(module, "Controls")
+      .def(py::init([](const Node& node) { return sharded_module(node.module); }))
+      .def("unshard", &Controls::unshard, Unlocked())
+      .def("reshard", &Controls::reshard, Unlocked())
+      .def("is_unsharded", &Controls::is_unsharded)
+      .def("set_requires_gradient_sync", &Controls::set_requires_gradient_sync)
+      .def("set_requires_all_reduce", &Controls::set_requires_all_reduce)
+      .def("set_reshard_after_forward", &Controls::set_reshard_after_forward, Unlocked())
+      .def("set_reshard_after_backward", &Controls::set_reshard_after_backward, Unlocked())
+      .def("set_gradient_divide_factor", &Controls::set_gradient_divide_factor, Unlocked())
+      .def(
+          "set_prefetch",
+          [](const Controls& controls, const std::vector<Node>& nodes, bool forward) {
+            forward ? controls.set_modules_to_forward_prefetch(modules_of(nodes))
+                    : controls.set_modules_to_backward_prefetch(modules_of(nodes));
+          },
+          Unlocked())
+      .def("table", [](const Controls& controls) { return c10::str(controls); });
+}
+
+template <typename Guard>
+py::class_<Scope<Guard>> bind_scope(py::module_& module, const char* name) {
+  return py::class_<Scope<Guard>>(module, name).def("close", &Scope<Guard>::close, Unlocked());
+}
+
+// Between a module's forward pre-hook and its forward hook.
+class Call {
+ public:
+  explicit Call(const Node& node) : scope_(std::in_place, *node.module) {}
+
+  void finish(std::vector<at::Tensor> outputs) {
+    scope_.value().after(detail::tensors_in(outputs));
+    scope_.reset();
+  }
+
+ private:
+  std::optional<detail::CallScope> scope_;
+};
+
+void bind_scopes(py::module_& module) {
+  py::class_<Call>(module, "Call")
+      .def(py::init([](const Node& node) {
+        const py::gil_scoped_release unlocked;
+        return std::make_unique<Call>(node);
+      }))
+      .def("finish", &Call::finish, Unlocked());
+  bind_scope<LocalScope>(module, "LocalScope").def(py::init());
+  bind_scope<NoSync>(module, "NoSync").def(py::init<const ShardedModule&>());
+  bind_scope<FullParameters>(module, "FullParameters")
+      .def(py::init([](const Node& node, bool recurse, bool writeback) {
+        const py::gil_scoped_release unlocked;
+        return std::make_unique<Scope<FullParameters>>(
+            node.module, FullParametersOptions{.recurse = recurse, .writeback = writeback});
+      }));
+}
+
+}  // namespace
+
+void bind_sharding(py::module_& module) {
+  py::class_<wrap::Policy>(module, "Policy").def(py::init(&policy_of));
+  module.def("name_matches", [](const std::string& pattern, const std::string& path) {
+    ShardOptions unused;
+    return wrap::by_name(pattern).selects({.path = path}, unused);
+  });
+  module.def("fully_shard", shard, Unlocked());
+  module.def(
+      "clip_grad_norm",
+      [](const Node& node, double max_norm, double norm_type) {
+        return clip_grad_norm(node.module, max_norm, norm_type);
+      },
+      Unlocked());
+  bind_controls(module);
+  bind_scopes(module);
+}
+
+}  // namespace fsdp::python

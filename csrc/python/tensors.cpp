@@ -1,0 +1,207 @@
+// Handles and shards as Python objects.
+
+#include <fsdp/local_scope.h>
+#include <fsdp/parameters.h>
+
+#include <limits>
+
+#include "compat/leaves.h"
+#include "python/bindings.h"
+#include "runtime/engine.h"
+#include "runtime/managed.h"
+
+namespace fsdp::python {
+namespace {
+
+THPVariable& variable_of(py::handle tensor) {
+  return *std::bit_cast<THPVariable*>(tensor.ptr());
+}
+
+py::list hooks_in(PyObject* table) {
+  return table == nullptr ? py::list() : py::list(py::handle(table).attr("values")());
+}
+
+at::Tensor run_gradient_hooks(PyObject* table, at::Tensor gradient) {
+  for (const py::handle hook : hooks_in(table)) {
+    if (const py::object result = hook(gradient); !result.is_none()) {
+      gradient = result.cast<at::Tensor>();
+    }
+  }
+  return gradient;
+}
+
+// `register_hook` hands a table to autograd only if the tensor has none, and would then displace
+// the engine's hooks. So handle and shard share tables that only the engine reads.
+void share_hooks(const py::object& handle, const py::object& shard) {
+  const py::object make_table = py::module_::import("collections").attr("OrderedDict");
+  for (const auto table :
+       {&THPVariable::backward_hooks, &THPVariable::post_accumulate_grad_hooks}) {
+    PyObject*& own = variable_of(handle).*table;
+    own = own == nullptr ? make_table().release().ptr() : own;
+    Py_XSETREF(variable_of(shard).*table, Py_NewRef(own));
+  }
+  const at::Tensor& leaf = THPVariable_Unpack(handle.ptr());
+  std::erase_if(torch::autograd::impl::hooks(leaf), [](const auto& hook) {
+    return std::string_view(typeid(*hook.get()).name()).ends_with("PyFunctionTensorPreHookE");
+  });
+  // The shard keeps the handle alive, and a tensor its Python object.
+  const THPVariable* const owner = &variable_of(handle);
+  const auto has_any = [owner] {  // Without the interpreter: it reads two sizes.
+    const auto has_entries = [](PyObject* table) {
+      return table != nullptr && PyDict_GET_SIZE(table) > 0;
+    };
+    return has_entries(owner->backward_hooks) || has_entries(owner->post_accumulate_grad_hooks);
+  };
+  compat::add_hooks(
+      leaf, {.has_any = has_any,
+             .on_gradient =
+                 [owner](const at::Tensor& gradient) {
+                   const py::gil_scoped_acquire locked;
+                   return run_gradient_hooks(owner->backward_hooks, gradient);
+                 },
+             .after_accumulation =
+                 [owner](const at::Tensor& parameter) {
+                   const py::gil_scoped_acquire locked;
+                   for (const py::handle hook : hooks_in(owner->post_accumulate_grad_hooks)) {
+                     hook(parameter);
+                   }
+                 }});
+}
+
+const detail::Managed* split_behind(PyObject* tensor) {
+  const detail::Managed* const managed = detail::find_by_storage(THPVariable_Unpack(tensor));
+  return managed != nullptr && managed->is_split() && !LocalScope::is_active() ? managed : nullptr;
+}
+
+// Indexing issues no operator for `:k` if the tensor has at most k rows, and on a shard that would
+// take them all. A start far before the first row means the same, and reaches the trap.
+py::object with_visible_slices(py::handle index) {
+  const auto visible = [](py::handle part) -> py::object {
+    if (PySlice_Check(part.ptr()) == 0 || part.attr("stop").is_none() ||
+        py::bool_(part.attr("start"))) {
+      return py::reinterpret_borrow<py::object>(part);
+    }
+    return py::slice(py::int_(std::numeric_limits<std::int64_t>::min() / 4), part.attr("stop"),
+                     part.attr("step"));
+  };
+  if (!py::isinstance<py::tuple>(index)) {
+    return visible(index);
+  }
+  py::list parts;
+  for (const py::handle part : index) {
+    parts.append(visible(part));
+  }
+  return py::tuple(parts);
+}
+
+// These replace three slots of the tensor types, and pass on what is not a shard's.
+struct Slots {
+  static inline binaryfunc get = nullptr;
+  static inline objobjargproc set = nullptr;
+  static inline reprfunc show = nullptr;
+
+  // A number is compared with this rank's rows before any operator, too.
+  static std::pair<py::object, py::object> trapped(PyObject* tensor, PyObject* index) {
+    if (PyLong_CheckExact(index) != 0) {
+      return {py::handle(tensor).attr("select")(0, py::handle(index)), py::ellipsis()};
+    }
+    return {py::reinterpret_borrow<py::object>(tensor), with_visible_slices(index)};
+  }
+
+  static PyObject* get_item(PyObject* tensor, PyObject* index) {
+    if (split_behind(tensor) == nullptr) {
+      return get(tensor, index);
+    }
+    HANDLE_TH_ERRORS
+    const auto [target, rest] = trapped(tensor, index);
+    return get(target.ptr(), rest.ptr());
+    END_HANDLE_TH_ERRORS
+  }
+
+  static int set_item(PyObject* tensor, PyObject* index, PyObject* value) {
+    if (split_behind(tensor) == nullptr) {
+      return set(tensor, index, value);
+    }
+    HANDLE_TH_ERRORS
+    const auto [target, rest] = trapped(tensor, index);
+    return set(target.ptr(), rest.ptr(), value);
+    END_HANDLE_TH_ERRORS_RET(-1)
+  }
+
+  // A debugger or an error message may ask on one rank alone.
+  static PyObject* represent(PyObject* tensor) {
+    const detail::Managed* const managed = split_behind(tensor);
+    if (managed == nullptr) {
+      return show(tensor);
+    }
+    HANDLE_TH_ERRORS
+    const LocalScope local;
+    const py::object rows = py::handle(tensor).attr("detach")();
+    return py::str("This rank's rows of {}:\n{!r}")
+        .format(managed->describe(), rows)
+        .release()
+        .ptr();
+    END_HANDLE_TH_ERRORS
+  }
+
+  static void install() {
+    const auto* const plain = std::bit_cast<PyTypeObject*>(THPVariableClass);
+    get = plain->tp_as_mapping->mp_subscript;
+    set = plain->tp_as_mapping->mp_ass_subscript;
+    show = plain->tp_repr;  // It looks `__repr__` up in the object's own type.
+    for (PyObject* const kind : {THPVariableClass, ParameterClass}) {
+      auto* const type = std::bit_cast<PyTypeObject*>(kind);
+      type->tp_as_mapping->mp_subscript = get_item;
+      type->tp_as_mapping->mp_ass_subscript = set_item;
+      type->tp_repr = represent;
+    }
+  }
+};
+
+// The handle and the shard, if the tensor is one of them.
+std::optional<std::pair<at::Tensor, at::Tensor>> twins_of(const at::Tensor& tensor) {
+  if (const detail::Managed* const managed = detail::find_parameter(tensor)) {
+    const at::Tensor handle = managed->parameter().handle.lock();
+    const at::Tensor shard = managed->parameter().shard.lock();
+    if (shard.defined() && (tensor.is_same(handle) || tensor.is_same(shard))) {
+      return std::pair(handle, shard);
+    }
+  }
+  return std::nullopt;
+}
+
+// Returns the unit's controls if it was not held before.
+std::optional<ShardedModule> hold_unit_of(const at::Tensor& tensor) {
+  const detail::Managed* const managed = detail::find_by_storage(tensor);
+  if (managed == nullptr || managed->engine->is_lent(*managed->unit)) {
+    return std::nullopt;
+  }
+  const ShardedModule controls({managed->unit->owner}, {});
+  controls.unshard();
+  return controls;
+}
+
+}  // namespace
+
+void bind_tensors(py::module_& module) {
+  Slots::install();
+  module.def("share_hooks", share_hooks);
+  module.def("twins_of", twins_of);
+  module.def("is_ignored", detail::is_ignored);
+  module.def("is_managed", [](const at::Tensor& tensor) { return compat::is_keyed(tensor); });
+  module.def("is_split", [](const at::Tensor& tensor) {
+    const detail::Managed* const managed = detail::find_by_storage(tensor);
+    return managed != nullptr && managed->is_split();
+  });
+  module.def("hold_unit_of", hold_unit_of, Unlocked());
+  module.def("whole_parameter", whole_parameter);
+  module.def(
+      "grad",
+      [](const std::vector<at::Tensor>& outputs, const std::vector<at::Tensor>& parameters,
+         std::vector<at::Tensor> grad_outputs, bool retain_graph, bool allow_unused) {
+        return grad(outputs, parameters, {std::move(grad_outputs), retain_graph, allow_unused});
+      },
+      Unlocked());
+}
+
+}  // namespace fsdp::python

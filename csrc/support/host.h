@@ -1,0 +1,62 @@
+#pragma once
+
+// What the engine must do differently when an interpreter has loaded it. The defaults suit C++.
+
+#include <c10/util/intrusive_ptr.h>
+
+#include <cstdint>
+#include <functional>
+#include <mutex>
+#include <string>
+
+namespace c10d {
+class Backend;
+class Work;
+}  // namespace c10d
+
+namespace fsdp::detail {
+
+class Host {
+ public:
+  using Work = c10::intrusive_ptr<c10d::Work>;
+
+  /// What `.grad` of a handle means.
+  enum class MemberGrad : std::uint8_t { Refused, Undefined, TheShards };
+
+  virtual ~Host() = default;
+
+  /// Runs a function that waits for another thread, which may need the interpreter.
+  virtual void block(const std::function<void()>& waits) const { waits(); }
+
+  /// May wrap a send or a receive, so that the user can interrupt the wait for it.
+  [[nodiscard]] virtual Work interruptible(const Work& work, c10d::Backend& backend) const;
+
+  /// Puts the names in a message into the program's language.
+  [[nodiscard]] virtual std::string reword(std::string message) const { return message; }
+
+  [[nodiscard]] virtual MemberGrad member_grad() const { return MemberGrad::Refused; }
+
+  /// Whether an error is on its way out, and so nothing may wait for the other ranks.
+  [[nodiscard]] virtual bool is_failing() const;
+};
+
+const Host& host();
+
+/// It must never be destroyed.
+void set_host(const Host& host);
+
+/// A recursive mutex whose holder may call into the interpreter.
+class HostMutex {
+ public:
+  void lock() {
+    if (!mutex_.try_lock()) {
+      host().block([this] { mutex_.lock(); });
+    }
+  }
+  void unlock() { mutex_.unlock(); }
+
+ private:
+  std::recursive_mutex mutex_;
+};
+
+}  // namespace fsdp::detail

@@ -1,0 +1,102 @@
+"""Fine-tunes a Hugging Face language model on a text file, and exports it.
+
+torchrun --nproc-per-node 2 examples/finetune.py book.txt --output tuned
+"""
+
+import argparse
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import libfsdp
+import torch
+import torch.distributed as dist
+import transformers
+from torch.distributed.device_mesh import init_device_mesh
+
+
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__.split("\n")[0])
+    parser.add_argument("text", type=Path, help="a UTF-8 text file")
+    parser.add_argument("--model", default="distilbert/distilgpt2", help="a name or a folder")
+    parser.add_argument("--output", type=Path, help="a folder for from_pretrained")
+    parser.add_argument("--steps", type=int, default=30)
+    parser.add_argument("--batch", type=int, default=2, help="windows a rank")
+    parser.add_argument("--context", type=int, default=64, help="tokens a window")
+    parser.add_argument("--lr", type=float, default=5e-5)
+    parser.add_argument("--fsdp2", action="store_true", help="use PyTorch's FSDP2, to compare")
+    arguments = parser.parse_args()
+    if min(arguments.steps, arguments.batch, arguments.context - 1) < 1:
+        parser.error("expected at least 1 step, 1 window and 2 tokens a window")
+    if arguments.fsdp2 and arguments.output:
+        parser.error("only libfsdp exports")
+    if arguments.output and arguments.output.is_file():
+        parser.error(f"--output {arguments.output} is a file")
+    if not dist.is_torchelastic_launched():
+        parser.error("start it with torchrun")
+    return arguments
+
+
+def read_tokens(path: Path, tokenize: Callable[[str], list[int]], context: int) -> torch.Tensor:
+    try:
+        tokens = tokenize(path.read_text(encoding="utf-8-sig"))
+    except (OSError, UnicodeDecodeError) as error:
+        sys.exit(f"finetune: can't read {path} as UTF-8 text: {error}")
+    if len(tokens) < context:
+        sys.exit(f"finetune: {path} has {len(tokens)} tokens, and --context needs {context}")
+    return torch.tensor(tokens)
+
+
+def train(model: torch.nn.Module, windows: torch.Tensor, arguments: argparse.Namespace) -> None:
+    optimizer = torch.optim.AdamW(model.parameters(), arguments.lr)
+    torch.manual_seed(dist.get_rank())
+    for step in range(1, arguments.steps + 1):
+        batch = windows[torch.randint(len(windows), (arguments.batch,))]
+        loss = model(input_ids=batch, labels=batch).loss
+        loss.backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()
+        optimizer.zero_grad()
+        total = loss.detach()
+        dist.all_reduce(total)
+        if dist.get_rank() == 0:
+            print(f"step {step} loss {total.item() / dist.get_world_size():.6f}", flush=True)
+
+
+def main() -> None:
+    arguments = parse_arguments()
+    tokenizer: Any = transformers.AutoTokenizer.from_pretrained(arguments.model)
+    model: Any = transformers.AutoModelForCausalLM.from_pretrained(
+        arguments.model, dtype=torch.float32
+    )
+    if arguments.context > getattr(model.config, "max_position_embeddings", arguments.context):
+        sys.exit(
+            f"finetune: the model's --context is at most {model.config.max_position_embeddings}"
+        )
+    tokens = read_tokens(
+        arguments.text, lambda text: tokenizer.encode(text, verbose=False), arguments.context
+    )
+
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    dist.init_process_group("nccl" if device == "cuda" else "gloo")
+    mesh = init_device_mesh(device, (dist.get_world_size(),))  # It also picks the rank's GPU.
+    fully_shard: Callable[..., object] = libfsdp.fully_shard
+    if arguments.fsdp2:
+        from torch.distributed.fsdp import fully_shard
+    for module in model.modules():
+        if type(module).__name__ in model._no_split_modules:
+            fully_shard(module, mesh=mesh)
+    fully_shard(model, mesh=mesh)
+
+    train(model.train(), tokens.to(device).unfold(0, arguments.context, 1), arguments)
+    if arguments.output:
+        libfsdp.save_pretrained(arguments.output, model)
+        if dist.get_rank() == 0:
+            for part in (model.config, model.generation_config, tokenizer):
+                part.save_pretrained(arguments.output)
+    dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main()

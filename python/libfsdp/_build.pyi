@@ -1,0 +1,5 @@
+# CMake writes the module.
+VERSION: str
+TORCH_VERSION: str
+MANAGED_MODULE: str
+USE_ORIG_PARAMS: str

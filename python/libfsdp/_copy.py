@@ -1,0 +1,67 @@
+"""`copy.deepcopy` of a managed module gives one that is sharded in the same way."""
+
+import copy
+import dataclasses
+import weakref
+from collections.abc import Callable
+from typing import Any, NoReturn, cast
+
+from torch import nn
+
+from ._engine import _C
+from ._managed import plain_class, plain_state
+from ._records import Record, Unit, record_of, refuse_to_pickle
+
+Shard = Callable[[list[nn.Module], Unit, None, list[nn.Module], list[Any]], None]
+
+
+def allow_deepcopy(module: nn.Module, shard: Shard) -> None:
+    vars(module)["__deepcopy__"] = _Copier(weakref.ref(module), shard)
+
+
+@dataclasses.dataclass
+class _Copier:
+    module: weakref.ref[nn.Module]
+    shard: Shard
+
+    def __call__(self, memo: dict[int, Any]) -> nn.Module:
+        root = cast(nn.Module, self.module())
+        managed = [m for m in root.modules() if "__deepcopy__" in vars(m) and id(m) not in memo]
+        for module in managed:
+            memo[id(module)] = object.__new__(plain_class(module))
+        _copy_parameters(root, memo)
+        for module in reversed(managed):
+            state = copy.deepcopy(plain_state(module), memo)
+            if nn.utils.parametrize.is_parametrized(module):
+                vars(memo[id(module)]).update(state)
+            else:
+                memo[id(module)].__setstate__(state)
+
+        ignored_params = [memo[id(p)] for p in root.parameters() if _C.is_ignored(p)]
+        ignored = [m for m in root.modules() if (record := record_of(m)) and not record.unit]
+        for unit, modules in _units_in(root, managed):
+            twins = [memo[id(module)] for module in modules]
+            self.shard(twins, unit, None, [memo[id(m)] for m in ignored], ignored_params)
+        return cast(nn.Module, memo[id(root)])
+
+    def __reduce__(self) -> NoReturn:
+        refuse_to_pickle()
+
+
+def _copy_parameters(root: nn.Module, memo: dict[int, Any]) -> None:
+    for parameter in root.parameters():
+        if (twins := _C.twins_of(parameter)) and id(parameter) not in memo:
+            whole, shard = twins
+            # On the host, where a model that is yet to be sharded has room.
+            twin = nn.Parameter(whole.detach().to("cpu", copy=True), whole.requires_grad)
+            memo[id(whole)] = memo[id(shard)] = twin
+
+
+def _units_in(root: nn.Module, managed: list[nn.Module]) -> list[tuple[Unit, list[nn.Module]]]:
+    """In the order in which they were made, each with its modules' outermost wrappers."""
+    units: dict[Unit, dict[Record, nn.Module]] = {}
+    for module in managed:
+        record = cast(Record, record_of(module))
+        if record.unit and (record.controls or module is root):
+            units.setdefault(record.unit, {}).setdefault(record, module)
+    return [(unit, list(units[unit].values())) for unit in sorted(units, key=lambda u: u.number)]

@@ -1,0 +1,111 @@
+"""The package's public names."""
+
+from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy
+
+from . import collectives, default_comm_hooks, wrap
+from ._boundary import register_fsdp_forward_method
+from ._C import (
+    CheckpointError,
+    CommError,
+    Error,
+    GradBucket,
+    GradFuture,
+    PendingSave,
+    UsageError,
+    World,
+)
+from ._checkpoint import (
+    LoadedCheckpoint,
+    keep_last_checkpoints,
+    latest_checkpoint,
+    load_checkpoint,
+    save_checkpoint,
+    save_checkpoint_async,
+)
+from ._module import FSDPModule, UnshardHandle
+from ._optimizer_state import (
+    OptimizerStateDict,
+    full_optimizer_state_dict,
+    load_optimizer_state_dict,
+    sharded_optimizer_state_dict,
+)
+from ._parameters import (
+    FullParameters,
+    LocalScope,
+    clip_grad_norm,
+    full_tensor,
+    grad,
+    no_sync,
+    shard_tensor,
+    whole_parameter,
+)
+from ._shard import fully_shard, replicate
+from ._state import (
+    LoadReport,
+    Placement,
+    ShardedStateDict,
+    full_state_dict,
+    load_pretrained,
+    load_state_dict,
+    refresh_copy,
+    save_pretrained,
+    sharded_state_dict,
+    update_ema,
+)
+from ._stock_optimizers import rebind_optimizer
+from ._world import Mesh, init, mean_over_ranks, seed_ranks
+
+__all__ = [
+    "CPUOffloadPolicy",
+    "CheckpointError",
+    "CommError",
+    "Error",
+    "FSDPModule",
+    "FullParameters",
+    "GradBucket",
+    "GradFuture",
+    "LoadReport",
+    "LoadedCheckpoint",
+    "LocalScope",
+    "Mesh",
+    "MixedPrecisionPolicy",
+    "OffloadPolicy",
+    "OptimizerStateDict",
+    "PendingSave",
+    "Placement",
+    "ShardedStateDict",
+    "UnshardHandle",
+    "UsageError",
+    "World",
+    "clip_grad_norm",
+    "collectives",
+    "default_comm_hooks",
+    "full_optimizer_state_dict",
+    "full_state_dict",
+    "full_tensor",
+    "fully_shard",
+    "grad",
+    "init",
+    "keep_last_checkpoints",
+    "latest_checkpoint",
+    "load_checkpoint",
+    "load_optimizer_state_dict",
+    "load_pretrained",
+    "load_state_dict",
+    "mean_over_ranks",
+    "no_sync",
+    "rebind_optimizer",
+    "refresh_copy",
+    "register_fsdp_forward_method",
+    "replicate",
+    "save_checkpoint",
+    "save_checkpoint_async",
+    "save_pretrained",
+    "seed_ranks",
+    "shard_tensor",
+    "sharded_optimizer_state_dict",
+    "sharded_state_dict",
+    "update_ema",
+    "whole_parameter",
+    "wrap",
+]

@@ -1,0 +1,75 @@
+"""What the package keeps on each module that `fully_shard` has seen."""
+
+import itertools
+from collections import defaultdict
+from dataclasses import dataclass, field
+from typing import NoReturn
+
+from torch import nn
+
+from ._engine import _C, refuse
+from ._world import Mesh
+
+RECORD = "_fsdp_record"
+
+# The only child of `torch.compile`'s wrapper, and of `checkpoint_wrapper`'s.
+COMPILED = "_orig_mod"
+_WRAPPED = (COMPILED, "_checkpoint_wrapped_module")
+
+
+@dataclass(eq=False)
+class Unit:
+    """What a copy of the model needs, to be sharded alike."""
+
+    world: _C.World
+    mesh: Mesh
+    reshard_after_forward: bool | int
+    sync_batch_norm: bool = False
+    number: int = field(default_factory=itertools.count().__next__)
+
+    @property
+    def shape(self) -> tuple[int | None, int | None, bool | int]:
+        return self.mesh.replicate, self.mesh.shard, self.reshard_after_forward
+
+
+@dataclass(eq=False)
+class Record:
+    marks: _C.Node
+    unit: Unit | None  # That of the call which took the module. None if it is ignored.
+    controls: _C.Controls | None = None  # Only for a unit's own module.
+    calls: defaultdict[int, list[_C.Call | None]] = field(default_factory=lambda: defaultdict(list))
+
+    def __reduce__(self) -> tuple[type[None], tuple[()]]:
+        if self.unit is not None:
+            refuse_to_pickle()
+        return type(None), ()  # A copy of an ignored module starts afresh.
+
+
+def refuse_to_pickle() -> NoReturn:
+    raise refuse(
+        "a sharded module can't be pickled. Save its state_dict(), or call libfsdp.save_checkpoint."
+    )
+
+
+def layers_of(module: nn.Module) -> list[nn.Module]:
+    """From the outermost wrapper to the module itself."""
+    layers = [module]
+    while len(children := layers[-1]._modules) == 1:
+        ((name, child),) = children.items()
+        if name not in _WRAPPED or child is None:
+            break
+        layers.append(child)
+    return layers
+
+
+def record_of(module: nn.Module) -> Record | None:
+    return vars(layers_of(module)[-1]).get(RECORD)
+
+
+def controls_of(module: nn.Module) -> _C.Controls:
+    record = record_of(module) if isinstance(module, nn.Module) else None
+    if record is None or record.controls is None:
+        raise refuse(
+            f"{type(module).__name__} was neither given to fully_shard nor picked by auto_wrap"
+        )
+    return record.controls

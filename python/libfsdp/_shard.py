@@ -1,0 +1,171 @@
+"""`fully_shard`: checks FSDP2's arguments, and hands the modules to the engine."""
+
+import dataclasses
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, TypeVar
+
+import torch
+from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
+
+from . import wrap
+from ._copy import allow_deepcopy
+from ._engine import _C, refuse
+from ._managed import take_over
+from ._mirror import Mirror
+from ._records import Unit, record_of
+from ._stock_optimizers import watch_optimizers
+from ._world import Mesh, resolve_mesh
+
+Modules = TypeVar("Modules", bound=nn.Module | Sequence[nn.Module])
+
+
+def fully_shard(
+    module: Modules,
+    *,
+    mesh: DeviceMesh | Mesh | None = None,
+    reshard_after_forward: bool | int | None = None,
+    shard_placement_fn: None = None,
+    mp_policy: object = None,
+    offload_policy: object = None,
+    ignored_params: Iterable[nn.Parameter] | None = None,
+    dp_mesh_dims: None = None,
+    auto_wrap: wrap.Policy | None = None,
+    ignored_modules: Iterable[nn.Module] | None = None,
+    sync_batch_norm: bool = False,
+    world: _C.World | None = None,
+) -> Modules:
+    """Makes one unit of the parameters that no earlier call took, so shard the root last.
+
+    The module, or each in a list, moves to the world's device, takes rank 0's weights and buffers,
+    and becomes an `FSDPModule`. From then on `parameters()` gives this rank's shards, while an
+    attribute such as `.weight` stays whole. Every rank makes the same calls.
+    """
+    _refuse_unsupported(shard_placement_fn, dp_mesh_dims, mp_policy, offload_policy)
+    if not isinstance(auto_wrap, wrap.Policy | None):
+        raise refuse(f"auto_wrap is {auto_wrap!r}; expected a policy from libfsdp.wrap")
+    world, mesh = resolve_mesh(mesh, world)
+    unit = Unit(world, mesh, _checked_reshard(reshard_after_forward), sync_batch_norm)
+    roots = list(module) if isinstance(module, list | tuple) else [module]
+    shard(roots, unit, auto_wrap, list(ignored_modules or ()), list(ignored_params or ()))
+    return module
+
+
+def replicate(module: Modules, **options: Any) -> Modules:  # noqa: ANN401
+    """Plain data parallelism: `fully_shard` on a mesh of as many copies as there are ranks."""
+    if "mesh" in options:
+        raise refuse("replicate takes no mesh. For one that also shards, call fully_shard.")
+    return fully_shard(module, mesh=Mesh(shard=1), **options)
+
+
+def shard(
+    roots: list[Any],
+    unit: Unit,
+    policy: wrap.Policy | None,
+    ignored_modules: list[nn.Module],
+    ignored_params: Sequence[torch.Tensor],
+) -> None:
+    mirror = Mirror()
+    nodes = [mirror.add(root) for root in roots]
+    if not all(isinstance(parameter, torch.Tensor) for parameter in ignored_params):
+        raise refuse("ignored_params holds something other than a tensor")
+    _refuse_unshardable(mirror, unit, ignored_modules, ignored_params)
+    ignored = [mirror.add(module) for module in ignored_modules]
+    picked: dict[nn.Module, Unit] = {}
+    native = policy and _native_policy(policy, mirror, unit, picked)
+    _C.fully_shard(
+        nodes, unit.world, unit.shape, native, unit.sync_batch_norm, ignored, ignored_params
+    )
+    unit = _renumbered(unit)
+    for module in take_over(mirror, picked, unit):
+        allow_deepcopy(module, shard)
+    watch_optimizers(roots)
+
+
+def _renumbered(unit: Unit, **changes: Any) -> Unit:  # noqa: ANN401
+    options = {name: value for name, value in vars(unit).items() if name != "number"}
+    return Unit(**options | changes)
+
+
+def _native_policy(
+    policy: wrap.Policy, mirror: Mirror, root: Unit, picked: dict[nn.Module, Unit]
+) -> _C.Policy:
+    modules = {node.address(): module for module, node in mirror.nodes.items()}
+
+    def selects(address: int, path: str, numel: int) -> object:
+        answer = policy.selects(wrap.Candidate(modules[address], path, numel))
+        if not isinstance(answer, Mapping) and not answer:
+            return None
+        changes: dict[str, Any] = dict(answer) if isinstance(answer, Mapping) else {}
+        if others := changes.keys() - {"mesh", "reshard_after_forward"}:
+            raise refuse(
+                f"for module '{path}', the policy may change only mesh and reshard_after_forward, "
+                f"and not {min(others)}"
+            )
+        if "mesh" in changes:
+            changes["mesh"] = resolve_mesh(changes["mesh"], root.world)[1]
+        if "reshard_after_forward" in changes:
+            changes["reshard_after_forward"] = _checked_reshard(changes["reshard_after_forward"])
+        picked[modules[address]] = _renumbered(root, sync_batch_norm=False, **changes)
+        return picked[modules[address]].shape
+
+    return _C.Policy(selects, policy.description)
+
+
+def _checked_reshard(value: object) -> bool | int:
+    if not isinstance(value, int | None):
+        raise refuse(f"reshard_after_forward is {value!r}; expected a bool or a number of ranks")
+    return True if value is None else value
+
+
+def _refuse_unsupported(
+    placement: object, mesh_dims: object, precision: object, offload: object
+) -> None:
+    if placement is not None:
+        raise refuse("shard_placement_fn is not supported: a shard is always some rows of dim 0")
+    if mesh_dims is not None:
+        raise refuse("dp_mesh_dims is not supported: pass the data-parallel part as the mesh")
+    if precision is not None and not (
+        dataclasses.is_dataclass(precision)
+        and all(value is None for name, value in vars(precision).items() if "dtype" in name)
+    ):
+        raise refuse("mp_policy with a dtype is not supported yet. Use torch.autocast.")
+    if offload is not None and type(offload).__name__ != "OffloadPolicy":
+        raise refuse(f"offload_policy {type(offload).__name__} is not supported yet")
+
+
+def _refuse_unshardable(
+    mirror: Mirror,
+    unit: Unit,
+    ignored_modules: list[nn.Module],
+    ignored_params: Sequence[torch.Tensor],
+) -> None:
+    skipped = {below for module in ignored_modules for below in module.modules()}
+    for module in mirror.nodes:
+        if (record := record_of(module)) and record.unit is None:
+            skipped.update(module.modules())
+    ignored = set(ignored_params)
+    for module in (module for module in mirror.nodes if module not in skipped):
+        kind = type(module).__name__
+        if isinstance(module, torch.jit.ScriptModule):
+            raise refuse(f"can't shard {kind}: it is TorchScript. Put it in ignored_modules.")
+        taken = False
+        for name, parameter in module.named_parameters(recurse=False):
+            if parameter in ignored or _C.is_ignored(parameter):
+                continue
+            taken = True
+            if type(parameter) is not nn.Parameter:
+                raise refuse(
+                    f"can't shard parameter '{name}' of {kind}: it is a "
+                    f"{type(parameter).__name__}. Put it in ignored_params, or if it is lazy, call "
+                    "the module once first."
+                )
+        if (
+            unit.sync_batch_norm
+            and isinstance(module, nn.modules.batchnorm._BatchNorm)
+            and not taken
+        ):
+            raise refuse(
+                f"can't synchronize {kind}: it has no sharded weight, so its calls can't be seen. "
+                "Turn on affine, or put it in ignored_modules."
+            )

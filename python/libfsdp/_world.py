@@ -1,0 +1,89 @@
+"""From `torch.distributed`'s groups and meshes to the engine's worlds."""
+
+from dataclasses import dataclass
+from typing import overload
+
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh
+
+from ._engine import _C, refuse
+
+# One a group: two would mistake each other's messages.
+_worlds: dict[dist.ProcessGroup, _C.World] = {}
+
+
+@dataclass(frozen=True)
+class Mesh:
+    """`replicate` copies, each sharded over `shard` consecutive ranks. One may be left out."""
+
+    replicate: int | None = None
+    shard: int | None = None
+
+
+def init(
+    *, group: dist.ProcessGroup | None = None, device: torch.device | str | None = None
+) -> _C.World:
+    """Returns the world of a group, by default `torch.distributed`'s. Its ranks all call it.
+
+    The device is the current GPU if the group has NCCL, and else the CPU. If there is no process
+    group, it joins the launcher's job by itself, and without a launcher there is one rank.
+    """
+    wanted = None if device is None else torch.device(device)
+    if group is None and not dist.is_initialized():
+        world = _C.launched_world(wanted)
+    else:
+        world = _world_on(dist.group.WORLD if group is None else group, wanted)
+    if wanted and wanted not in (world.device(), torch.device(world.device().type)):
+        raise refuse(f"the group's world is on {world.device()} already, and not on {wanted}")
+    return world
+
+
+def _world_on(group: object, device: torch.device | None) -> _C.World:
+    if not isinstance(group, dist.ProcessGroup):
+        raise refuse(f"expected a process group that this rank is in, and got {group!r}")
+    if group not in _worlds:
+        has_gpu = "nccl" in dist.get_backend_config(group) and torch.cuda.is_available()
+        device = device or torch.device("cuda" if has_gpu else "cpu")
+        _worlds[group] = _C.world_on(group.group_name, device, group is dist.group.WORLD)
+    return _worlds[group]
+
+
+def resolve_mesh(mesh: DeviceMesh | Mesh | None, world: _C.World | None) -> tuple[_C.World, Mesh]:
+    if mesh is None or isinstance(mesh, Mesh):
+        return world or init(), mesh or Mesh()
+    if not isinstance(mesh, DeviceMesh) or mesh.ndim not in (1, 2):
+        raise refuse(f"mesh is {mesh!r}; expected a DeviceMesh of 1 or 2 dimensions, or a Mesh")
+    ranks = mesh.mesh.flatten().tolist()
+    if ranks != sorted(ranks):
+        raise refuse(
+            f"mesh has the ranks {mesh.mesh.tolist()}; expected them in ascending order, with the "
+            "dimension to shard over last"
+        )
+    group = None
+    if len(ranks) < dist.get_world_size():
+        group = (mesh if mesh.ndim == 1 else mesh._flatten()).get_group()
+    own = init(group=group, device=mesh.device_type)
+    if world not in (None, own):
+        raise refuse("mesh is a DeviceMesh of another world than the one that was given")
+    return own, Mesh(shard=mesh.shape[-1])
+
+
+def seed_ranks(seed: int | None = None, *, world: _C.World | None = None) -> int:
+    """Gives each rank's default generators a seed of its own, and returns it."""
+    return _C.seed_ranks(seed, world or init())
+
+
+@overload
+def mean_over_ranks(value: float, weight: float = 1, *, world: _C.World | None = None) -> float: ...
+@overload
+def mean_over_ranks(
+    value: torch.Tensor, weight: float = 1, *, world: _C.World | None = None
+) -> torch.Tensor: ...
+def mean_over_ranks(
+    value: float | torch.Tensor, weight: float = 1, *, world: _C.World | None = None
+) -> float | torch.Tensor:
+    """The weighted mean of a metric. Every rank calls it."""
+    if isinstance(value, torch.Tensor):
+        return _C.mean_of_tensor(value, weight, world or init())
+    return _C.mean_of_number(value, weight, world or init())

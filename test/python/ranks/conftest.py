@@ -1,0 +1,53 @@
+"""Every rank runs these cases, in the same order, under fsdp-run."""
+
+import datetime
+import gc
+import os
+import shutil
+import tempfile
+from pathlib import Path
+
+import libfsdp
+import pytest
+import torch
+import torch.distributed as dist
+
+
+@pytest.fixture(scope="session", autouse=True)
+def job():
+    """Joins the process group, and returns a folder that the ranks share."""
+    folder = Path(tempfile.gettempdir()) / f"libfsdp-{os.getppid()}-{os.environ['MASTER_PORT']}"
+    folder.mkdir(exist_ok=True)
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    dist.init_process_group(
+        "gloo",
+        init_method=f"file://{folder}/store",
+        rank=int(os.environ["RANK"]),
+        world_size=int(os.environ["WORLD_SIZE"]),
+        timeout=datetime.timedelta(seconds=200),
+    )
+    torch.set_default_dtype(torch.float64)
+    gc.freeze()
+    yield folder
+    if dist.get_rank() == 0:
+        shutil.rmtree(folder)
+
+
+@pytest.fixture(autouse=True)
+def meet_afterwards():
+    yield
+    libfsdp.collectives.barrier()
+
+
+@pytest.fixture
+def folder(job, request):
+    path = job / request.node.name
+    path.mkdir(exist_ok=True)
+    return path
+
+
+@pytest.fixture
+def single_precision():
+    torch.set_default_dtype(torch.float32)
+    yield
+    torch.set_default_dtype(torch.float64)

@@ -1,0 +1,91 @@
+import signal
+import sys
+import time
+from pathlib import Path
+
+import pytest
+import torch
+from running import run, run_by_hand
+from safetensors.torch import load_file
+
+JOB = [sys.executable, str(Path(__file__).with_name("job.py"))]
+RANKS = [{"RANK": "0"}, {"RANK": "1"}]
+
+
+def test_ctrl_c_ends_a_wait(tmp_path):
+    ((status, output),) = run_by_hand([*JOB, "ctrl_c", tmp_path], RANKS, wait_for=1)
+    assert "interrupted by Ctrl-C" in output
+    assert output.splitlines()[-1] == "KeyboardInterrupt"
+    assert status == -signal.SIGINT
+
+
+@pytest.mark.parametrize("scenario", ["own_handler", "clean_exit"])
+def test_a_job_ends_without_a_word(tmp_path, scenario):
+    results = run_by_hand(
+        [*JOB, scenario, tmp_path], [r | {"PYTHONWARNINGS": "ignore"} for r in RANKS]
+    )
+    assert results == [(0, ""), (0, "")]
+    if scenario == "clean_exit":
+        run("fsdp-ckpt", "verify", tmp_path / "saved")
+
+
+def test_a_frozen_peer_meets_the_groups_timeout(tmp_path):
+    ((status, output),) = run_by_hand([*JOB, "frozen_peer", tmp_path], RANKS, wait_for=1)
+    assert status == 1
+    assert "libfsdp.CommError" in output
+    assert "timed out after 15000 ms" in output
+
+
+def test_a_rank_that_raises_does_not_wait_for_the_others(tmp_path):
+    start = time.monotonic()
+    results = run_by_hand([*JOB, "failing_peer", tmp_path], RANKS)
+    assert [status for status, _ in results] == [1, 1]
+    assert results[0][1].splitlines()[-1].endswith("ValueError: as planned")
+    assert time.monotonic() - start < 100  # The group's timeout.
+
+
+def test_without_a_process_group_it_joins_the_launchers_job():
+    assert run("fsdp-run", "-n", 2, *JOB, "no_process_group").stdout.split() == ["2", "2"]
+
+
+def test_a_checkpoint_moves_between_cpp_and_python(tmp_path):
+    def saver(*words):
+        run(
+            "fsdp-run",
+            "-n",
+            3,
+            "saver",
+            *(w if w in ("step", "load", "save") else tmp_path / w for w in words),
+        )
+
+    def tensors(name):
+        run("fsdp-ckpt", "merge", tmp_path / name, tmp_path / f"{name}.safetensors", "--all")
+        found = load_file(tmp_path / f"{name}.safetensors")
+        return {
+            k: v.float() if k.endswith(".step") else v
+            for k, v in found.items()
+            if "libfsdp" not in k
+        }
+
+    saver("step", "save", "first", "step", "step", "save", "third")
+    run("fsdp-run", "-n", 2, *JOB, "between_languages", tmp_path)
+    saver("load", "second", "step", "save", "third-again")
+    torch.testing.assert_close(tensors("first-again"), tensors("first"), rtol=0, atol=0)
+    torch.testing.assert_close(third := tensors("third-again"), tensors("third"))
+    assert third["state.mix.bias.step"] == 3
+
+
+def test_the_annotations_import_without_torch():
+    program = (
+        "import sys, libfsdp.annotations as a; print(a.MANAGED_MODULE, 'torch' in sys.modules)"
+    )
+    assert run(sys.executable, "-c", program).stdout == "_is_fsdp_managed_module False\n"
+
+
+def test_another_torch_gets_a_message(tmp_path):
+    (tmp_path / "torch").mkdir()
+    (tmp_path / "torch/__init__.py").touch()
+    (tmp_path / "torch/version.py").write_text("__version__ = '2.1.0'")
+    program = f"import sys; sys.path.insert(0, {str(tmp_path)!r}); import libfsdp"
+    message = run(sys.executable, "-c", program, status=1).stderr
+    assert f"built for torch {torch.__version__}, and this is torch 2.1.0" in message

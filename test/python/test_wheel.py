@@ -1,0 +1,82 @@
+"""Builds a source package, installs it outside the checkout, and uses only that."""
+
+import os
+import sys
+from pathlib import Path
+
+import pytest
+from running import run
+
+HERE = Path(__file__).parent
+
+PACK = """
+import os, sys, scikit_build_core.build
+os.chdir(sys.argv[1])
+scikit_build_core.build.build_sdist(sys.argv[2])
+"""
+BUILD = """
+import sys, libfsdp
+from torch.utils.cpp_extension import load
+load("own", [sys.argv[1]], extra_cflags=["-std=c++20"], build_directory=sys.argv[2],
+     extra_include_paths=libfsdp.include_paths(), extra_ldflags=libfsdp.link_flags())
+"""
+TRAIN = """
+import os, sys, torch, libfsdp, own
+torch.distributed.init_process_group(
+    "gloo", "file://" + sys.argv[1], rank=int(os.environ["RANK"]), world_size=2)
+model = libfsdp.fully_shard(torch.nn.Linear(4, 4))
+optimizer = torch.optim.SGD(model.parameters(), 0.2)
+for _ in range(20):
+    optimizer.zero_grad()
+    (loss := model(torch.ones(4)).square().mean()).backward()
+    optimizer.step()
+assert loss < 1e-6
+before = libfsdp.init().stats()["reductions"]
+assert own.step() == (4, 16)
+assert libfsdp.init().stats()["reductions"] == before + 1
+assert all(line.split()[-1].startswith(sys.argv[2])
+           for line in open("/proc/self/maps") if line.rstrip().endswith("libfsdp.so"))
+"""
+
+
+@pytest.fixture(scope="module")
+def site(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("wheel")
+    run(sys.executable, "-c", PACK, HERE.parents[1], folder)
+    (source,) = folder.glob("libfsdp-*.tar.gz")
+    pip = [
+        sys.executable,
+        "-m",
+        "pip",
+        "install",
+        "--no-build-isolation",
+        "--no-deps",
+        "--no-index",
+    ]
+    options = ["--no-cache-dir", "-Ccmake.build-type=None", "--target", folder / "site"]
+    run(*pip, *options, source, time_limit=1200, CMAKE_BUILD_PARALLEL_LEVEL=str(os.cpu_count()))
+    return folder / "site"
+
+
+def test_the_wheel_trains_and_serves_a_users_extension(site, tmp_path):
+    variables = {"PYTHONPATH": f"{site}:{tmp_path}", "GLOO_SOCKET_IFNAME": "lo"}
+    run(sys.executable, "-c", BUILD, HERE / "extension.cpp", tmp_path, **variables)
+    run("fsdp-run", "-n", 2, sys.executable, "-c", TRAIN, tmp_path / "store", site, **variables)
+    assert (site / "libfsdp/py.typed").exists()
+
+
+def test_cmake_finds_the_package_in_the_wheel(site, tmp_path, monkeypatch):
+    monkeypatch.delenv("CMAKE_PREFIX_PATH", raising=False)
+    program = "import libfsdp; print(libfsdp.cmake_prefix_path)"
+    prefix = run(sys.executable, "-c", program, PYTHONPATH=str(site)).stdout.strip()
+    run(
+        "cmake",
+        "-S",
+        HERE.parent / "programs/consumer",
+        "-B",
+        tmp_path,
+        f"-DCMAKE_PREFIX_PATH={prefix}",
+    )
+    assert (
+        f"fsdp_DIR:PATH={site}/libfsdp/lib/cmake/fsdp" in (tmp_path / "CMakeCache.txt").read_text()
+    )
