@@ -37,6 +37,11 @@ endif()
 target_precompile_headers(fsdp PRIVATE <torch/nn/module.h> <fmt/format.h>
   <ATen/core/dispatch/Dispatcher.h> <torch/csrc/distributed/c10d/Backend.hpp>
   <torch/optim/optimizer.h> <torch/serialize/archive.h>)
+# ccache can go by this in place of the compiled header, which differs from folder to folder.
+get_target_property(precompiled fsdp PRECOMPILE_HEADERS)
+file(TIMESTAMP ${Torch_DIR} installed)
+file(CONFIGURE OUTPUT CMakeFiles/fsdp.dir/cmake_pch.hxx.gch.sum
+     CONTENT "${FSDP_TORCH_PREFIX} ${installed} ${precompiled}")
 file(GLOB without_torch layout/*.cpp schedule/*.cpp comm/launch_env.cpp)
 set_source_files_properties(${without_torch} compat/leaves.cpp
                             PROPERTIES SKIP_PRECOMPILE_HEADERS ON)

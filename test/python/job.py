@@ -58,10 +58,10 @@ def own_handler():
 
 
 def frozen_peer():
-    model = join(seconds=15)
+    model = join(seconds=8)
     if dist.get_rank() == 1:
         time.sleep(200)
-    model.unshard()
+    model[0].unshard()
 
 
 def failing_peer():

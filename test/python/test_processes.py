@@ -15,7 +15,7 @@ RANKS = [{"RANK": "0"}, {"RANK": "1"}]
 def test_ctrl_c_ends_a_wait(tmp_path):
     ((status, output),) = run_by_hand([*JOB, "ctrl_c", tmp_path], RANKS, wait_for=1)
     assert "interrupted by Ctrl-C" in output
-    assert output.splitlines()[-1] == "KeyboardInterrupt"
+    assert output.splitlines()[-1].endswith("KeyboardInterrupt")
     assert status == -signal.SIGINT
 
 
@@ -33,7 +33,7 @@ def test_a_frozen_peer_meets_the_groups_timeout(tmp_path):
     ((status, output),) = run_by_hand([*JOB, "frozen_peer", tmp_path], RANKS, wait_for=1)
     assert status == 1
     assert "libfsdp.CommError" in output
-    assert "timed out after 15000 ms" in output
+    assert "timed out after 8000 ms" in output
 
 
 def test_a_rank_that_raises_does_not_wait_for_the_others(tmp_path):

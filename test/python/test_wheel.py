@@ -1,13 +1,16 @@
-"""Builds a source package, installs it outside the checkout, and uses only that."""
+"""Installs the Python package outside the checkout, and uses only that."""
 
 import os
+import re
 import sys
+import tarfile
 from pathlib import Path
 
 import pytest
 from running import run
 
 HERE = Path(__file__).parent
+ROOT = HERE.parents[1]
 
 PACK = """
 import os, sys, scikit_build_core.build
@@ -41,21 +44,27 @@ assert all(line.split()[-1].startswith(sys.argv[2])
 
 @pytest.fixture(scope="module")
 def site(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("wheel")
-    run(sys.executable, "-c", PACK, HERE.parents[1], folder)
-    (source,) = folder.glob("libfsdp-*.tar.gz")
-    pip = [
-        sys.executable,
-        "-m",
-        "pip",
-        "install",
-        "--no-build-isolation",
-        "--no-deps",
-        "--no-index",
-    ]
-    options = ["--no-cache-dir", "-Ccmake.build-type=None", "--target", folder / "site"]
-    run(*pip, *options, source, time_limit=1200, CMAKE_BUILD_PARALLEL_LEVEL=str(os.cpu_count()))
-    return folder / "site"
+    """With the flags of the build under test, and beside it, so that ccache has every object."""
+    folder, build = tmp_path_factory.mktemp("site"), os.environ["FSDP_BUILD_DIR"]
+    cache = Path(build, "CMakeCache.txt").read_text()
+    shared = "CMAKE_CXX_COMPILER|CMAKE_CXX_FLAGS_RELEASE|CMAKE_CXX_COMPILER_LAUNCHER|FSDP_WERROR"
+    flags = re.findall(rf"^({shared}):\w+=(.*)", cache, re.MULTILINE)
+    options = [f"-Ccmake.define.{name}={value}" for name, value in flags]
+    options += [f"-Cbuild-dir={build}-wheel", "--target", folder, "--no-deps", "--no-index"]
+    pip = [sys.executable, "-m", "pip", "install", "--no-build-isolation"]
+    run(*pip, *options, ROOT, time_limit=900, CMAKE_BUILD_PARALLEL_LEVEL=str(os.cpu_count()))
+    return folder
+
+
+def test_the_source_package_has_every_source(tmp_path):
+    run(sys.executable, "-c", PACK, ROOT, tmp_path)
+    with tarfile.open(next(tmp_path.glob("libfsdp-*.tar.gz"))) as archive:
+        packed = {ROOT / name.partition("/")[2] for name in archive.getnames()}
+    folders = ["cmake", "csrc", "include", "python"]
+    files = {p for folder in folders for p in (ROOT / folder).rglob("*") if p.is_file()}
+    assert {path for path in files - packed if path.suffix != ".pyc"} == set()
+    assert ROOT / "CMakeLists.txt" in packed
+    assert not any(path.is_relative_to(ROOT / "build") for path in packed)
 
 
 def test_the_wheel_trains_and_serves_a_users_extension(site, tmp_path):

@@ -116,7 +116,7 @@ set_up() {
   export PATH=$build_dir/bin:${python:+$(dirname "$python"):}$tools_prefix/bin:$PATH
   export CMAKE_PREFIX_PATH=$torch_prefix:$tools_prefix${CMAKE_PREFIX_PATH:+:$CMAKE_PREFIX_PATH}
   export PYTHONPATH=$build_dir/python:$cache/python-$flavor${PYTHONPATH:+:$PYTHONPATH}
-  export CCACHE_DIR=${CCACHE_DIR:-$cache/ccache}
+  export CCACHE_DIR=${CCACHE_DIR:-$cache/ccache} CCACHE_BASEDIR=$root CCACHE_PCH_EXTSUM=1
   export CCACHE_SLOPPINESS=pch_defines,time_macros,include_file_mtime,include_file_ctime
 }
 
