@@ -46,7 +46,9 @@ foreach(ranks 1 2 3 4)
   add_rank_test(ranks-${ranks} ${ranks})
 endforeach()
 add_rank_test(checked-4 4 CASES "~[.],[ordering],[checker]" ENVIRONMENT FSDP_TEST_WORLD=checked)
-add_rank_test(checked-null-work-3 3 CASES "~[.],[ordering]"
+# A file for each way in which the engine issues a collective.
+add_rank_test(checked-null-work-3 3
+              CASES "[ordering],[loop],[accumulation],[mesh],[collectives],[comm-hooks],[writes],[state_dict]"
               ENVIRONMENT FSDP_TEST_WORLD=checked FSDP_TEST_NULL_WORK=1)
 add_rank_test(fuzz 2 CASES "[fuzz]")
 

@@ -27,10 +27,9 @@ void bind_all(py::module_& module) {
   add_error<UsageError>(module, "UsageError", base);
   add_error<CheckpointError>(module, "CheckpointError", base);
   add_error<CommError>(module, "CommError", base);
-  // NOLINTNEXTLINE(performance-unnecessary-value-param): pybind11 fixes the signature.
   py::register_local_exception_translator([](std::exception_ptr thrown) {
     try {
-      std::rethrow_exception(thrown);
+      std::rethrow_exception(std::move(thrown));
     } catch (const c10::Error& error) {
       py::set_error(PyExc_RuntimeError, error.what_without_backtrace());
     } catch (python_error& error) {  // From Python code that autograd ran.

@@ -86,15 +86,16 @@ py::class_<Scope<Guard>> bind_scope(py::module_& module, const char* name) {
 // Between a module's forward pre-hook and its forward hook.
 class Call {
  public:
-  explicit Call(const Node& node) : scope_(std::in_place, *node.module) {}
+  explicit Call(const Node& node) : scope_(std::make_unique<detail::CallScope>(*node.module)) {}
 
   void finish(std::vector<at::Tensor> outputs) {
-    scope_.value().after(detail::tensors_in(outputs));
-    scope_.reset();
+    if (const auto scope = std::move(scope_)) {
+      scope->after(detail::tensors_in(outputs));
+    }
   }
 
  private:
-  std::optional<detail::CallScope> scope_;
+  std::unique_ptr<detail::CallScope> scope_;
 };
 
 void bind_scopes(py::module_& module) {

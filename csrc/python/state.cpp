@@ -114,9 +114,11 @@ void bind_state_dicts(py::module_& module) {
 
 // It keeps the mirrors alive, since `TrainingState` owns nothing.
 struct Subjects {
-  Subjects(std::map<std::string, Node> models, const py::dict& optimizers,
+  Subjects(std::map<std::string, Node> models, py::dict optimizers,
            std::map<std::string, at::Generator> generators)
-      : nodes(std::move(models)), mirrors(optimizers), state{.generators = std::move(generators)} {
+      : nodes(std::move(models)),
+        mirrors(std::move(optimizers)),
+        state{.generators = std::move(generators)} {
     for (const auto& [name, node] : nodes) {
       state.models.emplace(name, node.module);
     }
@@ -139,8 +141,7 @@ struct BackgroundSave {
 
 void bind_checkpoints(py::module_& module) {
   py::class_<Subjects>(module, "Subjects")
-      .def(py::init<std::map<std::string, Node>, const py::dict&,
-                    std::map<std::string, at::Generator>>());
+      .def(py::init<std::map<std::string, Node>, py::dict, std::map<std::string, at::Generator>>());
   py::class_<BackgroundSave>(module, "PendingSave", "A save that runs in the background.")
       .def("is_done", [](const BackgroundSave& self) { return self.save->is_done(); })
       .def("wait", [](const BackgroundSave& self) { self.save->wait(); }, Unlocked());

@@ -14,7 +14,7 @@ namespace fsdp::python {
 namespace {
 
 THPVariable& variable_of(py::handle tensor) {
-  return *std::bit_cast<THPVariable*>(tensor.ptr());
+  return *reinterpret_cast<THPVariable*>(tensor.ptr());
 }
 
 py::list hooks_in(PyObject* table) {
@@ -145,12 +145,12 @@ struct Slots {
   }
 
   static void install() {
-    const auto* const plain = std::bit_cast<PyTypeObject*>(THPVariableClass);
+    const auto* const plain = reinterpret_cast<PyTypeObject*>(THPVariableClass);
     get = plain->tp_as_mapping->mp_subscript;
     set = plain->tp_as_mapping->mp_ass_subscript;
     show = plain->tp_repr;  // It looks `__repr__` up in the object's own type.
     for (PyObject* const kind : {THPVariableClass, ParameterClass}) {
-      auto* const type = std::bit_cast<PyTypeObject*>(kind);
+      auto* const type = reinterpret_cast<PyTypeObject*>(kind);
       type->tp_as_mapping->mp_subscript = get_item;
       type->tp_as_mapping->mp_ass_subscript = set_item;
       type->tp_repr = represent;
@@ -170,15 +170,24 @@ std::optional<std::pair<at::Tensor, at::Tensor>> twins_of(const at::Tensor& tens
   return std::nullopt;
 }
 
-// Returns the unit's controls if it was not held before.
-std::optional<ShardedModule> hold_unit_of(const at::Tensor& tensor) {
-  const detail::Managed* const managed = detail::find_by_storage(tensor);
-  if (managed == nullptr || managed->engine->is_lent(*managed->unit)) {
-    return std::nullopt;
+// For raw pointers that outlive any call. It ends without an event for the schedule.
+struct Hold {
+  std::weak_ptr<detail::UnitOwner> unit;
+
+  void release() const {
+    if (const auto owner = unit.lock()) {
+      owner->engine().let_go(owner->unit(), detail::Gatherer::Holder::Unshard);
+    }
   }
-  const ShardedModule controls({managed->unit->owner}, {});
-  controls.unshard();
-  return controls;
+};
+
+Hold hold_unit_of(const at::Tensor& tensor) {
+  const detail::Managed* const managed = detail::find_by_storage(tensor);
+  if (managed == nullptr) {
+    return {};
+  }
+  managed->engine->hold(*managed->unit, detail::Gatherer::Holder::Unshard);
+  return {managed->unit->owner};
 }
 
 }  // namespace
@@ -193,6 +202,7 @@ void bind_tensors(py::module_& module) {
     const detail::Managed* const managed = detail::find_by_storage(tensor);
     return managed != nullptr && managed->is_split();
   });
+  py::class_<Hold>(module, "Hold").def("release", &Hold::release);
   module.def("hold_unit_of", hold_unit_of, Unlocked());
   module.def("whole_parameter", whole_parameter);
   module.def(

@@ -46,7 +46,7 @@ atexit.register(lambda: _before_exit(hasattr(sys, "last_value")))
 
 def never_compiled(function: Function) -> Function:
     """Keeps a hook out of `torch.compile`'s graphs. The modules' marks alone don't."""
-    return cast(Function, torch.compiler.disable(function))
+    return cast(Function, torch.compiler.disable(function))  # type: ignore[no-untyped-call]
 
 
 def refuse(message: str) -> _C.UsageError:

@@ -61,7 +61,8 @@ def take_over(mirror: Mirror, picked: dict[nn.Module, Unit], unit: Unit) -> list
             # Outside the compiled code, but inside what a checkpoint runs again.
             _boundary.mark(next((each for each in layers if COMPILED in each._modules), module))
             for layer in layers:
-                object.__setattr__(layer, "__class__", sharded_class(type(layer)))
+                kind: type = type(layer)
+                object.__setattr__(layer, "__class__", sharded_class(kind))
     return changed
 
 

@@ -72,7 +72,7 @@ def shard(
     _refuse_unshardable(mirror, unit, ignored_modules, ignored_params)
     ignored = [mirror.add(module) for module in ignored_modules]
     picked: dict[nn.Module, Unit] = {}
-    native = policy and _native_policy(policy, mirror, unit, picked)
+    native = _native_policy(policy, mirror, unit, picked) if policy else None
     _C.fully_shard(
         nodes, unit.world, unit.shape, native, unit.sync_batch_norm, ignored, ignored_params
     )

@@ -9,12 +9,12 @@ from torch import nn
 from ._engine import _C
 
 # Units that a raw pointer was taken from, until the next forward.
-_held: list[_C.Controls] = []
+_held: list[_C.Hold] = []
 
 
 def release_held() -> None:
     while _held:
-        _held.pop().reshard()
+        _held.pop().release()
 
 
 class WholeTensor(torch.Tensor):
@@ -26,8 +26,7 @@ class WholeTensor(torch.Tensor):
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
     def _gathered(self) -> torch.Tensor:
-        if controls := _C.hold_unit_of(self):
-            _held.append(controls)
+        _held.append(_C.hold_unit_of(self))
         return super().detach()
 
     def data_ptr(self) -> int:

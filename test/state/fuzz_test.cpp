@@ -103,8 +103,13 @@ TEST_CASE("mutated files load, or are refused and change nothing", "[.][fuzz]") 
   shard_children(sharded);
   torch::optim::Adam trained(distinct_parameters(sharded));
   sharded.train_steps(trained, 0, 1);
-  const Values values{
-      {"list", std::vector<double>{1}}, {"raw", "\xff"}, {"tensor", torch::ones({2})}};
+  c10::Dict<std::string, std::int64_t> table;
+  table.insert("a", 1);
+  table.insert("b", 2);
+  const Values values{{"dict", table},
+                      {"list", std::vector<double>{1}},
+                      {"raw", "\xff"},
+                      {"tensor", torch::ones({2})}};
   save_checkpoint(folder / "checkpoint", sharded, trained, {.step = 1, .values = values});
   save_pretrained(folder / "model", sharded, {.max_file_bytes = 400});
   on_rank_0([&] {  // Without a manifest, as another library's pieces are.

@@ -31,6 +31,32 @@ TEST_CASE("the stock clip_grad_norm_ and clip_grad_value_, on every mesh", "[rea
   });
 }
 
+TEST_CASE("norms of a list, a check for overflow and a fill by a mask, on every mesh",
+          "[reading]") {
+  const Mesh mesh = GENERATE(from_range(all_meshes()));
+  check_parity([&](Run& run) {
+    Stack model(1);
+    const Tensor scale = model.register_parameter("scale", torch::full({}, 1.5));
+    run.shard_children(model, {.mesh = mesh});
+    run.mean([&](int r) { return model.loss(r, 0) * scale; }).backward();
+    std::vector<Tensor> gradients{batch(0, 0, {3})};
+    for (const Tensor& p : model.parameters()) {
+      gradients.push_back(p.grad());
+      gradients.back().index_put_({p.grad().lt(0)}, 0.25);
+    }
+    for (const double order : {2.0, std::numeric_limits<double>::infinity()}) {
+      run.observe("the norms", torch::stack(at::_foreach_norm(gradients, order)));
+    }
+    Tensor found = torch::zeros({}, scale.options().dtype(at::kFloat).requires_grad(false));
+    at::_amp_foreach_non_finite_check_and_unscale_(gradients, found, found + 0.5);
+    run.observe(model);
+    REQUIRE(found.item<float>() == 0);
+    gradients[1].div_(0);  // Only one rank has it.
+    at::_amp_foreach_non_finite_check_and_unscale_(gradients, found, found + 0.5);
+    REQUIRE(found.item<float>() == 1);
+  });
+}
+
 TEST_CASE("statistics of gradients, of shards and of what is computed from them", "[reading]") {
   check_parity([](Run& run) {
     Awkward model;
