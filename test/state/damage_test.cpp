@@ -5,6 +5,7 @@
 
 #include <csignal>
 
+#include "state/files/staging.h"
 #include "support/saved.h"
 
 namespace fsdp::test {
@@ -26,7 +27,7 @@ struct Saved {
   void require_rejected(const std::function<void()>& damage,
                         std::initializer_list<std::string> phrases) const {
     on_rank_0([&] {
-      fs::remove_all(bad);
+      detail::remove_tree(bad);
       fs::copy(folder / "good", bad);
       damage();
     });
@@ -122,7 +123,7 @@ TEST_CASE("a damaged manifest is named on every rank", "[state][damage]") {
                          {"tensor 'layer0.weight'", "too large"});
   saved.require_rejected(edit(R"("shape":[64,64])", R"("shape":[65,64])", true),
                          {"tensor 'layer0.weight'", "a piece is missing"});
-  saved.require_rejected([&] { fs::remove_all(saved.bad); }, {"bad", "No such file"});
+  saved.require_rejected([&] { detail::remove_tree(saved.bad); }, {"bad", "No such file"});
   require_file_error([&] { load_checkpoint(saved.folder.path(), saved.model); },
                      {"latest_checkpoint"});
   require_file_error([&] { load_checkpoint("", saved.model); }, {"path is empty"});

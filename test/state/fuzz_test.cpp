@@ -7,6 +7,7 @@
 #include <random>
 
 #include "state/files/checksum.h"
+#include "state/files/staging.h"
 #include "support/saved.h"
 
 namespace fsdp::test {
@@ -132,7 +133,7 @@ TEST_CASE("mutated files load, or are refused and change nothing", "[.][fuzz]") 
     const std::string kind =
         std::array{"checkpoint", "checkpoint", "model", "pieces"}.at(round % 4);
     INFO("round " << round << ", left in " << copy);
-    fs::remove_all(copy);
+    detail::remove_tree(copy);
     fs::copy(folder / kind, copy);
     const std::vector<std::string> names = entries_of(copy);
     mutator.damage(copy / names[round % 4 == 0 ? 0 : mutator.below(names.size())]);

@@ -8,6 +8,8 @@
 
 #include "state/files/checksum.h"
 
+#include "state/files/staging.h"
+
 namespace fsdp::test {
 
 Awkward::Awkward(std::uint64_t seed) {
@@ -79,7 +81,7 @@ SharedFolder::SharedFolder() {
   const auto job = collectives::broadcast(torch::tensor(::getpid()), 0, world()).item<int>();
   path_ = fs::temp_directory_path() / c10::str("libfsdp-test-", job, "-", folders++);
   on_rank_0([&] {
-    fs::remove_all(path_);
+    detail::remove_tree(path_);
     fs::create_directory(path_);
   });
 }
@@ -87,7 +89,7 @@ SharedFolder::SharedFolder() {
 // NOLINTNEXTLINE(bugprone-exception-escape): that would fail the test, as it should.
 SharedFolder::~SharedFolder() {
   if (std::uncaught_exceptions() == 0) {  // After a failure it stays, to be looked at.
-    on_rank_0([&] { fs::remove_all(path_); });
+    on_rank_0([&] { detail::remove_tree(path_); });
   }
 }
 

@@ -81,17 +81,6 @@ void make_durable_folders(const fs::path& folder) {
   }
 }
 
-// As far as it can. pip's LibTorch exports a std::filesystem::remove_all of its own, which crashes.
-void remove_tree(const fs::path& folder) {
-  constexpr int kMaxOpenFolders = 16;
-  const auto remove_entry = [](const char* path, const struct stat*, int, FTW*) {
-    static_cast<void>(::remove(path));
-    return 0;
-  };
-  // NOLINTNEXTLINE(concurrency-mt-unsafe): it is safe without FTW_CHDIR.
-  ::nftw(folder.c_str(), remove_entry, kMaxOpenFolders, FTW_DEPTH + FTW_PHYS);
-}
-
 bool is_real_folder(const fs::path& path) {
   std::error_code absent;
   return fs::is_directory(fs::symlink_status(path, absent));
@@ -270,6 +259,16 @@ fs::path committed_folder(const fs::path& folder) {
 
 std::string committed_name(const std::string& entry) {
   return entry.starts_with('.') ? name_behind(entry, kAsideTag) : entry;
+}
+
+void remove_tree(const fs::path& folder) {
+  constexpr int kMaxOpenFolders = 16;
+  const auto remove_entry = [](const char* path, const struct stat*, int, FTW*) {
+    static_cast<void>(::remove(path));
+    return 0;
+  };
+  // NOLINTNEXTLINE(concurrency-mt-unsafe): it is safe without FTW_CHDIR.
+  ::nftw(folder.c_str(), remove_entry, kMaxOpenFolders, FTW_DEPTH + FTW_PHYS);
 }
 
 void remove_folder(const fs::path& folder) {

@@ -54,4 +54,8 @@ std::string committed_name(const std::string& entry);
 /// Makes the folder vanish at once, and then frees it. Several processes may do so together.
 void remove_folder(const fs::path& folder);
 
+/// As far as it can. pip's LibTorch exports a `std::filesystem::remove_all` of its own, which
+/// crashes.
+void remove_tree(const fs::path& folder);
+
 }  // namespace fsdp::detail
