@@ -40,8 +40,11 @@ at::Tensor tensor_over(c10::Storage storage, std::int64_t byte_offset, at::Scala
 class PlainScope {
   c10::InferenceMode no_inference_{false};
   c10::AutoGradMode no_grad_{false};
+  using Key = c10::DispatchKey;
   c10::impl::ExcludeDispatchKeyGuard excluded_{c10::DispatchKeySet(
-      {kTrapKey, c10::DispatchKey::AutocastCPU, c10::DispatchKey::AutocastCUDA})};
+      {kTrapKey, Key::AutocastCPU, Key::AutocastCUDA, Key::FuncTorchDynamicLayerFrontMode,
+       Key::FuncTorchDynamicLayerBackMode, Key::FuncTorchVmapMode, Key::Functionalize, Key::Tracer,
+       Key::PreDispatch, Key::PythonDispatcher, Key::PythonTLSSnapshot, Key::Python})};
 };
 
 }  // namespace fsdp::compat

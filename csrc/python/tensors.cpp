@@ -193,7 +193,7 @@ Hold hold_unit_of(const at::Tensor& tensor) {
 }  // namespace
 
 void bind_tensors(py::module_& module) {
-  Slots::install();
+  module.def("patch_tensor_slots", Slots::install);
   module.def("share_hooks", share_hooks);
   module.def("twins_of", twins_of);
   module.def("is_ignored", detail::is_ignored);

@@ -13,7 +13,7 @@ import torch
 from torch import nn
 
 from . import _stock_state
-from ._engine import _C, never_compiled
+from ._engine import _C, never_compiled, refuse
 from ._records import Record, controls_of, record_of
 
 
@@ -48,6 +48,11 @@ def _enter(module: nn.Module, _args: object) -> None:
     record = cast(Record, record_of(module))
     calls = record.calls[threading.get_ident()]
     calls.append(None)  # `_leave` runs even if the next lines throw.
+    if torch.compiler.is_exporting() or torch._C._is_tracing():
+        raise refuse(
+            "a sharded model can't be exported or traced. Fill a plain instance with "
+            "libfsdp.refresh_copy, and use that."
+        )
     _stock_state.release_held()
     calls[-1] = _C.Call(record.marks)
 

@@ -6,6 +6,7 @@ import weakref
 from collections.abc import Callable
 from typing import Any, NoReturn, cast
 
+import torch
 from torch import nn
 
 from ._engine import _C
@@ -29,7 +30,8 @@ class _Copier:
         managed = [m for m in root.modules() if "__deepcopy__" in vars(m) and id(m) not in memo]
         for module in managed:
             memo[id(module)] = object.__new__(plain_class(module))
-        _copy_parameters(root, memo)
+        for parameter in root.parameters():  # The host has room for a model before it is sharded.
+            copy_parameter(parameter, memo, torch.device("cpu"))
         for module in reversed(managed):
             state = copy.deepcopy(plain_state(module), memo)
             if nn.utils.parametrize.is_parametrized(module):
@@ -48,13 +50,12 @@ class _Copier:
         refuse_to_pickle()
 
 
-def _copy_parameters(root: nn.Module, memo: dict[int, Any]) -> None:
-    for parameter in root.parameters():
-        if (twins := _C.twins_of(parameter)) and id(parameter) not in memo:
-            whole, shard = twins
-            # On the host, where a model that is yet to be sharded has room.
-            twin = nn.Parameter(whole.detach().to("cpu", copy=True), whole.requires_grad)
-            memo[id(whole)] = memo[id(shard)] = twin
+def copy_parameter(parameter: torch.Tensor, memo: dict[int, Any], device: torch.device) -> None:
+    """Puts one plain, whole copy in the memo for both shard and attribute."""
+    if (twins := _C.twins_of(parameter)) and id(parameter) not in memo:
+        whole, shard = twins
+        twin = nn.Parameter(whole.detach().to(device, copy=True), whole.requires_grad)
+        memo[id(whole)] = memo[id(shard)] = twin
 
 
 def _units_in(root: nn.Module, managed: list[nn.Module]) -> list[tuple[Unit, list[nn.Module]]]:

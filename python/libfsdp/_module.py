@@ -115,5 +115,9 @@ def sharded_class(kind: type) -> type:
     """It keeps the class's names, which libraries look it up by and write to their files."""
     if issubclass(kind, FSDPModule):
         return kind
-    names = {"__module__": kind.__module__, "__qualname__": kind.__qualname__}
+    names = {
+        "__module__": kind.__module__,
+        "__qualname__": kind.__qualname__,
+        "__new__": lambda _, *args, **kwargs: kind(*args, **kwargs),  # As a slice of a Sequential.
+    }
     return type(kind.__name__, (kind, FSDPModule), names)

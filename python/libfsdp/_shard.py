@@ -13,6 +13,7 @@ from ._copy import allow_deepcopy
 from ._engine import _C, refuse
 from ._managed import take_over
 from ._mirror import Mirror
+from ._patches import patch_torch
 from ._records import Unit, record_of
 from ._stock_optimizers import watch_optimizers
 from ._world import Mesh, resolve_mesh
@@ -79,6 +80,7 @@ def shard(
     unit = _renumbered(unit)
     for module in take_over(mirror, picked, unit):
         allow_deepcopy(module, shard)
+    patch_torch()
     watch_optimizers(roots)
 
 

@@ -6,7 +6,6 @@ from typing import Any
 import torch
 from torch import nn
 from torch.optim import Optimizer
-from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from ._engine import _C, never_compiled, refuse
 
@@ -17,18 +16,15 @@ _SCALARS = ("step", "mu_product", "eta", "mu")
 
 _roots: weakref.WeakSet[nn.Module] = weakref.WeakSet()
 _checked: weakref.WeakKeyDictionary[Optimizer, tuple[object, int]] = weakref.WeakKeyDictionary()
-_watching: list[object] = []
 
 
 def watch_optimizers(roots: list[nn.Module]) -> None:
-    if not _watching:
-        _watching.append(register_optimizer_step_pre_hook(_before_step))
     _roots.update(roots)
     _checked.clear()
 
 
 @never_compiled
-def _before_step(optimizer: Optimizer, _args: object, _kwargs: object) -> None:
+def before_step(optimizer: Optimizer, _args: object, _kwargs: object) -> None:
     count = sum(len(group["params"]) for group in optimizer.param_groups)
     state, counted = _checked.get(optimizer, (None, 0))
     if state is not optimizer.state or counted != count:  # A load replaces the state.
@@ -44,6 +40,13 @@ def rebind_optimizer(optimizer: Optimizer) -> None:
     parameters = [p for group in optimizer.param_groups for p in group["params"]]
     twins = {p: pair for p in parameters if (pair := _C.twins_of(p))}
     _refuse_strays([p for p in parameters if p not in twins], beside_shards=bool(twins))
+    for whole, shard in twins.values():
+        if whole in twins and shard in twins:
+            raise refuse(
+                f"the optimizer has {_describe({shard})} twice: as a module's attribute, and as an "
+                "entry of parameters(). These are two objects now, so choose groups by name, or "
+                "from submodules' parameters()."
+            )
     for name in _NOT_ELEMENT_WISE:
         if isinstance(optimizer, getattr(torch.optim, name)) and any(
             _C.is_split(shard) for _, shard in twins.values()
@@ -57,8 +60,6 @@ def rebind_optimizer(optimizer: Optimizer) -> None:
             optimizer.state[shard] = _rows_of(optimizer.state.pop(parameter), whole, shard)
     for group in optimizer.param_groups:
         group["params"][:] = [twins[p][1] if p in twins else p for p in group["params"]]
-    if twins and _keep_rows_known not in optimizer._optimizer_state_dict_post_hooks.values():
-        optimizer.register_state_dict_post_hook(_keep_rows_known, prepend=True)
 
 
 def _rows_of(state: dict[str, Any], whole: torch.Tensor, shard: torch.Tensor) -> dict[str, Any]:
@@ -73,39 +74,21 @@ def _rows_of(state: dict[str, Any], whole: torch.Tensor, shard: torch.Tensor) ->
     return state
 
 
+def _names_of(parameters: set[torch.Tensor]) -> list[str]:
+    return [name for root in list(_roots) for name, p in root.named_parameters() if p in parameters]
+
+
+def _describe(parameters: set[torch.Tensor]) -> str:
+    if names := _names_of(parameters):
+        return f"'{max(names, key=len)}'"
+    return f"a parameter of shape {min(list(p.shape) for p in parameters)}"
+
+
 def _refuse_strays(plain: list[torch.Tensor], *, beside_shards: bool) -> None:
     strays = {p for p in plain if p.requires_grad and not _C.is_ignored(p)}
-    if not strays:
-        return
-    names = [name for root in list(_roots) for name, p in root.named_parameters() if p in strays]
-    if names or beside_shards:
-        shape = list(next(p for p in plain if p in strays).shape)
-        which = f"'{max(names, key=len)}'" if names else f"a parameter of shape {shape}"
+    if strays and (beside_shards or _names_of(strays)):
         raise refuse(
-            f"the optimizer trains {which}, which is in no unit, so the ranks would not train it "
-            "together. Call fully_shard on the root module once it has all its parameters, or "
-            "name this one in ignored_params."
+            f"the optimizer trains {_describe(strays)}, which is in no unit, so the ranks would "
+            "not train it together. Call fully_shard on the root module once it has all its "
+            "parameters, or name this one in ignored_params."
         )
-
-
-class Rows(torch.Tensor):
-    """An entry of an optimizer's `state_dict()`. A plain deep copy would forget that it is rows."""
-
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
-
-    def __deepcopy__(self, memo: dict[Any, Any]) -> torch.Tensor:
-        return torch.Tensor._make_subclass(Rows, self.clone())
-
-
-def _keep_rows_known(_optimizer: Optimizer, saved: dict[str, Any]) -> None:
-    def known(value: object) -> object:
-        if isinstance(value, torch.Tensor) and _C.is_split(value):
-            return torch.Tensor._make_subclass(Rows, value)
-        return value
-
-    saved["state"] = {
-        key: {field: known(value) for field, value in state.items()}
-        if isinstance(state, dict)
-        else state
-        for key, state in saved["state"].items()
-    }

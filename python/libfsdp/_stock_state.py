@@ -12,6 +12,10 @@ from ._engine import _C
 _held: list[_C.Hold] = []
 
 
+def hold(whole: torch.Tensor) -> None:
+    _held.append(_C.hold_unit_of(whole))
+
+
 def release_held() -> None:
     while _held:
         _held.pop().release()
@@ -26,7 +30,7 @@ class WholeTensor(torch.Tensor):
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
     def _gathered(self) -> torch.Tensor:
-        _held.append(_C.hold_unit_of(self))
+        hold(self)
         return super().detach()
 
     def data_ptr(self) -> int:
@@ -40,9 +44,6 @@ class WholeTensor(torch.Tensor):
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> Any:  # noqa: ANN401
         return self._gathered().__reduce_ex__(protocol)  # type: ignore[no-untyped-call]
-
-    def __deepcopy__(self, memo: dict[Any, Any]) -> torch.Tensor:
-        return self.clone()
 
 
 def add_hooks(module: nn.Module) -> None:

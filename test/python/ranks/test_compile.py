@@ -57,3 +57,18 @@ def test_a_graph_is_traced_while_there_are_gradients_and_follows_eval():
 def test_the_marks_are_those_that_dynamo_reads():
     model = libfsdp.fully_shard(Net())
     assert all(m._is_fsdp_managed_module and m._fsdp_use_orig_params for m in model.modules())
+
+
+def test_a_compiled_function_of_shards_and_gradients():
+    def step(parameter, gradient):
+        parameter.sub_(0.1 * gradient / gradient.square().sum().sqrt())
+
+    def program(run):
+        model = run.shard(torch.nn.Linear(6, 12, bias=False))
+        run.loss(model).backward()
+        (parameter,) = model.parameters()
+        with torch.no_grad():
+            (torch.compile(step) if run.sharded else step)(parameter, parameter.grad)
+        return model
+
+    check_same(program)

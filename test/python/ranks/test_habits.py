@@ -207,6 +207,44 @@ def test_a_deep_copy_is_sharded_and_trains_by_itself(run):
 
 
 @same
+def test_deep_copies_of_gradients_parameters_and_an_optimizer(run):
+    model = run.shard(Net())
+    optimizer = torch.optim.Adam(model.parameters(), 0.05)
+    run.train(model, optimizer)
+    kept = copy.deepcopy([[p, p.grad, p.data] for p in model.parameters()])
+    twins_optimizer, twin = copy.deepcopy((optimizer, model))
+    sums = [tensor.square().sum() for tensors in kept for tensor in tensors]
+    return sums, run.train(twin, twins_optimizer), model
+
+
+@same
+def test_a_slice_of_a_sharded_sequential_is_a_plain_one(run):
+    model = run.shard(nn.Sequential(Block(), Block()))
+    assert type(model[:1]) is nn.Sequential
+    return run.train(copy.deepcopy(model[:1])[0])
+
+
+@same
+def test_function_transforms_and_export(run):
+    model = run.shard(Net(6))
+    libfsdp.init().set_resident_budget(0)
+    slope = torch.func.grad(lambda x: model(x).sum())(batch(0))
+    jacobian = torch.func.jacrev(model)(batch(0))
+    if run.sharded:
+        with refused("can't be exported"):
+            torch.export.export(model, (batch(0),))
+    return slope, jacobian, run.train(model)
+
+
+def test_a_parameter_in_two_groups_under_its_two_objects_is_refused():
+    model = sharded_net()
+    others = [p for p in model.parameters() if p is not model.first.weight]
+    optimizer = torch.optim.SGD([{"params": others}, {"params": [model.first.weight]}])
+    with refused(r"'first\.weight' twice"):
+        optimizer.step()
+
+
+@same
 def test_an_averaged_model(run):
     model = run.shard(Net())
     average = torch.optim.swa_utils.get_ema_multi_avg_fn(0.9)

@@ -18,7 +18,7 @@ SIZES = {
 }
 MODELS = {
     "GPT2LMHeadModel": TOKENS | {"n_embd": 16, "n_layer": 2, "n_head": 2, "n_positions": 32},
-    "LlamaForCausalLM": TOKENS | SIZES | {"num_key_value_heads": 2},
+    "LlamaForCausalLM": TOKENS | SIZES | {"num_key_value_heads": 2, "tie_word_embeddings": True},
     "T5ForConditionalGeneration": TOKENS
     | {
         "d_model": 16,
@@ -94,7 +94,8 @@ def test_a_lora_fine_tune(folder):
         model = shard(run, peft.get_peft_model(make("LlamaForCausalLM"), config))
         result = run.whole(train_and_generate(run, model))
         model.save_pretrained(path := folder / f"{RANK}-{run.sharded}")
-        return result, peft.load_peft_weights(str(path))
+        merged = model.merge_and_unload()
+        return result, peft.load_peft_weights(str(path)), merged(**inputs(merged, 0)).logits
 
     check_same(program, TOLERANCE)
 

@@ -1,0 +1,77 @@
+"""All that the first `fully_shard` changes in torch itself. None of it affects a plain tensor.
+
+Each is a place where torch reads a tensor's shape or memory without an operator.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+from torch._dynamo.output_graph import OutputGraph
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+from ._copy import copy_parameter
+from ._engine import _C
+from ._stock_optimizers import before_step
+from ._stock_state import hold
+
+
+@functools.cache
+def patch_torch() -> None:
+    register_optimizer_step_pre_hook(before_step)
+    _C.patch_tensor_slots()
+    _wrap(torch.Tensor, "__deepcopy__", _copy_tensor)
+    _wrap(nn.Parameter, "__deepcopy__", _copy_parameter)
+    _wrap(nn.Parameter, "data_ptr", _data_ptr)
+    _wrap(OutputGraph, "call_user_compiler", _compile)
+
+
+def _wrap(owner: type, name: str, wrapper: Callable[..., object]) -> None:
+    original = getattr(owner, name)
+
+    @functools.wraps(original)
+    def method(*args: object, **kwargs: object) -> object:
+        return wrapper(original, *args, **kwargs)
+
+    setattr(owner, name, method)
+
+
+def _copy_tensor(
+    original: Callable[..., object], self: torch.Tensor, memo: dict[int, Any]
+) -> object:
+    """A copy of the memory alone would forget that it is only some rows."""
+    if _C.is_managed(self) and self.is_leaf and id(self) not in memo:
+        memo[id(self)] = self.detach().clone().requires_grad_(self.requires_grad)
+    return memo[id(self)] if id(self) in memo else original(self, memo)
+
+
+def _copy_parameter(
+    original: Callable[..., object], self: nn.Parameter, memo: dict[int, Any]
+) -> object:
+    copy_parameter(self, memo, self.device)
+    return original(self, memo)
+
+
+def _data_ptr(original: Callable[..., object], self: nn.Parameter) -> object:
+    """Libraries compare these to find tied weights."""
+    try:
+        return original(self)
+    except RuntimeError:
+        if not _C.twins_of(self):
+            raise
+    hold(self)
+    return original(self)
+
+
+def _compile(
+    original: Callable[..., object],
+    self: OutputGraph,
+    graph: torch.fx.GraphModule,
+    inputs: list[object],
+) -> object:
+    """A compiled kernel would take some rows for the whole, so such a graph stays operators."""
+    if any(isinstance(each, torch.Tensor) and _C.is_split(each) for each in inputs):
+        return graph.forward
+    return original(self, graph, inputs)
