@@ -2,6 +2,7 @@
 
 #include <fsdp/annotations.h>
 
+#include <algorithm>
 #include <unordered_map>
 #include <unordered_set>
 #include <utility>
@@ -30,6 +31,15 @@ void replicate(Meeting& meeting, const at::Tensor& tensor) {
   } else {
     tensor.set_data(moved);
   }
+}
+
+// Backward frees each weight's gradient at once. glibc would hand that memory back, and the next
+// would fault it in again. But it keeps twice the largest block that it has seen freed, up to a
+// limit, unless the program has chosen otherwise. The block is never touched.
+void let_the_heap_keep(std::int64_t bytes) {
+  constexpr std::int64_t kLargestThatCounts = 31'000'000;
+  void* const volatile block = ::operator new(std::min(bytes, kLargestThatCounts));
+  ::operator delete(block);
 }
 
 void fill_shard(Meeting& meeting, Unit& unit, const std::vector<Found>& parameters) {
@@ -161,6 +171,9 @@ std::shared_ptr<UnitOwner> make_unit(Meeting& meeting, const std::shared_ptr<Eng
   auto owner = std::make_shared<UnitOwner>(engine, unit);
   unit->owner = owner;
   fill_shard(meeting, *unit, found);
+  if (engine->device().is_cpu()) {
+    let_the_heap_keep(unit->layout().full_bytes());
+  }
   for (std::size_t index = 0; index < unit->size(); ++index) {
     hook({.engine = engine, .unit = unit, .index = index, .keep_alive = owner}, found[index]);
   }
