@@ -72,12 +72,14 @@ if(FSDP_BUILD_PYTHON)
     add_test(NAME python-${ranks}
              COMMAND fsdp-run -n ${ranks} ${pytest} --exitfirst ${CMAKE_CURRENT_SOURCE_DIR}/python/ranks)
   endforeach()
+  add_test(NAME python-meshes-4 COMMAND fsdp-run -n 4 ${pytest} --exitfirst -k mesh
+           ${CMAKE_CURRENT_SOURCE_DIR}/python/ranks/test_controls.py)
   add_test(NAME python-programs COMMAND ${pytest} ${CMAKE_CURRENT_SOURCE_DIR}/python
            --ignore ${CMAKE_CURRENT_SOURCE_DIR}/python/ranks
            -o pythonpath=${CMAKE_CURRENT_SOURCE_DIR}/programs)
   set(paths PYTHONPATH=path_list_prepend:${PROJECT_BINARY_DIR}/python
             PATH=path_list_prepend:${PROJECT_BINARY_DIR}/bin)
-  set_tests_properties(programs python-2 python-3 python-programs PROPERTIES
+  set_tests_properties(programs python-2 python-3 python-meshes-4 python-programs PROPERTIES
     ENVIRONMENT "${environment};CUDA_VISIBLE_DEVICES=" ENVIRONMENT_MODIFICATION "${paths}")
 
   # For the linter alone: the test builds it as a user would.

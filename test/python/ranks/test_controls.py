@@ -57,6 +57,16 @@ def test_a_device_mesh(shards):
     assert len(shard) == 12 // (shards or SIZE)
 
 
+def test_a_mesh_that_is_sliced_from_a_larger_one():
+    parts = 2 if SIZE % 2 == 0 else 1
+    names = ("copies", "shards", "parts")
+    mesh = init_device_mesh("cpu", (1, SIZE // parts, parts), mesh_dim_names=names)
+    model = libfsdp.fully_shard(nn.Linear(4, 12, bias=False), mesh=mesh["copies", "shards"])
+    model(torch.full([4], float(RANK))).sum().backward()
+    mean = torch.arange(float(RANK % parts), SIZE, parts).mean()
+    assert_close(libfsdp.full_tensor(model.weight.grad), mean.expand(12, 4))
+
+
 def test_a_mesh_of_some_of_the_ranks():
     mesh = DeviceMesh("cpu", [0, 1] if SIZE > 2 else [0])
     if mesh.get_coordinate() is not None:
