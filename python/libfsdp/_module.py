@@ -83,6 +83,7 @@ class FSDPModule:
     set_post_optim_event = _not_needed
     set_reduce_scatter_unused_params = _not_needed
     set_unshard_in_backward = _not_needed
+    set_unshard_in_current_stream = _not_needed
 
     def _refused(self, name: str, instead: str, *_args: object, **_kwargs: object) -> NoReturn:
         raise refuse(f"{name} is not supported: {instead}")
@@ -90,6 +91,12 @@ class FSDPModule:
     for _name, _instead in {
         "set_all_reduce_hook": "call register_comm_hook",
         "set_custom_reduce_scatter": "call register_comm_hook",
+        "set_custom_all_reduce": "call register_comm_hook",
+        "set_reduce_scatter_input_fn": "call register_comm_hook",
+        "set_manual_backward_finalization": "every backward ends with its gradients in place",
+        "finalize_backward": "every backward ends with its gradients in place",
+        "get_all_gather_copy_in_stream": "a gather reads the shards with no copy",
+        "set_keep_unsharded_storage": "buffers come from the engine's pool",
         "set_custom_all_gather": "gathers use the process group's backend",
         "set_symm_mem_for_comm": "buffers come from the engine's pool",
         "set_allocate_memory_from_process_group_for_comm": "buffers come from the engine's pool",

@@ -27,8 +27,9 @@ def job():
         timeout=datetime.timedelta(seconds=200),
     )
     torch.set_default_dtype(torch.float64)
-    gc.freeze()
+    gc.freeze()  # Some cases collect, and need not look at all that was imported.
     yield folder
+    gc.unfreeze()
     if dist.get_rank() == 0:
         shutil.rmtree(folder)
 
