@@ -8,8 +8,10 @@
 #include <algorithm>
 #include <numeric>
 
+#include "compat/autograd.h"
 #include "compat/backends.h"
 #include "python/bindings.h"
+#include "runtime/meeting.h"
 #include "support/fail.h"
 
 namespace fsdp::python {
@@ -62,6 +64,14 @@ World world_on(const std::string& group_name, c10::Device device, bool as_defaul
   return as_default && !detail::has_default_world() ? init(options) : World(options);
 }
 
+// Another thread's barrier, or one inside backward, has no place in the engine's order.
+void serve_until_barrier(const World& world) {
+  if (world.engine()->is_owned_by_this_thread() &&
+      compat::graph_task_id() == compat::kNoGraphTask) {
+    const detail::Meeting all_here(*world.engine(), "calling torch.distributed.barrier");
+  }
+}
+
 py::dict dict_of(const Stats& s) {
   py::dict result;
   for (const auto& [name, value] : std::initializer_list<std::pair<const char*, std::int64_t>>{
@@ -101,6 +111,7 @@ void bind_world(py::module_& module) {
         return detail::has_default_world() ? init() : init({.device = device});
       },
       Unlocked());
+  module.def("serve_until_barrier", serve_until_barrier, Unlocked());
   module.def("seed_ranks", seed_ranks, Unlocked());
   module.def("mean_of_number", py::overload_cast<double, double, const World&>(mean_over_ranks),
              Unlocked());

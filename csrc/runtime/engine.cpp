@@ -62,6 +62,11 @@ void Engine::move_to_this_thread() {
   threads_.make_this_thread_the_owner();
 }
 
+bool Engine::is_owned_by_this_thread() {
+  const std::scoped_lock lock(mutex_);
+  return threads_.is_the_owner();
+}
+
 Stats Engine::stats() {
   const std::scoped_lock lock(mutex_);
   const Ledger& ledger = memory_.ledger();

@@ -58,6 +58,7 @@ class Engine final : public std::enable_shared_from_this<Engine>, private Coordi
   void join_backward();
 
   void move_to_this_thread();
+  [[nodiscard]] bool is_owned_by_this_thread();
 
   /// From the gradient hook.
   void take_gradient(Unit& unit, std::size_t index, const at::Tensor& gradient);

@@ -29,9 +29,13 @@ ThreadRule::Guest::~Guest() {
   --guests;
 }
 
+// A new thread may have the id of an owner that has ended.
+bool ThreadRule::is_the_owner() const {
+  return std::this_thread::get_id() == owner_ && !owner_lives_.expired();
+}
+
 void ThreadRule::admit(int rank, bool trains) {
-  // A new thread may have the id of an owner that has ended.
-  if (std::this_thread::get_id() != owner_ || owner_lives_.expired()) {
+  if (!is_the_owner()) {
     if (guests > 0 || compat::graph_task_id() != compat::kNoGraphTask) {
       return;
     }

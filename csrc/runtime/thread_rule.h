@@ -22,6 +22,7 @@ class ThreadRule {
   /// forward with gradients enabled.
   void admit(int rank, bool trains);
 
+  [[nodiscard]] bool is_the_owner() const;
   void make_this_thread_the_owner();
 
  private:

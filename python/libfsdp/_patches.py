@@ -1,4 +1,4 @@
-"""All that the first `fully_shard` changes in torch itself. None of it affects a plain tensor.
+"""What the first `fully_shard` changes in torch itself. None of it affects a plain tensor.
 
 Each is a place where torch reads a tensor's shape or memory without an operator.
 """

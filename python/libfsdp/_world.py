@@ -1,7 +1,8 @@
 """From `torch.distributed`'s groups and meshes to the engine's worlds."""
 
+import functools
 from dataclasses import dataclass
-from typing import overload
+from typing import Any, overload
 
 import torch
 import torch.distributed as dist
@@ -46,7 +47,22 @@ def _world_on(group: object, device: torch.device | None) -> _C.World:
         has_gpu = "nccl" in dist.get_backend_config(group) and torch.cuda.is_available()
         device = device or torch.device("cuda" if has_gpu else "cpu")
         _worlds[group] = _C.world_on(group.group_name, device, group is dist.group.WORLD)
+        _serve_in_barriers()
     return _worlds[group]
+
+
+@functools.cache
+def _serve_in_barriers() -> None:
+    """A rank that saves or evaluates alone needs the shards of those that wait for it."""
+    barrier = dist.ProcessGroup.barrier
+
+    def serving(group: dist.ProcessGroup, /, *args: Any, **kwargs: Any) -> object:  # noqa: ANN401
+        options = kwargs.get("opts", args[0] if args else None)
+        if group in _worlds and not getattr(options, "asyncOp", False):
+            _C.serve_until_barrier(_worlds[group])
+        return barrier(group, *args, **kwargs)
+
+    dist.ProcessGroup.barrier = serving  # type: ignore[assignment, method-assign]
 
 
 def resolve_mesh(mesh: DeviceMesh | Mesh | None, world: _C.World | None) -> tuple[_C.World, Mesh]:

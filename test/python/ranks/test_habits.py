@@ -272,12 +272,25 @@ def test_a_state_dict_has_whole_tensors(how):
     check_same(program)
 
 
-@same
-def test_rank_0_alone_saves_a_state_dict(run):
-    model, file = run.train(run.shard(Net())), io.BytesIO()
-    if RANK == 0:
-        torch.save(model.state_dict(), file)
-    return run.train(model), RANK == 0 and torch.load(io.BytesIO(file.getvalue()))
+@pytest.mark.parametrize("others_wait", [False, True])
+def test_rank_0_alone_saves_a_state_dict(others_wait):
+    def program(run):
+        model, file = run.train(run.shard(Net())), io.BytesIO()
+        if RANK == 0:
+            torch.save(model.state_dict(), file)
+        if others_wait:
+            dist.barrier()
+        return run.train(model), RANK == 0 and torch.load(io.BytesIO(file.getvalue()))
+
+    check_same(program)
+
+
+def test_torchs_barrier_beside_a_call_for_every_rank_and_on_another_thread():
+    model = sharded_net()
+    with refused("full_state_dict"):
+        libfsdp.full_state_dict(model) if RANK == 0 else dist.barrier()
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(dist.barrier).result()
 
 
 @pytest.mark.parametrize("assign", [False, True])
