@@ -4,7 +4,6 @@
 
 #include <algorithm>
 
-#include "runtime/engine.h"
 #include "runtime/records.h"
 #include "support/fail.h"
 
@@ -31,8 +30,8 @@ std::vector<at::Tensor> free_parameters(const Root& root, const Ignored& unavail
   return parameters;
 }
 
-MeshShape resolve_mesh(const Mesh& mesh, const Engine& engine, const std::string& where) {
-  const int size = engine.size();
+MeshShape resolve_mesh(const Mesh& mesh, const WorldOutline& world, const std::string& where) {
+  const int size = world.size;
   const auto other = [&](std::optional<int> given) {
     return size / std::max(given.value_or(1), 1);
   };
@@ -42,14 +41,57 @@ MeshShape resolve_mesh(const Mesh& mesh, const Engine& engine, const std::string
     const auto shown = [](std::optional<int> given) {
       return given ? fmt::to_string(*given) : "?";
     };
-    fail_on(engine.rank(),
+    fail_on(world.rank,
             "the mesh {} x {} (replicate x shard) of {} doesn't fit the world's {} rank(s)",
             shown(mesh.replicate), shown(mesh.shard), where, size);
   }
   return {.copies = copies, .shards = shards, .shards_after_forward = shards};
 }
 
+void check_precision(const MixedPrecisionPolicy& policy, int rank, const std::string& where) {
+  for (const auto& [name, dtype] : {std::pair("param_dtype", policy.param_dtype),
+                                    std::pair("reduce_dtype", policy.reduce_dtype),
+                                    std::pair("output_dtype", policy.output_dtype)}) {
+    if (dtype && (!c10::isFloatingType(*dtype) || c10::elementSize(*dtype) == 1)) {
+      fail_on(rank, "{} of {} is {}; expected BFloat16, Half, Float or Double", name, where,
+              c10::toString(*dtype));
+    }
+  }
+  if (std::ranges::any_of(policy.exempt_inputs, [](int position) { return position < 0; })) {
+    fail_on(rank, "exempt_inputs of {} has a negative position", where);
+  }
+}
+
 }  // namespace
+
+std::vector<at::Tensor> parameters_to_ignore(const ShardOptions& options, int rank) {
+  std::vector<at::Tensor> parameters = options.ignored_params;
+  for (const at::Tensor& parameter : parameters) {
+    if (!parameter.defined()) {
+      fail_on(rank, "ignored_params holds an undefined tensor");
+    }
+    if (const Managed* const managed = find_parameter(parameter)) {
+      fail_on(rank, "parameter '{}' is to be ignored, but an earlier call has sharded it",
+              managed->name());
+    }
+  }
+  // Those that have a unit already keep it.
+  for (const ModuleRef& module : options.ignored_modules) {
+    std::ranges::copy(module->parameters(), std::back_inserter(parameters));
+  }
+  return parameters;
+}
+
+Ignored all_ignored(const ShardOptions& options, int rank) {
+  Ignored ignored;
+  for (const at::Tensor& parameter : parameters_to_ignore(options, rank)) {
+    ignored.insert(parameter.unsafeGetTensorImpl());
+  }
+  for (const ModuleRef& module : options.ignored_modules) {
+    ignored.insert(&*module);
+  }
+  return ignored;
+}
 
 void check_nesting(const Roots& roots, const Ignored& ignored, bool auto_wrap, int rank) {
   for (const Root& root : roots) {
@@ -82,13 +124,13 @@ void check_nesting(const Roots& roots, const Ignored& ignored, bool auto_wrap, i
 }
 
 std::vector<PlannedUnit> plan_auto_wrap(const Roots& roots, const Ignored& ignored,
-                                        const ShardOptions& options, const Engine& engine) {
+                                        const ShardOptions& options, const WorldOutline& world) {
   std::vector<PlannedUnit> units;
   if (!options.auto_wrap) {
     return units;
   }
   if (!options.auto_wrap->selects) {
-    fail_on(engine.rank(), "the auto_wrap policy has no function");
+    fail_on(world.rank, "the auto_wrap policy has no function");
   }
   Ignored unavailable = ignored;
   for_each_module(roots, ignored, [&](torch::nn::Module& module, const std::string& path) {
@@ -101,35 +143,45 @@ std::vector<PlannedUnit> plan_auto_wrap(const Roots& roots, const Ignored& ignor
     for (const at::Tensor& parameter : parameters) {
       candidate.numel += parameter.numel();
     }
-    ShardOptions own{.mesh = options.mesh, .reshard_after_forward = options.reshard_after_forward};
+    ShardOptions own{.mesh = options.mesh,
+                     .reshard_after_forward = options.reshard_after_forward,
+                     .mp_policy = options.mp_policy,
+                     .offload_policy = options.offload_policy};
     if (!options.auto_wrap->selects(candidate, own)) {
       return;
     }
     const std::string where = describe_module(module, path);
     if (own.auto_wrap || own.world || own.sync_batch_norm || !own.ignored_modules.empty() ||
         !own.ignored_params.empty()) {
-      fail_on(engine.rank(),
-              "for module {}, the policy may change only mesh and reshard_after_forward", where);
+      fail_on(world.rank,
+              "for module {}, the policy may change only mesh, reshard_after_forward, mp_policy "
+              "and offload_policy",
+              where);
     }
-    units.push_back({.root = root, .options = resolve_options(own, engine, where)});
+    units.push_back({.root = root, .options = resolve_options(own, world, where)});
     for (const at::Tensor& parameter : parameters) {
       unavailable.insert(parameter.unsafeGetTensorImpl());
     }
   });
   if (units.empty()) {
-    fail_on(engine.rank(), "the auto_wrap policy {} matches no module below {}",
+    fail_on(world.rank, "the auto_wrap policy {} matches no module below {}",
             options.auto_wrap->description,
             describe_module(*roots.front().module, roots.front().path));
   }
   return units;
 }
 
-UnitOptions resolve_options(const ShardOptions& options, const Engine& engine,
+UnitOptions resolve_options(const ShardOptions& options, const WorldOutline& world,
                             const std::string& where) {
-  UnitOptions resolved{.mesh = resolve_mesh(options.mesh, engine, where)};
+  check_precision(options.mp_policy, world.rank, where);
+  UnitOptions resolved{.mesh = resolve_mesh(options.mesh, world, where),
+                       .precision = options.mp_policy};
+  if (options.offload_policy) {
+    resolved.place = options.offload_policy->pin_memory ? Place::Pinned : Place::Host;
+  }
   if (const int* const ranks = std::get_if<int>(&options.reshard_after_forward)) {
     if (*ranks < 1 || resolved.mesh.shards % *ranks != 0) {
-      fail_on(engine.rank(),
+      fail_on(world.rank,
               "reshard_after_forward of {} is {}; expected true, false or a divisor of {}", where,
               *ranks, resolved.mesh.shards);
     }
@@ -138,8 +190,8 @@ UnitOptions resolve_options(const ShardOptions& options, const Engine& engine,
   } else {
     resolved.reshard_after_forward = std::get<bool>(options.reshard_after_forward);
   }
-  if (!engine.can_make(resolved.mesh)) {
-    fail_on(engine.rank(),
+  if (!world.can_make(resolved.mesh)) {
+    fail_on(world.rank,
             "the options of {} need groups of some of the ranks. With a group of your "
             "own, give InitOptions::make_subgroup too.",
             where);

@@ -22,14 +22,16 @@ namespace {
 // alike.
 constexpr double kEpsilon = 1e-6;
 
-using ByDtype = std::map<at::ScalarType, detail::Tensors>;
+// An offloaded unit's gradients are on the CPU.
+using ByDtype = std::map<std::pair<at::ScalarType, c10::DeviceType>, detail::Tensors>;
 
 // The norms of this rank's gradients, in one vector of doubles that is never empty.
 at::Tensor local_norms(const ByDtype& gradients, double norm_type, c10::Device device) {
   detail::Tensors norms{at::zeros({1}, at::TensorOptions(device).dtype(at::kDouble))};
-  for (const auto& [dtype, tensors] : gradients) {
-    const auto wide = c10::isReducedFloatingType(dtype) ? std::optional(at::kFloat) : std::nullopt;
-    norms.push_back(at::stack(at::_foreach_norm(tensors, norm_type, wide)).to(at::kDouble));
+  for (const auto& [kind, tensors] : gradients) {
+    const auto wide =
+        c10::isReducedFloatingType(kind.first) ? std::optional(at::kFloat) : std::nullopt;
+    norms.push_back(at::stack(at::_foreach_norm(tensors, norm_type, wide)).to(device, at::kDouble));
   }
   return at::cat(norms);
 }
@@ -86,19 +88,20 @@ at::Tensor clip_grad_norm(ModuleRef module, double max_norm, double norm_type) {
     }
     if (gradient.defined() && gradient.numel() > 0) {
       detail::await_if_deferred(gradient);
-      scaled[gradient.scalar_type()].push_back(gradient);
+      scaled[{gradient.scalar_type(), gradient.device().type()}].push_back(gradient);
       // Each element counts once: in the mesh's first copy, or if it is whole, on rank 0.
       const bool is_shard = managed != nullptr && managed->is_partial();
       if ((is_shard ? managed->unit->groups().copies->rank() : engine.rank()) == 0) {
-        counted[gradient.scalar_type()].push_back(gradient);
+        counted[{gradient.scalar_type(), gradient.device().type()}].push_back(gradient);
       }
     }
   }
   const at::Tensor norm =
       total_norm(meeting, local_norms(counted, norm_type, engine.device()), norm_type);
   const at::Tensor scale = norm.add(kEpsilon).reciprocal().mul(max_norm).clamp_max(1.0);
-  for (const auto& [dtype, tensors] : scaled) {
-    at::_foreach_mul_(tensors, dtype == at::kFloat ? scale.to(dtype) : scale);
+  for (const auto& [kind, tensors] : scaled) {
+    at::_foreach_mul_(tensors, scale.to(tensors.front().device(),
+                                        kind.first == at::kFloat ? at::kFloat : at::kDouble));
   }
   return norm.to(result_dtype);
 }

@@ -35,7 +35,8 @@ class FullParameters::Scope {
     detail::Meeting meeting(*engine_, "entering " + purpose_);
     meeting.release_copies();
     for (auto& [id, lent] : units_) {
-      lent.full = &meeting.lend(lent.owner->unit());
+      lent.full = &meeting.lend(lent.owner->unit().exact());
+      make_members_exact(lent.owner->unit());
     }
     for (auto& [parameter, before] : replicated_) {
       before = parameter.clone();
@@ -49,8 +50,12 @@ class FullParameters::Scope {
     for (const auto& [entry, shard] : swapped_) {
       *entry = shard;
     }
+    const compat::PlainScope plain;
+    for (const auto& [member, rounded] : rounded_) {
+      member.set_data(rounded);
+    }
     for (const auto& [id, lent] : units_) {
-      detail::Meeting::take_back(*engine_, lent.owner->unit());
+      detail::Meeting::take_back(*engine_, lent.owner->unit().exact());
     }
   }
   Scope(const Scope&) = delete;
@@ -67,7 +72,7 @@ class FullParameters::Scope {
     detail::Meeting meeting(*engine_, "leaving " + purpose_);
     meeting.release_copies();
     for (const auto& [id, lent] : units_) {
-      write_back(meeting, lent.owner->unit(), *lent.full);
+      write_back(meeting, lent.owner->unit().exact(), *lent.full);
     }
     for (const auto& [parameter, before] : replicated_) {
       const auto bytes = [](const at::Tensor& t) { return t.data().view({-1, 1}).view(at::kByte); };
@@ -83,6 +88,16 @@ class FullParameters::Scope {
     std::shared_ptr<detail::UnitOwner> owner;
     const detail::Buffer* full = nullptr;
   };
+
+  void make_members_exact(const detail::Unit& unit) {
+    for (std::size_t index = 0; unit.twin && index < unit.size(); ++index) {
+      if (const at::Tensor exact = (*unit.twin)[index].handle.lock(); exact.defined()) {
+        const at::Tensor member = unit[index].handle.lock();
+        rounded_.emplace_back(member, member.variable_data());
+        member.set_data(exact);
+      }
+    }
+  }
 
   void show_handles(torch::nn::Module& module) {
     for (auto& entry : compat::parameter_table(module)) {
@@ -124,6 +139,7 @@ class FullParameters::Scope {
   std::map<detail::UnitId, Lent> units_;
   std::vector<std::pair<at::Tensor*, at::Tensor>> swapped_;
   std::vector<std::pair<at::Tensor, at::Tensor>> replicated_;  // With their values before.
+  std::vector<std::pair<at::Tensor, at::Tensor>> rounded_;     // Members, and what they were.
 };
 
 FullParameters::FullParameters(ModuleRef module, const FullParametersOptions& options)

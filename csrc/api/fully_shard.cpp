@@ -9,27 +9,6 @@
 #include "support/fail.h"
 
 namespace fsdp {
-namespace {
-
-std::vector<at::Tensor> parameters_to_ignore(const ShardOptions& options, int rank) {
-  std::vector<at::Tensor> parameters = options.ignored_params;
-  for (const at::Tensor& parameter : parameters) {
-    if (!parameter.defined()) {
-      detail::fail_on(rank, "ignored_params holds an undefined tensor");
-    }
-    if (const detail::Managed* const managed = detail::find_parameter(parameter)) {
-      detail::fail_on(rank, "parameter '{}' is to be ignored, but an earlier call has sharded it",
-                      managed->name());
-    }
-  }
-  // Those that have a unit already keep it.
-  for (const ModuleRef& module : options.ignored_modules) {
-    std::ranges::copy(module->parameters(), std::back_inserter(parameters));
-  }
-  return parameters;
-}
-
-}  // namespace
 
 ShardedModule fully_shard(const std::vector<ModuleRef>& modules, const ShardOptions& options) {
   const World world = options.world ? *options.world : init();
@@ -42,18 +21,15 @@ ShardedModule fully_shard(const std::vector<ModuleRef>& modules, const ShardOpti
     roots.push_back(
         {.module = &*module, .path = modules.size() == 1 ? "" : std::to_string(roots.size())});
   }
-  const std::vector<at::Tensor> ignored_parameters = parameters_to_ignore(options, world.rank());
-  detail::Ignored ignored;
-  for (const at::Tensor& parameter : ignored_parameters) {
-    ignored.insert(parameter.unsafeGetTensorImpl());
-  }
-  for (const ModuleRef& module : options.ignored_modules) {
-    ignored.insert(&*module);
-  }
+  const detail::Ignored ignored = detail::all_ignored(options, world.rank());
+  const detail::WorldOutline outline{
+      .rank = world.rank(), .size = world.size(), .can_make = [&](const detail::MeshShape& mesh) {
+        return engine->can_make(mesh);
+      }};
 
   detail::check_nesting(roots, ignored, options.auto_wrap.has_value(), world.rank());
-  const auto root_options = detail::resolve_options(options, *engine, roots.front().module->name());
-  const auto units = detail::plan_auto_wrap(roots, ignored, options, *engine);
+  const auto root_options = detail::resolve_options(options, outline, roots.front().module->name());
+  const auto units = detail::plan_auto_wrap(roots, ignored, options, outline);
   if (options.sync_batch_norm) {
     detail::check_synchronizable(roots, ignored, world.rank());
   }
@@ -66,7 +42,7 @@ ShardedModule fully_shard(const std::vector<ModuleRef>& modules, const ShardOpti
   purpose += options.sync_batch_norm ? "\nsync_batch_norm = true" : "";
   const detail::Meeting agreed(*engine, purpose + root_options.describe());
 
-  std::ranges::for_each(ignored_parameters, detail::ignore);
+  std::ranges::for_each(detail::parameters_to_ignore(options, world.rank()), detail::ignore);
   for (const ModuleRef& module : options.ignored_modules) {
     if (!annotations::is_managed(*module)) {
       annotations::set_mark(*module, detail::kIgnoredModule);

@@ -66,7 +66,7 @@ std::vector<const detail::Managed*> checked_parameters(const detail::Tensors& pa
 
 at::Tensor whole_parameter(const at::Tensor& parameter) {
   const detail::Managed* const managed = detail::find_by_storage(parameter);
-  const at::Tensor handle = managed ? detail::handle_like(parameter, *managed) : at::Tensor();
+  const at::Tensor handle = managed ? detail::member_like(parameter, *managed) : at::Tensor();
   return handle.defined() ? handle : parameter;
 }
 

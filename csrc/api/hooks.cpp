@@ -5,6 +5,7 @@
 #include "api/controls.h"
 #include "compat/autograd.h"
 #include "runtime/engine.h"
+#include "runtime/precision.h"
 #include "runtime/records.h"
 #include "support/fail.h"
 
@@ -30,6 +31,14 @@ HookHandle add_hook(torch::nn::Module& module, HookTable<Hook> table, Hook hook)
       ((*alive).*table).erase(id);
     }
   });
+}
+
+void cast_all(const TensorSlots& slots, std::optional<at::ScalarType> dtype) {
+  for (at::Tensor* const slot : slots) {
+    if (slot->defined() && cast_dtype(slot->scalar_type(), dtype) != slot->scalar_type()) {
+      *slot = slot->to(cast_dtype(slot->scalar_type(), dtype));
+    }
+  }
 }
 
 TensorList read(const TensorSlots& slots) {
@@ -94,6 +103,7 @@ struct CallScope::State {
   std::uint64_t first_node = compat::next_node_number();
   Boundary boundary{record->boundary};
   TensorList inputs{};
+  std::unique_ptr<ActivationScope> activations{};
 };
 
 CallScope::CallScope(torch::nn::Module& module) {
@@ -108,8 +118,27 @@ CallScope::~CallScope() {
   }
 }
 
+void CallScope::cast_input(int position, const TensorSlots& tensors) {
+  if (state_) {
+    const MixedPrecisionPolicy& policy = state_->record->precision;
+    if (policy.cast_forward_inputs && std::ranges::count(policy.exempt_inputs, position) == 0) {
+      cast_all(tensors, policy.param_dtype);
+    }
+  }
+}
+
+void CallScope::cast_output(const TensorSlots& tensors) {
+  if (state_) {
+    state_->activations.reset();
+    cast_all(tensors, state_->record->precision.output_dtype);
+  }
+}
+
 void CallScope::before(const TensorSlots& inputs) {
   if (state_) {
+    if (state_->record->precision.param_dtype) {
+      state_->activations = std::make_unique<ActivationScope>(Activations::Cast);
+    }
     state_->inputs = state_->run(&ModuleRecord::pre_hooks, inputs);
   }
 }

@@ -19,6 +19,7 @@ template <auto kInitializer, typename... Arguments>
 at::Tensor initialize_whole(at::Tensor tensor, const Arguments&... arguments) {
   static const auto original = fsdp::compat::original_of(kInitializer);
   const fsdp::detail::Managed* const managed = fsdp::detail::find_by_storage(tensor);
+  const c10::NoGradGuard no_grad;
   const at::Tensor handle = managed != nullptr && !fsdp::LocalScope::is_active()
                                 ? fsdp::detail::handle_like(tensor, *managed)
                                 : at::Tensor();

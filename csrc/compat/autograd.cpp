@@ -84,6 +84,19 @@ struct NoDerivative : autograd::Function<NoDerivative> {
   }
 };
 
+struct GradientTo : autograd::Function<GradientTo> {
+  static at::Tensor forward(autograd::AutogradContext* /*context*/, const at::Tensor& /*leaf*/,
+                            const at::Tensor* values) {
+    return values->detach();
+  }
+
+  // Autograd casts it to the leaf's dtype.
+  static autograd::variable_list backward(autograd::AutogradContext* /*context*/,
+                                          const autograd::variable_list& gradients) {
+    return {gradients[0], {}};
+  }
+};
+
 struct SelfAdjoint : autograd::Function<SelfAdjoint> {
   struct Saved : torch::CustomClassHolder {
     Saved(LinearMap map, int order) : map(std::move(map)), order(order) {}
@@ -171,6 +184,10 @@ void around_custom_nodes(const std::vector<at::Tensor>& outputs, std::uint64_t f
 at::Tensor without_derivative(const at::Tensor& input, at::Tensor result,
                               const std::string& message) {
   return input.requires_grad() ? NoDerivative::apply(input, &result, message) : result;
+}
+
+at::Tensor with_gradient_to(const at::Tensor& leaf, const at::Tensor& values) {
+  return GradientTo::apply(leaf, &values);
 }
 
 at::Tensor apply_self_adjoint(const at::Tensor& input, LinearMap map) {

@@ -41,6 +41,9 @@ void around_custom_nodes(const std::vector<at::Tensor>& outputs, std::uint64_t f
 at::Tensor without_derivative(const at::Tensor& input, at::Tensor result,
                               const std::string& message);
 
+/// An alias of `values` whose gradient goes to `leaf`, which has the same shape.
+at::Tensor with_gradient_to(const at::Tensor& leaf, const at::Tensor& values);
+
 /// Applies a linear map that is its own transpose, as a sum over ranks is, so that autograd can
 /// differentiate it any number of times. `order` is 0 in forward, and counts the backwards.
 using LinearMap = std::function<at::Tensor(const at::Tensor&, int order)>;

@@ -13,6 +13,10 @@ void call_trap(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::j
   trap(op, keys, stack);
 }
 
+struct KeyAccess : c10::TensorImpl {
+  static auto keys() { return &KeyAccess::key_set_; }
+};
+
 }  // namespace
 
 void register_trap(Fallback* fallback) {
@@ -33,10 +37,11 @@ void decompose(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::j
 }
 
 void add_key(const at::TensorBase& tensor) {
-  struct Access : c10::TensorImpl {
-    static auto keys() { return &Access::key_set_; }
-  };
-  tensor.unsafeGetTensorImpl()->*Access::keys() = tensor.key_set().add(kTrapKey);
+  tensor.unsafeGetTensorImpl()->*KeyAccess::keys() = tensor.key_set().add(kTrapKey);
+}
+
+void remove_key(const at::TensorBase& tensor) {
+  tensor.unsafeGetTensorImpl()->*KeyAccess::keys() = tensor.key_set().remove(kTrapKey);
 }
 
 at::Tensor tensor_over(c10::Storage storage, std::int64_t byte_offset, at::ScalarType dtype,

@@ -30,6 +30,7 @@ inline bool is_keyed(const at::TensorBase& tensor) {
 }
 
 void add_key(const at::TensorBase& tensor);
+void remove_key(const at::TensorBase& tensor);
 
 /// A contiguous tensor over the storage. It is not a view in autograd's eyes.
 at::Tensor tensor_over(c10::Storage storage, std::int64_t byte_offset, at::ScalarType dtype,

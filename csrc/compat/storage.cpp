@@ -42,4 +42,21 @@ void revoke(c10::StorageImpl& storage, std::string message) {
   storage.release_data_and_set_meta_custom_data_ptr_error_msg_(std::move(message));
 }
 
+void restore(c10::StorageImpl& storage, const c10::Storage& from) {
+  pointer_check(storage) = false;
+  storage.set_data_ptr_noswap(std::move(from.mutable_data_ptr()));
+}
+
+bool is_absent(const at::TensorBase& tensor) {
+  return tensor.has_storage() && pointer_check(*tensor.storage().unsafeGetStorageImpl());
+}
+
+void rebind(const at::Tensor& tensor, const at::Tensor& data) {
+  if (tensor.is_meta()) {
+    tensor.unsafeGetTensorImpl()->shallow_copy_from(data.getIntrusivePtr());
+  } else {
+    tensor.set_data(data);
+  }
+}
+
 }  // namespace fsdp::compat

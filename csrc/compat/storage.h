@@ -31,4 +31,13 @@ void move_into(const at::Tensor& tensor, c10::intrusive_ptr<BorrowedStorage> sto
 /// Frees an ordinary storage's memory. Whatever then reads it throws the message.
 void revoke(c10::StorageImpl& storage, std::string message);
 
+/// Gives a revoked storage the memory of another, of the same size.
+void restore(c10::StorageImpl& storage, const c10::Storage& from);
+
+/// Whether a read of its raw pointer would throw.
+bool is_absent(const at::TensorBase& tensor);
+
+/// `set_data`, which also takes a tensor off the meta device.
+void rebind(const at::Tensor& tensor, const at::Tensor& data);
+
 }  // namespace fsdp::compat

@@ -118,29 +118,51 @@ Layout::Layout(std::span<const Extent> extents, int ranks) : ranks_(ranks) {
       by_dtype[extents[index].dtype].push_back(index);
     }
   }
-  std::int64_t end = 0;
-  const auto pad_to = [&](std::int64_t offset) {
-    if (offset > end) {
-      gaps_.push_back({.offset = end, .bytes = offset - end});
-    }
-  };
   for (const auto& [dtype, members] : by_dtype) {
     for (const Packing& packing : pack_dtype(extents, members, ranks)) {
       for (std::size_t i = 0; i < packing.members.size(); ++i) {
         Slot& slot = slots_[packing.members[i]];
         slot.segment = segments_.size();
         slot.offset = packing.offsets[i];
-        pad_to(full_bytes() + slot.offset);
-        end = full_bytes() + slot.offset + slot.extent.bytes();
       }
-      segments_.push_back({.dtype = dtype,
-                           .piece_bytes = packing.piece_bytes,
-                           .full_offset = full_bytes(),
-                           .shard_offset = shard_bytes_});
-      shard_bytes_ += packing.piece_bytes;
+      segments_.push_back({.dtype = dtype, .piece_bytes = packing.piece_bytes});
     }
   }
-  pad_to(full_bytes());
+  place_segments();
+}
+
+void Layout::place_segments() {
+  shard_bytes_ = 0;
+  for (Segment& segment : segments_) {
+    segment.full_offset = full_bytes();
+    segment.shard_offset = shard_bytes_;
+    shard_bytes_ += segment.piece_bytes;
+  }
+  std::map<std::int64_t, std::int64_t> taken{{full_bytes(), 0}};
+  for (std::size_t parameter = 0; parameter < slots_.size(); ++parameter) {
+    taken[full_offset(parameter)] += slots_[parameter].extent.bytes();
+  }
+  gaps_.clear();
+  std::int64_t end = 0;
+  for (const auto& [offset, bytes] : taken) {
+    if (offset > end) {
+      gaps_.push_back({.offset = end, .bytes = offset - end});
+    }
+    end = offset + bytes;
+  }
+}
+
+Layout Layout::widened(const std::function<std::int64_t(int)>& factor) const {
+  Layout wide = *this;
+  for (Slot& slot : wide.slots_) {
+    slot.offset *= factor(slot.extent.dtype);
+    slot.extent.row_bytes *= factor(slot.extent.dtype);
+  }
+  for (Segment& segment : wide.segments_) {
+    segment.piece_bytes *= factor(segment.dtype);
+  }
+  wide.place_segments();
+  return wide;
 }
 
 std::int64_t Layout::padding_bytes() const {

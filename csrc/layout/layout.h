@@ -8,6 +8,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <functional>
 #include <span>
 #include <vector>
 
@@ -49,6 +50,9 @@ class Layout {
  public:
   Layout(std::span<const Extent> extents, int ranks);
 
+  /// The same rows on every rank, with each dtype's elements that many times as wide.
+  [[nodiscard]] Layout widened(const std::function<std::int64_t(int dtype)>& factor) const;
+
   [[nodiscard]] int ranks() const { return ranks_; }
   [[nodiscard]] const std::vector<Segment>& segments() const { return segments_; }
   [[nodiscard]] std::int64_t shard_bytes() const { return shard_bytes_; }
@@ -66,6 +70,8 @@ class Layout {
     std::size_t segment = 0;
     std::int64_t offset = 0;  ///< From the start of the segment.
   };
+
+  void place_segments();
 
   int ranks_;
   std::int64_t shard_bytes_ = 0;

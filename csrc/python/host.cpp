@@ -49,6 +49,8 @@ class PythonHost final : public detail::Host {
     return message;
   }
 
+  [[nodiscard]] bool has_module_hooks() const override { return true; }
+
   // Autograd and the engine never hold the interpreter when they ask. A compiler that makes a fake
   // of the handle can't take a gradient of another shape.
   [[nodiscard]] MemberGrad member_grad() const override {

@@ -5,16 +5,23 @@
 #include <fsdp/local_scope.h>
 #include <fsdp/no_sync.h>
 
+#include "api/memory_report.h"
 #include "python/bindings.h"
 
 namespace fsdp::python {
 namespace {
 
-// The mesh's two sizes, and `reshard_after_forward`.
-using Shape = std::tuple<std::optional<int>, std::optional<int>, std::variant<bool, int>>;
+// The mesh's two sizes, `reshard_after_forward`, `param_dtype`, `reduce_dtype`, and for an
+// offloaded unit `pin_memory`. The package makes the casts at a boundary itself.
+using Shape =
+    std::tuple<std::optional<int>, std::optional<int>, std::variant<bool, int>,
+               std::optional<at::ScalarType>, std::optional<at::ScalarType>, std::optional<bool>>;
 
 void set_shape(ShardOptions& options, const Shape& shape) {
-  std::tie(options.mesh.replicate, options.mesh.shard, options.reshard_after_forward) = shape;
+  std::optional<bool> pin_memory;
+  std::tie(options.mesh.replicate, options.mesh.shard, options.reshard_after_forward,
+           options.mp_policy.param_dtype, options.mp_policy.reduce_dtype, pin_memory) = shape;
+  options.offload_policy = pin_memory ? std::optional(CPUOffloadPolicy{*pin_memory}) : std::nullopt;
 }
 
 std::vector<ModuleRef> modules_of(const std::vector<Node>& nodes) {
@@ -54,6 +61,45 @@ void shard(const std::vector<Node>& roots, const World& world, const Shape& shap
                        .world = world};
   set_shape(options, shape);
   fully_shard(modules_of(roots), options);
+}
+
+MemoryUse estimate(const Node& root, int ranks, const Shape& shape,
+                   const std::optional<wrap::Policy>& auto_wrap,
+                   const std::vector<Node>& ignored_modules,
+                   const std::vector<at::Tensor>& ignored_params, int optimizer_states,
+                   std::optional<bool> on_gpu) {
+  EstimateOptions options{.ranks = ranks,
+                          .shard = {.auto_wrap = auto_wrap,
+                                    .ignored_modules = modules_of(ignored_modules),
+                                    .ignored_params = ignored_params},
+                          .optimizer_states = optimizer_states,
+                          .through_call = true,
+                          .on_gpu = on_gpu};
+  set_shape(options.shard, shape);
+  return estimate_memory(root.module, options);
+}
+
+void bind_memory(py::module_& module) {
+  py::class_<MemoryUse>(module, "MemoryUse")
+      .def_readonly("shards", &MemoryUse::shards)
+      .def_readonly("gradients", &MemoryUse::gradients)
+      .def_readonly("optimizer", &MemoryUse::optimizer)
+      .def_readonly("gathered", &MemoryUse::gathered)
+      .def_readonly("pool", &MemoryUse::pool)
+      .def_readonly("total", &MemoryUse::total)
+      .def_readonly("offloaded", &MemoryUse::offloaded)
+      .def("__repr__", [](const MemoryUse& use) { return c10::str(use); });
+  py::class_<MemoryReport>(module, "MemoryReport")
+      .def_readonly("current", &MemoryReport::current)
+      .def_readonly("peak", &MemoryReport::peak)
+      .def("__repr__", [](const MemoryReport& report) { return c10::str(report); });
+  module.def("estimate_memory", estimate, Unlocked());
+  module.def(
+      "memory_report",
+      [](const Node& node, const detail::StateTensors& state) {
+        return detail::report_memory(*node.module, state);
+      },
+      Unlocked());
 }
 
 void bind_controls(py::module_& module) {
@@ -130,6 +176,7 @@ void bind_sharding(py::module_& module) {
         return clip_grad_norm(node.module, max_norm, norm_type);
       },
       Unlocked());
+  bind_memory(module);
   bind_controls(module);
   bind_scopes(module);
 }

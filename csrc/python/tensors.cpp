@@ -173,10 +173,12 @@ std::optional<std::pair<at::Tensor, at::Tensor>> twins_of(const at::Tensor& tens
 // For raw pointers that outlive any call. It ends without an event for the schedule.
 struct Hold {
   std::weak_ptr<detail::UnitOwner> unit;
+  bool exact = false;
 
   void release() const {
     if (const auto owner = unit.lock()) {
-      owner->engine().let_go(owner->unit(), detail::Gatherer::Holder::Unshard);
+      owner->engine().let_go(exact ? owner->unit().exact() : owner->unit(),
+                             detail::Gatherer::Holder::Unshard);
     }
   }
 };
@@ -187,7 +189,7 @@ Hold hold_unit_of(const at::Tensor& tensor) {
     return {};
   }
   managed->engine->hold(*managed->unit, detail::Gatherer::Holder::Unshard);
-  return {managed->unit->owner};
+  return {managed->unit->owner, managed->unit->is_twin()};
 }
 
 }  // namespace
@@ -196,6 +198,10 @@ void bind_tensors(py::module_& module) {
   module.def("patch_tensor_slots", Slots::install);
   module.def("share_hooks", share_hooks);
   module.def("twins_of", twins_of);
+  module.def("note_values", [](const at::Tensor& shard) {
+    const detail::Managed& managed = *detail::find_parameter(shard);
+    (*managed.unit)[managed.index].note_values();
+  });
   module.def("is_ignored", detail::is_ignored);
   module.def("is_managed", [](const at::Tensor& tensor) { return compat::is_keyed(tensor); });
   module.def("is_split", [](const at::Tensor& tensor) {

@@ -3,6 +3,7 @@
 #include <fsdp/annotations.h>
 
 #include <algorithm>
+#include <limits>
 #include <unordered_map>
 #include <unordered_set>
 #include <utility>
@@ -14,6 +15,7 @@
 #include "runtime/records.h"
 #include "runtime/trap.h"
 #include "support/fail.h"
+#include "tape/tape.h"
 
 namespace fsdp::detail {
 namespace {
@@ -22,6 +24,9 @@ using Found = Survey::Found;
 
 // For a tensor that stays whole: moves it to the device and gives it rank 0's values.
 void replicate(Meeting& meeting, const at::Tensor& tensor) {
+  if (tensor.is_meta()) {  // A buffer, which `to_empty` will replace.
+    return;
+  }
   await_if_deferred(tensor);
   const at::Tensor moved = tensor.to(meeting.memory().device());
   if (moved.layout() == at::kStrided) {
@@ -42,33 +47,59 @@ void let_the_heap_keep(std::int64_t bytes) {
   ::operator delete(block);
 }
 
-void fill_shard(Meeting& meeting, Unit& unit, const std::vector<Found>& parameters) {
-  const Lease full = meeting.memory().lease(unit.layout().full_bytes());
-  const at::Tensor used = full->bytes().narrow(0, 0, unit.layout().full_bytes()).zero_();
+// Those that have values travel together, so that a unit takes one collective.
+void broadcast_values(Meeting& meeting, const Unit& unit, const std::vector<Found>& parameters) {
+  std::vector<std::pair<std::size_t, std::int64_t>> offsets;
+  std::int64_t bytes = 0;
   for (std::size_t index = 0; index < unit.size(); ++index) {
-    if (!unit[index].replicated) {
-      unit.whole_in(*full, index).copy_(parameters[index].tensor());
+    if (!unit[index].replicated && !unit[index].lacks_values) {
+      offsets.emplace_back(index, bytes);
+      bytes += (unit[index].whole_bytes() + kAlignment - 1) / kAlignment * kAlignment;
     }
   }
-  meeting.broadcast(used);
-  unit.flat_shard = meeting.memory().allocate(unit.layout().shard_bytes());
-  const Tensors pieces = unit.pieces_in(*unit.flat_shard);
-  const Tensors sources = unit.own_pieces_in(*full);
-  for (std::size_t i = 0; i < pieces.size(); ++i) {
-    pieces[i].copy_(sources[i]);
+  const std::shared_ptr<Buffer> all = meeting.memory().allocate(bytes);
+  all->bytes().zero_();
+  for (const auto& [index, offset] : offsets) {
+    all->view(offset, unit[index].dtype, unit[index].sizes).copy_(parameters[index].tensor());
   }
+  if (bytes > 0) {
+    meeting.broadcast(all->bytes());
+  }
+  for (const auto& [index, offset] : offsets) {
+    const std::int64_t skipped = unit.rows(index).first * unit[index].extent().row_bytes;
+    unit.stored()
+        .shard_in(*unit.flat_shard, index)
+        .copy_(all->view(offset + skipped, unit[index].dtype, unit.shard_sizes(index)));
+  }
+}
+
+// A parameter with no values gets NaN, for whatever reads it without an operator.
+void fill_shard(Meeting& meeting, Unit& unit, const std::vector<Found>& parameters) {
+  const Form& form = unit.stored();
+  unit.flat_shard =
+      meeting.memory().allocate(form.layout().shard_bytes(), Use::Shards, unit.place());
+  unit.exact().flat_shard = unit.flat_shard;
+  unit.flat_shard->bytes().zero_();
+  for (std::size_t index = 0; index < unit.size(); ++index) {
+    if (unit[index].lacks_values && c10::isFloatingType(unit[index].dtype)) {
+      form.shard_in(*unit.flat_shard, index).fill_(std::numeric_limits<double>::quiet_NaN());
+    }
+  }
+  broadcast_values(meeting, unit, parameters);
 }
 
 // A view or `detach()` from before would keep the old values for ever, where in one process it
 // follows the training. Make it throw instead.
-void revoke_aliases(const c10::Storage& old, const at::Tensor& handle, const std::string& name) {
-  if (old.use_count() > 1 && old.nbytes() == handle.nbytes() && old.resizable()) {
+void revoke_aliases(const c10::Storage& old, const Parameter& parameter) {
+  if (old.use_count() > 1 && std::cmp_equal(old.nbytes(), parameter.whole_bytes()) &&
+      old.resizable() && !old.device().is_meta()) {
+    Tape::forget(old);
     compat::revoke(
         *old.unsafeGetStorageImpl(),
         fmt::format("libfsdp: this tensor shared its memory with parameter '{}' before "
                     "fully_shard, and no longer follows it. Take the view afterwards, or "
                     "clone() it if you want a copy.",
-                    name));
+                    parameter.name));
   }
 }
 
@@ -97,6 +128,17 @@ std::shared_ptr<const void> together(const std::shared_ptr<const void>& owner,
           name);
 }
 
+at::Tensor make_exact_handle(Managed managed, const at::Tensor& rounded) {
+  managed.unit = managed.unit->twin;
+  Parameter& parameter = (*managed.unit)[managed.index];
+  at::Tensor exact = managed_tensor(std::move(managed), nullptr, parameter.sizes);
+  exact.unsafeGetTensorImpl()->set_version_counter(
+      rounded.unsafeGetTensorImpl()->version_counter());
+  parameter.handle = WeakTensor(exact);
+  parameter.handle_storage = exact.storage().getWeakStorageImpl();
+  return exact;
+}
+
 void hook(Managed managed, const Found& found) {
   Unit& unit = *managed.unit;
   Parameter& parameter = unit[managed.index];
@@ -105,17 +147,20 @@ void hook(Managed managed, const Found& found) {
   managed.role = parameter.replicated ? Role::Replicated : Role::Handle;
   if (!parameter.replicated) {
     const c10::Storage old = handle.storage();  // NOLINT(performance-*): `set_data` replaces it.
-    handle.set_data(managed_tensor(managed, nullptr, parameter.sizes));
-    revoke_aliases(old, handle, found.name);
+    compat::rebind(handle, managed_tensor(managed, nullptr, parameter.sizes));
+    revoke_aliases(old, parameter);
     parameter.handle_storage = handle.storage().getWeakStorageImpl();
 
     Managed as_shard = managed;
     as_shard.role = Role::Shard;
     as_shard.keep_alive = together(managed.keep_alive, handle);
+    if (unit.twin) {
+      as_shard.keep_alive = together(as_shard.keep_alive, make_exact_handle(managed, handle));
+    }
     const at::Tensor shard = managed_tensor(
         std::move(as_shard), unit.flat_shard->at(unit.rows(managed.index).shard_offset),
         unit.shard_sizes(managed.index));
-    parameter.shard = WeakTensor(shard);
+    parameter.shard = unit.exact()[managed.index].shard = WeakTensor(shard);
     compat::link_leaves(
         handle, shard,
         [unit = managed.unit, index = managed.index, rank = managed.engine->rank()](
@@ -148,7 +193,7 @@ void link_earlier_units(const std::vector<Found>& taken) {
   for (auto& [unit, unit_names] : names) {
     if (std::ranges::none_of(unit_names,
                              &std::string::empty)) {  // Else it is only tied to from here.
-      unit->rename(std::move(unit_names));
+      unit->rename(unit_names);
     }
   }
 }
@@ -161,15 +206,13 @@ std::shared_ptr<UnitOwner> make_unit(Meeting& meeting, const std::shared_ptr<Eng
     if (fresh.replicated) {
       replicate(meeting, fresh.tensor());
     }
-    parameters.push_back({.name = fresh.name,
-                          .sizes = fresh.tensor().sizes().vec(),
-                          .dtype = fresh.tensor().scalar_type(),
-                          .replicated = fresh.replicated});
+    Parameter& parameter = parameters.emplace_back(Parameter{fresh.outline(), fresh.name});
+    parameter.recipe = Tape::recipe_of(fresh.tensor());
+    parameter.lacks_values = parameter.recipe || fresh.tensor().is_meta();
   }
-  const auto unit = meeting.add_unit(std::move(type), std::move(parameters), options.mesh,
-                                     options.reshard_after_forward);
+  const auto unit = meeting.add_unit(std::move(type), std::move(parameters), options);
   auto owner = std::make_shared<UnitOwner>(engine, unit);
-  unit->owner = owner;
+  unit->owner = unit->exact().owner = owner;
   fill_shard(meeting, *unit, found);
   if (engine->device().is_cpu()) {
     let_the_heap_keep(unit->layout().full_bytes());
@@ -212,14 +255,6 @@ void mark(torch::nn::Module& module, const std::string& path) {
 
 }  // namespace
 
-std::string UnitOptions::describe() const {
-  const bool smaller_group = mesh.shards_after_forward < mesh.shards;
-  return fmt::format("\na mesh of {} x {} with reshard_after_forward = {}", mesh.copies,
-                     mesh.shards,
-                     smaller_group ? fmt::to_string(mesh.shards_after_forward)
-                                   : fmt::to_string(reshard_after_forward));
-}
-
 void adopt(const std::shared_ptr<Engine>& engine, const Roots& roots, const UnitOptions& options) {
   install_trap();
   const Survey found = survey(roots, {}, engine->rank());
@@ -239,6 +274,7 @@ void adopt(const std::shared_ptr<Engine>& engine, const Roots& roots, const Unit
     const auto record = make_record(*root.module);
     record->is_root = true;
     record->own_unit = owner;
+    record->precision = options.precision;
   }
 }
 

@@ -6,6 +6,7 @@
 #include "compat/dispatch.h"
 #include "compat/storage.h"
 #include "runtime/engine.h"
+#include "tape/tape.h"
 
 namespace fsdp::detail {
 namespace {
@@ -39,6 +40,7 @@ at::Tensor deferred_tensor(std::shared_ptr<Engine> engine, std::shared_ptr<Defer
 }
 
 std::shared_ptr<Engine> await_if_deferred(const at::TensorBase& tensor) {
+  Tape::realize(tensor);
   auto* const storage =
       compat::is_keyed(tensor) && tensor.has_storage()
           ? dynamic_cast<DeferredStorage*>(tensor.storage().unsafeGetStorageImpl())

@@ -25,7 +25,7 @@ at::Tensor deferred_tensor(std::shared_ptr<Engine> engine, std::shared_ptr<Defer
 
 /// If the tensor is one of those, or a view of one, orders its data on the current stream and
 /// returns its engine. The engine's own operators skip the trap, so it calls this on the program's
-/// tensors itself.
+/// tensors itself. A tensor whose initialization was deferred gets its values here too.
 std::shared_ptr<Engine> await_if_deferred(const at::TensorBase& tensor);
 
 }  // namespace fsdp::detail

@@ -82,9 +82,14 @@ Stats Engine::stats() {
   return stats;
 }
 
+MemoryReport Engine::memory_report() {
+  const std::scoped_lock lock(mutex_);
+  return memory_.ledger().report();
+}
+
 void Engine::reset_peak_stats() {
   const std::scoped_lock lock(mutex_);
-  memory_.ledger().live.reset_peak();
+  memory_.ledger().reset_peaks();
   memory_.ledger().resident.reset_peak();
 }
 
@@ -119,6 +124,9 @@ void Engine::begin_local(bool writes_shard) {
   // An optimizer comes here several times a parameter, and mostly needs none of an `Entry`'s modes.
   const std::scoped_lock lock(mutex_);
   check_entry(/*trains=*/false);
+  if (writes_shard) {
+    memory_.ledger().order.finish_uploads();
+  }
   if (!pass_ && (!writes_shard || (lent_.empty() && !coordinator_.may_hold_copies()))) {
     return;
   }
@@ -211,6 +219,9 @@ std::uint64_t Engine::mode() const {
 
 void Engine::hold(Unit& unit, Gatherer::Holder holder) {
   const std::scoped_lock lock(mutex_);
+  for (std::size_t index = 0; index < unit.size(); ++index) {
+    unit.primary().require_values(index);
+  }
   begin_use(unit);
   gatherer_.hold(unit, holder);
   end_use(unit);
@@ -242,7 +253,7 @@ void Engine::reshard(Unit& unit) {
 
 bool Engine::is_lent(const Unit& unit) {
   const std::scoped_lock lock(mutex_);
-  return lent_.contains(unit.id());
+  return lent_.contains(unit.twin ? unit.twin->id() : unit.id());
 }
 
 bool Engine::is_unsharded(const Unit& unit) {
@@ -290,7 +301,10 @@ void Engine::report_forgery() {
 }
 
 void Engine::release_copies(Occasion occasion) {
-  communicate([&] { coordinator_.release_all(occasion == Occasion::EndOfBackward); });
+  communicate([&] {
+    coordinator_.release_all(occasion == Occasion::EndOfBackward);
+    memory_.ledger().order.finish_uploads();
+  });
   for (const auto& [id, unit] : units_) {
     gatherer_.expire(*unit, occasion == Occasion::Write);
   }

@@ -41,6 +41,7 @@ class Engine final : public std::enable_shared_from_this<Engine>, private Coordi
   [[nodiscard]] std::string backend() const { return groups_.world().name(); }
   [[nodiscard]] bool can_make(const MeshShape& mesh) const { return groups_.can_make(mesh); }
   [[nodiscard]] Stats stats();
+  [[nodiscard]] MemoryReport memory_report();
   void reset_peak_stats();
 
   /// Around an operator on the unit's handles. Returns the gathered copy.

@@ -1,5 +1,6 @@
 #include "runtime/gatherer.h"
 
+#include <algorithm>
 #include <utility>
 
 namespace fsdp::detail {
@@ -25,8 +26,8 @@ struct Gatherer::Copy {
 
 void Gatherer::gather(const Unit& unit) {
   State& state = states_[unit.id()];
-  auto copy =
-      std::make_shared<Copy>(memory_->ledger().resident, unit.layout().full_bytes(), ++count_);
+  auto copy = std::make_shared<Copy>(memory_->ledger().resident,
+                                     unit.gathered().layout().full_bytes(), ++count_);
   start(unit, state, *copy);
   state.latest = std::move(copy);
 }
@@ -34,17 +35,41 @@ void Gatherer::gather(const Unit& unit) {
 void Gatherer::start(const Unit& unit, const State& state, Copy& copy) {
   Transport& transport = state.has_part ? *unit.groups().after_forward : *unit.groups().shards;
   const std::int64_t own_bytes = copy.bytes / transport.size();
-  copy.source = unit.flat_shard ? unit.flat_shard : forge(own_bytes);
+  copy.source =
+      unit.flat_shard ? unit.flat_shard : forge(std::max(own_bytes, unit.layout().shard_bytes()));
   if (state.has_part) {
     const Buffer& part = state.part ? *state.part : *copy.source;
-    copy.gathered = memory_->lease(copy.bytes);
+    copy.gathered = memory_->lease(copy.bytes, Use::Gathered);
     copy.pending = transport.all_gather({copy.gathered->view(0, at::kByte, {copy.bytes})},
                                         {part.view(0, at::kByte, {own_bytes})});
-  } else if (!transport.is_local()) {
-    copy.gathered = memory_->lease(copy.bytes);
-    copy.pending =
-        transport.all_gather(unit.segments_in(*copy.gathered), unit.pieces_in(*copy.source));
+  } else if (!transport.is_local() || unit.gathered().is_cast() || unit.is_offloaded()) {
+    copy.gathered = memory_->lease(copy.bytes, Use::Gathered);
+    copy.pending = fill(unit, *copy.source, *copy.gathered);
   }
+}
+
+// The one copy that a cast or an offload needs goes to this rank's place in the result.
+Pending Gatherer::fill(const Unit& unit, const Buffer& flat_shard, const Buffer& full) {
+  Transport& transport = *unit.groups().shards;
+  const Form& form = unit.gathered();
+  const Tensors stored = unit.stored().pieces_in(flat_shard);
+  if (!form.is_cast() && !unit.is_offloaded()) {
+    return transport.all_gather(form.segments_in(full), stored);
+  }
+  Pending pending;
+  const auto copy_and_gather = [&] {
+    copy_pieces(form.own_pieces_in(full), stored);
+    if (transport.size() > 1) {
+      pending = transport.all_gather(form.segments_in(full), form.own_pieces_in(full));
+    }
+  };
+  if (unit.is_offloaded()) {
+    const auto uploaded = memory_->ledger().order.copy(Direction::ToDevice, copy_and_gather);
+    pending.then([uploaded] { uploaded->wait(); });
+  } else {
+    copy_and_gather();
+  }
+  return pending;
 }
 
 // The route still lists a unit that this rank has dropped. A peer that reads such a copy learns of
@@ -58,8 +83,8 @@ std::shared_ptr<Buffer> Gatherer::forge(std::int64_t bytes) {
 
 void Gatherer::release(const Unit& unit) {
   State& state = states_[unit.id()];
-  const bool first_part =
-      !state.has_part && unit.groups().after_forward != nullptr && unit.layout().full_bytes() > 0;
+  const bool first_part = !state.has_part && unit.groups().after_forward != nullptr &&
+                          unit.gathered().layout().full_bytes() > 0;
   state.has_part |= first_part;
   free_latest(unit, state, first_part && unit.flat_shard);
 }
@@ -70,7 +95,7 @@ void Gatherer::free_latest(const Unit& unit, State& state, bool keep_part) {
     if (keep_part) {
       const Transport& group = *unit.groups().after_forward;
       const std::int64_t bytes = state.latest->bytes / group.size();
-      state.part = memory_->lease(bytes);
+      state.part = memory_->lease(bytes, Use::Gathered);
       state.part->view(0, at::kByte, {bytes})
           .copy_(state.latest->full()->view(group.rank() * bytes, at::kByte, {bytes}));
     }
@@ -99,7 +124,8 @@ void Gatherer::unpin(const Unit& unit) {
 
 void Gatherer::pin_to(const Unit& unit, Lease full) {
   State& state = states_[unit.id()];
-  state.bound = std::make_shared<Copy>(memory_->ledger().resident, unit.layout().full_bytes(), 0);
+  state.bound =
+      std::make_shared<Copy>(memory_->ledger().resident, unit.gathered().layout().full_bytes(), 0);
   state.bound->gathered = std::move(full);
   unit.bind(state.bound->full());
   ++state.pins;

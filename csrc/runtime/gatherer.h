@@ -26,6 +26,9 @@ class Gatherer {
   void gather(const Unit& unit);
   void release(const Unit& unit);
 
+  /// Starts to gather a flat shard into a buffer in the gathered form.
+  Pending fill(const Unit& unit, const Buffer& flat_shard, const Buffer& full);
+
   /// Makes a resident unit's handles readable on the current stream, until `unpin`.
   void pin(const Unit& unit);
   void unpin(const Unit& unit);

@@ -49,14 +49,15 @@ UnitGradients::UnitGradients(Unit& unit, Memory& memory, MakeGradient make_gradi
 
 void UnitGradients::open_inbox() {
   if (!inbox_) {
-    inbox_ = memory_->lease(unit_->layout().full_bytes());
+    inbox_ = memory_->lease(unit_->reduced().layout().full_bytes());
   }
 }
 
 at::Tensor UnitGradients::new_gradient(std::size_t index) {
   const auto element = static_cast<std::int64_t>(c10::elementSize((*unit_)[index].dtype));
   const std::int64_t bytes = c10::multiply_integers(unit_->shard_sizes(index)) * element;
-  return make_gradient_(index, memory_->allocate(bytes), 0);
+  const Place place = (*unit_)[index].replicated ? Place::Device : unit_->place();
+  return make_gradient_(index, memory_->allocate(bytes, Use::Gradients, place), 0);
 }
 
 bool UnitGradients::take(std::size_t index, const at::Tensor& gradient) {
@@ -69,7 +70,7 @@ bool UnitGradients::take(std::size_t index, const at::Tensor& gradient) {
   const bool adds = slot.in_inbox || target.defined();
   if (!unit[index].replicated) {
     open_inbox();
-    target = unit.whole_in(*inbox_, index);
+    target = unit.reduced().whole_in(*inbox_, index);
     slot.in_inbox = true;
   } else if (!adds) {
     target = slot.whole = new_gradient(index);
@@ -78,6 +79,8 @@ bool UnitGradients::take(std::size_t index, const at::Tensor& gradient) {
   const double scale = 1 / unit.settings.divide_factor;
   if (adds || gradient.is_sparse()) {
     (adds ? target : target.zero_()).add_(gradient, scale);
+  } else if (target.dtype() != gradient.dtype()) {  // A product would round in the gradient's.
+    target.copy_(gradient).mul_(scale);
   } else {
     at::mul_out(target, gradient, at::native::wrapped_scalar_tensor(scale));
   }
@@ -98,17 +101,17 @@ void UnitGradients::count_awaited() {
 
 Lease UnitGradients::close_inbox(bool in_backward) {
   if (!in_backward || !inbox_) {
-    Lease zeros = memory_->lease(unit_->layout().full_bytes());
-    zeros->view(0, at::kByte, {unit_->layout().full_bytes()}).zero_();
+    Lease zeros = memory_->lease(unit_->reduced().layout().full_bytes());
+    zeros->view(0, at::kByte, {unit_->reduced().layout().full_bytes()}).zero_();
     return zeros;
   }
   for (std::size_t i = 0; i < slots_.size(); ++i) {
     if (!std::exchange(slots_[i].in_inbox, false) && !(*unit_)[i].replicated) {
-      unit_->whole_in(*inbox_, i).zero_();
+      unit_->reduced().whole_in(*inbox_, i).zero_();
     }
   }
   // Stale bytes could read as NaN, to a hook or to NCCL's optional check.
-  for (const Gap& gap : unit_->layout().gaps()) {
+  for (const Gap& gap : unit_->reduced().layout().gaps()) {
     inbox_->view(gap.offset, at::kByte, {gap.bytes}).zero_();
   }
   return std::move(inbox_);
@@ -124,7 +127,7 @@ const Buffer* UnitGradients::stage_flat() {
     }
   }
   if (flat_.use_count() != 1) {
-    flat_ = memory_->allocate(unit.layout().shard_bytes());
+    flat_ = memory_->allocate(unit.layout().shard_bytes(), Use::Gradients, unit.place());
   }
   for (std::size_t i = 0; i < unit.size(); ++i) {
     if (!unit[i].replicated) {
@@ -134,7 +137,8 @@ const Buffer* UnitGradients::stage_flat() {
   return flat_.get();
 }
 
-void UnitGradients::accumulate(const Buffer& reduced, bool in_backward) {
+void UnitGradients::accumulate(const std::function<at::Tensor(std::size_t)>& rows_of,
+                               bool in_backward) {
   const Unit& unit = *unit_;
   Tensors totals;
   Tensors terms;
@@ -147,9 +151,9 @@ void UnitGradients::accumulate(const Buffer& reduced, bool in_backward) {
     at::Tensor& staged = slots_[i].staged;
     if (staged.defined() || (in_backward && shard.grad().defined() && !compat::has_hooks(shard))) {
       totals.push_back(staged.defined() ? staged : shard.grad());
-      terms.push_back(unit.own_rows_in(reduced, i));
+      terms.push_back(rows_of(i));
     } else {
-      staged = new_gradient(i).copy_(unit.own_rows_in(reduced, i));
+      staged = new_gradient(i).copy_(rows_of(i));
     }
   }
   if (!totals.empty()) {
@@ -159,11 +163,11 @@ void UnitGradients::accumulate(const Buffer& reduced, bool in_backward) {
 
 void UnitGradients::put_off(const Tensors& pieces) {
   if (!put_off_now_) {
-    put_off_now_ = memory_->lease(unit_->layout().shard_bytes());
+    put_off_now_ = memory_->lease(unit_->reduced().layout().shard_bytes());
     put_off_now_->bytes().zero_();
   }
   if (!pieces.empty()) {
-    at::_foreach_add_(differentiable(unit_->pieces_in(*put_off_now_)), pieces);
+    at::_foreach_add_(differentiable(unit_->reduced().pieces_in(*put_off_now_)), pieces);
   }
 }
 
@@ -215,7 +219,7 @@ void UnitGradients::publish(std::size_t index, std::vector<HookedGradient>& hook
 
 void UnitGradients::end_pass() {
   if (put_off_now_ && put_off_before_) {
-    put_off(differentiable(unit_->pieces_in(*put_off_before_)));
+    put_off(differentiable(unit_->reduced().pieces_in(*put_off_before_)));
   }
   if (put_off_now_) {
     put_off_before_ = std::move(put_off_now_);
@@ -281,7 +285,7 @@ void UnitGradients::forget_unreduced(std::size_t index) {
   (*unit_)[index].unreduced_gradient.reset();
   slots_[index] = {.staged = slots_[index].staged};  // What is staged is the next pass's.
   if (put_off_before_ && !(*unit_)[index].replicated) {
-    unit_->shard_in(*put_off_before_, index).zero_();
+    unit_->reduced().shard_in(*put_off_before_, index).zero_();
   }
   if (std::ranges::none_of(slots_, &Slot::in_inbox)) {
     inbox_.reset();

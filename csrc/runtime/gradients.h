@@ -2,7 +2,7 @@
 
 // One unit's gradients, on their way from the handles to the shards' `.grad`.
 //
-// A gradient is copied, and divided, into the *inbox*, a pooled buffer in the full layout. A
+// A gradient is copied, and divided, into the *inbox*, a pooled buffer in the reduced form. A
 // reduction sums the inboxes of all ranks. Its result is *staged* until the end of backward, when
 // the ranks learn which parameters got a gradient anywhere: the others must keep an undefined
 // `.grad`.
@@ -54,9 +54,9 @@ class UnitGradients {
   /// shard that becomes the `.grad`s. Stages and returns that, or else null.
   const Buffer* stage_flat();
 
-  /// Adds a result that lies in this rank's pieces of an inbox. Inside a backward it goes straight
+  /// Adds a result, given this rank's rows of each parameter. Inside a backward it goes straight
   /// to an existing `.grad`. Outside, it may be another rank's, from a pass that will never end.
-  void accumulate(const Buffer& reduced, bool in_backward);
+  void accumulate(const std::function<at::Tensor(std::size_t index)>& rows_of, bool in_backward);
 
   // Sums that wait for the all-reduce between a mesh's copies, as flat shards.
   void put_off(const Tensors& pieces);

@@ -72,14 +72,24 @@ std::string Managed::describe() const {
                      name());
 }
 
+c10::Device Managed::rows_device() const {
+  return unit->is_offloaded() && !parameter().replicated ? at::kCPU : engine->device();
+}
+
 UnitOwner::~UnitOwner() {
+  if (unit_->twin) {
+    engine_->drop(*unit_->twin);
+  }
   engine_->drop(*unit_);
 }
 
 at::Tensor managed_tensor(Managed managed, void* data, at::IntArrayRef sizes) {
-  const at::ScalarType dtype = managed.parameter().dtype;
+  const at::ScalarType dtype = managed.role == Role::Handle
+                                   ? managed.unit->gathered().dtype(managed.index)
+                                   : managed.parameter().dtype;
   const auto bytes = c10::multiply_integers(sizes) * static_cast<int>(c10::elementSize(dtype));
-  const c10::Device device = managed.engine->device();
+  const c10::Device device =
+      managed.is_partial() ? managed.rows_device() : managed.engine->device();
   auto storage = c10::make_intrusive<ManagedStorage>(std::move(managed), data, bytes, device);
   at::Tensor tensor = compat::tensor_over(c10::Storage(storage), 0, dtype, sizes, /*keyed=*/true);
   storage->point_at(data);
@@ -148,8 +158,9 @@ void check_attached(const Unit& unit, std::size_t index, int rank) {
       return true;
     }
     const Managed* const managed = find_by_storage(tensor);
-    return managed != nullptr && managed->unit.get() == &unit && managed->index == index &&
-           managed->role == role && (role == Role::Shard || tensor.sizes() == parameter.sizes);
+    return managed != nullptr && managed->unit->flat_shard == unit.flat_shard &&
+           managed->index == index && managed->role == role &&
+           (role == Role::Shard || tensor.sizes() == parameter.sizes);
   };
   if (!parameter.replicated &&
       !(is_attached(parameter.handle, Role::Handle) && is_attached(parameter.shard, Role::Shard))) {

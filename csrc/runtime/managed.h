@@ -27,7 +27,7 @@ struct Managed {
   std::shared_ptr<Engine> engine;
   std::shared_ptr<Unit> unit;
   std::size_t index = 0;
-  /// The UnitOwner, for a shard also its handle, and for a gradient only its Buffer.
+  /// The UnitOwner, for a shard also its handles, and for a gradient only its Buffer.
   std::shared_ptr<const void> keep_alive;
   /// It is derived from a view, so its elements are no longer in the order of the rows.
   bool scrambled = false;
@@ -40,6 +40,8 @@ struct Managed {
   [[nodiscard]] bool is_split() const {
     return is_partial() && (unit->layout().ranks() > 1 || parameter().sizes.empty());
   }
+  /// Where the parameter's shard and gradient lie.
+  [[nodiscard]] c10::Device rows_device() const;
   [[nodiscard]] std::string name() const { return unit->name_of(index); }
   /// Such as "the gradient of parameter 'fc.weight'".
   [[nodiscard]] std::string describe() const;

@@ -35,9 +35,11 @@ void Meeting::all_gather(Transport& among, Tensors full, Tensors pieces) {
 }
 
 Lease Meeting::gather(const Unit& unit) {
-  Lease full = engine_->communicate([&] { return memory().lease(unit.layout().full_bytes()); });
-  all_gather(*unit.groups().shards, unit.segments_in(*full), unit.pieces_in(*unit.flat_shard));
-  return full;
+  return engine_->communicate([&] {
+    Lease full = memory().lease(unit.gathered().layout().full_bytes(), Use::Gathered);
+    engine_->gatherer_.fill(unit, *unit.flat_shard, *full).wait();
+    return full;
+  });
 }
 
 void Meeting::defer(const std::shared_ptr<Deferred>& deferred,
@@ -63,11 +65,12 @@ void Meeting::take_back(Engine& engine, Unit& unit) {
 }
 
 std::shared_ptr<Unit> Meeting::add_unit(std::string type, std::vector<Parameter> parameters,
-                                        const MeshShape& mesh, bool reshard_after_forward) {
+                                        const UnitOptions& options) {
   Engine& engine = *engine_;
-  const UnitGroups groups = engine.communicate([&] { return engine.groups_.for_mesh(mesh); });
-  auto unit =
-      std::make_shared<Unit>(engine.next_unit_++, std::move(type), std::move(parameters), groups);
+  const UnitGroups groups =
+      engine.communicate([&] { return engine.groups_.for_mesh(options.mesh); });
+  auto unit = std::make_shared<Unit>(engine.next_unit_++, std::move(type), std::move(parameters),
+                                     groups, options);
   engine.units_[unit->id()] = unit;
   engine.reducer_.add(*unit,
                       [&engine, unit](std::size_t index, const std::shared_ptr<Buffer>& buffer,
@@ -79,8 +82,14 @@ std::shared_ptr<Unit> Meeting::add_unit(std::string type, std::vector<Parameter>
                                                .keep_alive = buffer},
                                               buffer->at(offset), unit->shard_sizes(index));
                       });
-  engine.coordinator_.residency().add(unit->id(), {.bytes = unit->layout().full_bytes(),
-                                                   .reshard_after_forward = reshard_after_forward});
+  Residency& residency = engine.coordinator_.residency();
+  residency.add(unit->id(), {.bytes = unit->gathered().layout().full_bytes(),
+                             .reshard_after_forward = options.reshard_after_forward});
+  if (unit->gathered().is_cast()) {
+    unit->add_twin(engine.next_unit_++);
+    engine.units_[unit->twin->id()] = unit->twin;
+    residency.add(unit->twin->id(), {.bytes = unit->layout().full_bytes(), .sets_budget = false});
+  }
   return unit;
 }
 

@@ -28,7 +28,7 @@ class Meeting {
     return engine_->coordinator_.control().sibling(tag);
   }
 
-  /// A copy of the unit in the full layout, which its handles know nothing of.
+  /// A copy of the unit in the gathered form, which its handles know nothing of.
   Lease gather(const Unit& unit);
 
   /// Issues a collective on the world's transport, and sees to it that it is waited for some time.
@@ -45,7 +45,7 @@ class Meeting {
   static void take_back(Engine& engine, Unit& unit);
 
   std::shared_ptr<Unit> add_unit(std::string type, std::vector<Parameter> parameters,
-                                 const MeshShape& mesh, bool reshard_after_forward);
+                                 const UnitOptions& options);
 
   /// For changes to the unit's settings. Throws during backward.
   UnitPlan& plan(const Unit& unit);

@@ -36,6 +36,14 @@ bool is_untagged_pointwise(std::string_view name) {
              "greater_equal", "less_equal",  "not_equal",    "isclose"});
 }
 
+bool is_product(std::string_view name) {
+  return name.starts_with("conv") || name.starts_with("lstm") || name.starts_with("gru") ||
+         name.starts_with("rnn_") ||
+         among(name, {"linear", "bilinear", "matmul", "mm", "bmm", "mv", "dot", "inner", "addmm",
+                      "addbmm", "baddbmm", "addmv", "einsum", "tensordot", "linalg_multi_dot",
+                      "_grouped_mm", "embedding_bag", "scaled_dot_product_attention"});
+}
+
 bool steps_a_list(std::string_view name) {
   return (name.starts_with("_foreach_") &&
           !among(name, {"_foreach_norm", "_foreach_max", "_foreach_powsum", "_foreach_mm"})) ||
@@ -127,6 +135,11 @@ OpTraits inspect(const c10::OperatorHandle& op) {
                   .takes_shape = among(name, {"view_as", "expand_as", "reshape_as"}),
                   .recurrent = among(name, {"lstm", "gru", "rnn_tanh", "rnn_relu"}),
                   .batch_norm = name == "batch_norm",
+                  .product = is_product(name),
+                  .derivative = schema.name().find("backward") != std::string::npos,
+                  .overwrites = among(
+                      name, {"copy_", "fill_", "zero_", "normal_", "uniform_", "random_",
+                             "bernoulli_", "exponential_", "log_normal_", "cauchy_", "geometric_"}),
                   .communicates = schema.name().starts_with("c10d::") ||
                                   schema.name().starts_with("_c10d_functional::")};
   for (const c10::Argument& result : schema.returns()) {

@@ -45,6 +45,9 @@ struct OpTraits {
   bool takes_shape = false;  ///< From its second argument, as `view_as` does.
   bool recurrent = false;    ///< An RNN layer, which passes shards for its weights.
   bool batch_norm = false;
+  bool product = false;          ///< Of matrices, or made of such: what low precision is for.
+  bool derivative = false;       ///< A backward kernel, whose dtypes its forward has chosen.
+  bool overwrites = false;       ///< Its first argument, without reading it.
   bool communicates = false;     ///< A collective of c10d's, whose schema hides what it writes.
   std::vector<Access> access{};  ///< To the data of each argument.
 

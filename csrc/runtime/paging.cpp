@@ -1,6 +1,7 @@
 #include "runtime/paging.h"
 
 #include <c10/core/GradMode.h>
+#include <c10/util/accumulate.h>
 
 #include <algorithm>
 #include <utility>
@@ -10,18 +11,19 @@
 #include "runtime/deferred.h"
 #include "runtime/engine.h"
 #include "runtime/handle_write.h"
+#include "runtime/shard_ops/rows.h"
 
 namespace fsdp::detail {
 namespace {
 
 // Keeps the operands' units resident, and their memory in stream order, while an operator runs.
-class Use {
+class Pins {
  public:
-  Use() = default;
-  Use(const Use&) = delete;
-  Use& operator=(const Use&) = delete;
+  Pins() = default;
+  Pins(const Pins&) = delete;
+  Pins& operator=(const Pins&) = delete;
 
-  ~Use() {
+  ~Pins() {
     for (const auto& [managed, full] : pinned_) {
       managed->engine->end_use(*managed->unit);
     }
@@ -89,8 +91,29 @@ bool writes_nothing(const TrappedCall& call) {
          call.name().ends_with('_') && !call.is_recorded();
 }
 
+// A write to all of a parameter is as good as a load.
+void check_values(const TrappedCall& call, const Operand& operand) {
+  const Managed& managed = *operand.managed;
+  Unit& unit = managed.unit->primary();
+  if (!unit[managed.index].lacks_values) {
+    return;
+  }
+  const bool is_all =
+      managed.role == Role::Shard
+          ? arrangement_of(operand.tensor, managed) != Arrangement::Scrambled
+          : operand.tensor.numel() == c10::multiply_integers(unit[managed.index].sizes);
+  if (!operand.written || !call.traits().overwrites || !is_all) {
+    unit.require_values(managed.index);
+  }
+}
+
 void run_on_data(const TrappedCall& call) {
-  Use use;
+  for (const Operand& operand : call.operands()) {
+    if (operand.has_role(Role::Handle) || operand.has_role(Role::Shard)) {
+      check_values(call, operand);
+    }
+  }
+  Pins use;
   std::vector<HandleWrite> writes;
   for (const Operand& operand : call.operands()) {
     if (operand.managed == nullptr) {
@@ -132,6 +155,7 @@ void follow_up(const TrappedCall& call, const Operand& operand) {
     return;
   }
   if (managed.role == Role::Handle || managed.role == Role::Shard) {
+    managed.unit->primary()[managed.index].note_values();
     managed.engine->resume_calls();
   } else if (managed.role == Role::Replicated && call.traits().random) {
     share_random_fill(managed);

@@ -3,6 +3,7 @@
 // What libfsdp knows of each module. A C++ module can carry only a mark, so that names its record.
 
 #include <fsdp/hooks.h>
+#include <fsdp/policies.h>
 #include <torch/nn/module.h>
 
 #include <cstdint>
@@ -27,6 +28,7 @@ struct ModuleRecord {
   /// It was given to `fully_shard` itself, or auto-wrap picked it.
   bool is_root = false;
   std::weak_ptr<UnitOwner> own_unit;
+  MixedPrecisionPolicy precision;
 
   /// The units of its parameters and of those below it, down to the next roots.
   std::vector<std::weak_ptr<UnitOwner>> boundary;

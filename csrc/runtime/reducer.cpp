@@ -20,7 +20,7 @@ void Reducer::add(Unit& unit, UnitGradients::MakeGradient make_gradient) {
 
 void Reducer::reduce(const Unit& unit, bool put_off) {
   advance();
-  if (is_in_flight(unit)) {  // Its second half still writes to what this one would add to.
+  if (is_in_flight(unit)) {  // A later stage still writes to what this one would add to.
     land();
   }
   working_on_(unit);

@@ -58,7 +58,7 @@ class Reducer {
   Memory* memory_;
   std::function<void(const Unit&)> working_on_;
   std::map<UnitId, UnitGradients> units_;
-  std::list<Reduction> flights_;  // One in each half at most, which bounds the memory.
+  std::list<Reduction> flights_;  // One in each stage at most, which bounds the memory.
   bool in_backward_ = false;
   std::int64_t count_ = 0;
 };

@@ -24,26 +24,30 @@ auto in_hook(Function function) {
 }  // namespace
 
 Reduction::Reduction(UnitGradients& gradients, Memory& memory, bool put_off, bool in_backward)
-    : gradients_(&gradients), put_off_(put_off), inbox_(gradients.close_inbox(in_backward)) {
+    : gradients_(&gradients),
+      memory_(&memory),
+      put_off_(put_off),
+      staged_(put_off ? nullptr : gradients.stage_flat()),
+      direct_(staged_ != nullptr && !unit().reduced().is_cast() && !unit().is_offloaded()),
+      inbox_(gradients.close_inbox(in_backward)) {
   if (in_backward && !put_off) {
     earlier_ = gradients.take_put_off();
   }
-  const Buffer* const flat = put_off ? nullptr : gradients.stage_flat();
-  in_place_ = flat == nullptr;
-  results_ = differentiable(in_place_ ? unit().own_pieces_in(*inbox_) : unit().pieces_in(*flat));
-  const Tensors segments = differentiable(unit().segments_in(*inbox_));
+  const Form& form = unit().reduced();
+  results_ = differentiable(direct_ ? form.pieces_in(*staged_) : form.own_pieces_in(*inbox_));
+  const Tensors segments = differentiable(form.segments_in(*inbox_));
   if (unit().settings.hook) {
-    start_hooks(memory, segments);
+    start_hooks(segments);
   } else {
     Transport& shards = *unit().groups().shards;
-    scratch_ = memory.lease(shards.scratch_bytes(unit().layout().shard_bytes()));
+    scratch_ = memory.lease(shards.scratch_bytes(form.layout().shard_bytes()));
     pending_ = shards.reduce_scatter(results_, segments, scratch_->bytes());
   }
 }
 
-void Reduction::start_hooks(Memory& memory, const Tensors& segments) {
+void Reduction::start_hooks(const Tensors& segments) {
   for (const at::Tensor& segment : segments) {
-    buckets_.push_back(make_bucket(unit(), memory, segment, buckets_.size()));
+    buckets_.push_back(make_bucket(unit(), *memory_, segment, buckets_.size()));
     futures_.push_back(in_hook([&] { return unit().settings.hook(*buckets_.back()); }));
   }
 }
@@ -62,30 +66,63 @@ void Reduction::finish_hooks() {
   }
 }
 
+bool Reduction::start_all_reduce() {
+  for (const Lease& sum : std::exchange(earlier_, {})) {
+    const Tensors pieces = differentiable(unit().reduced().pieces_in(*sum));
+    for (std::size_t i = 0; i < pieces.size(); ++i) {
+      results_[i].add_(pieces[i]);
+    }
+  }
+  Transport& copies = *unit().groups().copies;
+  if (!futures_.empty() || copies.is_local()) {  // A hook sums over the copies itself.
+    return false;
+  }
+  pending_ = copies.all_reduce(results_, c10d::ReduceOp::SUM);
+  return true;
+}
+
+void Reduction::start_download() {
+  if (staged_ == nullptr) {
+    landing_ = memory_->lease(unit().layout().shard_bytes(), Use::Pool, unit().place());
+  }
+  const Tensors pieces = differentiable(unit().stored().pieces_in(landing_ ? *landing_ : *staged_));
+  downloaded_ =
+      memory_->ledger().order.copy(Direction::ToHost, [&] { copy_pieces(pieces, results_); });
+}
+
+void Reduction::deliver(bool in_backward) {
+  if (staged_ == nullptr) {
+    gradients_->accumulate(
+        [&](std::size_t index) {
+          return landing_ ? unit().stored().shard_in(*landing_, index)
+                          : unit().reduced().own_rows_in(*inbox_, index);
+        },
+        in_backward);
+  } else if (!direct_ && !downloaded_) {
+    copy_pieces(differentiable(unit().stored().pieces_in(*staged_)), results_);
+  }
+}
+
 bool Reduction::advance(bool in_backward) {
   pending_.wait();
-  if (!std::exchange(second_half_, true)) {
+  if (!std::exchange(scattered_, true)) {
     scratch_.reset();
     finish_hooks();
     if (put_off_) {
       gradients_->put_off(results_);
       return true;
     }
-    for (const Lease& sum : std::exchange(earlier_, {})) {
-      const Tensors pieces = differentiable(unit().pieces_in(*sum));
-      for (std::size_t i = 0; i < pieces.size(); ++i) {
-        results_[i].add_(pieces[i]);
-      }
-    }
-    // A hook sums over the copies itself.
-    if (Transport& copies = *unit().groups().copies; futures_.empty() && !copies.is_local()) {
-      pending_ = copies.all_reduce(results_, c10d::ReduceOp::SUM);
+    if (start_all_reduce()) {
       return false;
     }
   }
-  if (in_place_) {
-    gradients_->accumulate(*inbox_, in_backward);
+  if (downloaded_) {
+    downloaded_->wait_on_host();
+  } else if (unit().is_offloaded()) {
+    start_download();
+    return false;
   }
+  deliver(in_backward);
   return true;
 }
 

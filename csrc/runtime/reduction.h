@@ -10,30 +10,38 @@
 
 namespace fsdp::detail {
 
-/// One reduction of a unit's inbox, in two halves that each overlap a unit's backward: the
-/// reduce-scatter or the user's hook, then the all-reduce between the mesh's copies.
+/// One reduction of a unit's inbox, in stages that each overlap a unit's backward: the
+/// reduce-scatter or the user's hook, the all-reduce between the mesh's copies, and the copy to an
+/// offloaded unit's host memory.
 class Reduction {
  public:
-  /// Issues the first half. With `put_off`, the second waits for a later reduction.
+  /// Issues the first stage. With `put_off`, the others wait for a later reduction.
   Reduction(UnitGradients& gradients, Memory& memory, bool put_off, bool in_backward);
 
   [[nodiscard]] const Unit& unit() const { return gradients_->unit(); }
   [[nodiscard]] bool is_put_off() const { return put_off_; }
 
-  /// Waits for the half under way and issues the next. Returns true when all is done.
+  /// Waits for the stage under way and issues the next. Returns true when all is done.
   bool advance(bool in_backward);
 
  private:
-  void start_hooks(Memory& memory, const Tensors& segments);
+  void start_hooks(const Tensors& segments);
   void finish_hooks();
+  bool start_all_reduce();
+  void start_download();
+  void deliver(bool in_backward);
 
   UnitGradients* gradients_;
+  Memory* memory_;
 
   bool put_off_;
-  bool second_half_ = false;
-  bool in_place_ = true;  // Else `results_` lie in the staged gradients.
+  bool scattered_ = false;
+  const Buffer* staged_ = nullptr;  // The flat shard that becomes the `.grad`s, if there is one.
+  bool direct_ = false;             // `results_` lie in that. Else they lie in the inbox.
   Lease inbox_;
   Lease scratch_;
+  Lease landing_;  // On the host, for a result that is to be added.
+  std::shared_ptr<Mark> downloaded_;
   std::vector<Lease> earlier_;  // Sums that were put off, and now go along.
   Tensors results_;
   Pending pending_;

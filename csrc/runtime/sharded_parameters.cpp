@@ -7,7 +7,8 @@
 
 namespace fsdp::detail {
 
-ShardedParameters sharded_parameters(const torch::nn::Module& module, const char* caller) {
+ShardedParameters sharded_parameters(const torch::nn::Module& module, const char* caller,
+                                     Intent intent) {
   ShardedParameters result;
   std::unordered_set<const c10::TensorImpl*> seen;
   for (const auto& item : module.named_parameters()) {
@@ -36,6 +37,9 @@ ShardedParameters sharded_parameters(const torch::nn::Module& module, const char
       }
       result.engine = managed->engine;
       check_attached(*managed->unit, managed->index, result.engine->rank());
+      if (intent == Intent::Read) {
+        managed->unit->require_values(managed->index);
+      }
       result.description += fmt::format("\n'{}' of unit {}", item.key(), managed->unit->id());
     }
     result.entries.push_back({.tensor = item.value(), .managed = managed});

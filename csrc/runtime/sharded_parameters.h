@@ -23,7 +23,11 @@ struct ShardedParameters {
   std::string description;
 };
 
+/// Only a load may be given parameters that have no values yet.
+enum class Intent : std::uint8_t { Read, Load };
+
 /// Throws if a trainable parameter is in no unit, or the units are not all of one world.
-ShardedParameters sharded_parameters(const torch::nn::Module& module, const char* caller);
+ShardedParameters sharded_parameters(const torch::nn::Module& module, const char* caller,
+                                     Intent intent = Intent::Read);
 
 }  // namespace fsdp::detail

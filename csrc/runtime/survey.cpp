@@ -6,6 +6,7 @@
 #include <torch/nn/modules/container/parameterlist.h>
 
 #include <algorithm>
+#include <bit>
 #include <tuple>
 #include <unordered_map>
 #include <unordered_set>
@@ -14,6 +15,7 @@
 #include "compat/module.h"
 #include "runtime/records.h"
 #include "support/fail.h"
+#include "tape/tape.h"
 
 namespace fsdp::detail {
 namespace {
@@ -24,9 +26,7 @@ const char* obstacle(const at::Tensor& tensor) {
   if (tensor.layout() != at::kStrided || tensor.is_quantized() || tensor.is_nested()) {
     return "it is not a dense tensor";
   }
-  if (tensor.is_meta()) {
-    return "it is on the meta device and has no values";
-  }
+
   if (tensor.is_inference()) {
     return "it was made in inference mode";
   }
@@ -44,7 +44,8 @@ const char* obstacle(const at::Tensor& tensor) {
 
 // Two tensors over the same elements train as one, which separate shards would not.
 void check_disjoint(const std::vector<Found>& parameters, int rank) {
-  std::vector<std::tuple<const char*, const char*, const Found*>> spans;
+  // The first is null for real memory, and else a storage that has none.
+  std::vector<std::tuple<const void*, std::uintptr_t, std::uintptr_t, const Found*>> spans;
   for (const Found& found : parameters) {
     const at::Tensor& tensor = found.tensor();
     if (tensor.numel() > 0) {
@@ -52,19 +53,23 @@ void check_disjoint(const std::vector<Found>& parameters, int rank) {
       for (std::int64_t dim = 0; dim < tensor.dim(); ++dim) {
         last += (tensor.size(dim) - 1) * tensor.stride(dim);
       }
+      const bool has_memory = !tensor.is_meta() && !Tape::is_withheld(tensor);
       // This read also throws for an alias of a parameter that an earlier call took.
-      const auto* const begin = static_cast<const char*>(tensor.const_data_ptr());
-      spans.emplace_back(begin, begin + ((last + 1) * tensor.element_size()), &found);
+      const auto begin = has_memory ? std::bit_cast<std::uintptr_t>(tensor.const_data_ptr())
+                                    : tensor.storage_offset() * tensor.element_size();
+      spans.emplace_back(has_memory ? nullptr : tensor.storage().unsafeGetStorageImpl(), begin,
+                         begin + ((last + 1) * tensor.element_size()), &found);
     }
   }
   std::ranges::sort(spans);
   for (std::size_t i = 1; i < spans.size(); ++i) {
-    if (std::get<0>(spans[i]) < std::get<1>(spans[i - 1])) {
+    if (std::get<0>(spans[i]) == std::get<0>(spans[i - 1]) &&
+        std::get<1>(spans[i]) < std::get<2>(spans[i - 1])) {
       fail_on(
           rank,
           "parameters '{}' and '{}' are two tensors over the same memory. To tie them, register "
           "the same tensor in both places.",
-          std::get<2>(spans[i - 1])->name, std::get<2>(spans[i])->name);
+          std::get<3>(spans[i - 1])->name, std::get<3>(spans[i])->name);
     }
   }
 }
@@ -96,6 +101,7 @@ struct Collector {
         result->buffers.push_back(buffer.value());
         result->description += describe_tensor("buffer", join_path(path, buffer.key()),
                                                buffer->scalar_type(), buffer->sizes());
+        result->description += buffer->is_meta() ? ", on the meta device" : "";
       }
     }
   }
@@ -161,6 +167,14 @@ Survey survey(const Roots& roots, const Ignored& ignored, int rank) {
     result.description += describe_tensor(found.replicated ? "replicated parameter" : "parameter",
                                           found.name, tensor.scalar_type(), tensor.sizes());
     result.description += tensor.requires_grad() ? "" : ", frozen";
+    result.description += tensor.is_meta() ? ", on the meta device" : "";
+    result.description += Tape::is_withheld(tensor) ? ", deferred" : "";
+    if (found.replicated && tensor.is_meta()) {
+      fail_on(rank,
+              "can't shard parameter '{}': it has to stay whole, and is on the meta device. Build "
+              "the model under fsdp::DeferredInit instead.",
+              found.name);
+    }
     result.fresh.push_back(std::move(found));
   }
   check_disjoint(result.fresh, rank);

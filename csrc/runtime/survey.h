@@ -36,6 +36,9 @@ struct Survey {
     bool replicated = false;
 
     [[nodiscard]] const at::Tensor& tensor() const { return *entries.front(); }
+    [[nodiscard]] Outline outline() const {
+      return {tensor().sizes().vec(), tensor().scalar_type(), replicated};
+    }
   };
 
   std::vector<Found> fresh;

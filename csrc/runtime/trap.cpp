@@ -9,6 +9,8 @@
 #include "compat/pickling.h"
 #include "runtime/engine.h"
 #include "runtime/paging.h"
+#include "runtime/precision.h"
+#include "runtime/recorder.h"
 #include "runtime/shard_ops/rules.h"
 #include "runtime/sync_batch_norm.h"
 #include "support/fail.h"
@@ -73,6 +75,10 @@ void check_collective(const TrappedCall& call) {
 
 void trap(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::Stack* stack) {
   const OpTraits& traits = traits_of(op);
+  if (is_deferring()) {
+    run_deferred(TrappedCall(op, keys, *stack, traits));
+    return;
+  }
   if (traits.kind == OpKind::Metadata) {
     compat::redispatch(op, keys, stack);
     return;
@@ -96,7 +102,7 @@ void trap(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::S
   } else if (std::ranges::any_of(call.operands(), &Operand::is_partial)) {
     run_on_shards(call);
   } else {
-    run_paged(call);
+    run_in_precision(call);
   }
 }
 

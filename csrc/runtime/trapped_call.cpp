@@ -69,6 +69,11 @@ void TrappedCall::finish_with(const at::Tensor& result) const {
   stack_->emplace_back(result);
 }
 
+void TrappedCall::finish_with_all(const torch::jit::Stack& results) const {
+  torch::jit::drop(*stack_, traits_->access.size());
+  stack_->insert(stack_->end(), results.begin(), results.end());
+}
+
 void TrappedCall::refuse(const Managed& managed, std::string_view why) const {
   fail_on(managed.engine->rank(), "{} on {} {}", name(), managed.describe(), why);
 }

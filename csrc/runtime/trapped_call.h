@@ -45,6 +45,7 @@ class TrappedCall {
   // The stack holds the arguments until the operator has run, and the results after that.
   [[nodiscard]] std::span<c10::IValue> arguments() const;
   [[nodiscard]] std::span<c10::IValue> results() const;
+  [[nodiscard]] torch::jit::Stack& stack() const { return *stack_; }
 
   /// Whether autograd will record it.
   [[nodiscard]] bool is_recorded() const;
@@ -55,6 +56,7 @@ class TrappedCall {
   void redispatch() const;
   void decompose() const;
   void finish_with(const at::Tensor& result) const;
+  void finish_with_all(const torch::jit::Stack& results) const;
 
   /// Throws "<operator> on <tensor> <why>".
   [[noreturn]] void refuse(const Managed& managed, std::string_view why) const;

@@ -1,29 +1,20 @@
 #include "runtime/unit.h"
 
-#include <c10/util/accumulate.h>
 #include <fmt/format.h>
 
 #include <algorithm>
 #include <utility>
 
 #include "compat/storage.h"
+#include "support/fail.h"
 #include "support/hash.h"
 #include "support/host.h"
 
 namespace fsdp::detail {
 namespace {
 
-std::vector<Extent> extents_of(const std::vector<Parameter>& parameters) {
-  std::vector<Extent> extents(parameters.size());
-  std::ranges::transform(parameters, extents.begin(), &Parameter::extent);
-  return extents;
-}
-
-at::Tensor segment_view(const Buffer& buffer, const Segment& segment, std::int64_t offset,
-                        std::int64_t pieces) {
-  const auto dtype = static_cast<at::ScalarType>(segment.dtype);
-  const auto element = static_cast<std::int64_t>(c10::elementSize(dtype));
-  return buffer.view(offset, dtype, {pieces * segment.piece_bytes / element});
+std::string name_or_none(std::optional<at::ScalarType> dtype) {
+  return dtype ? c10::toString(*dtype) : "none";
 }
 
 template <typename Function>
@@ -37,33 +28,46 @@ void for_each_handle_storage(const std::vector<Parameter>& parameters, Function 
 
 }  // namespace
 
-Extent Parameter::extent() const {
-  if (replicated) {
-    return {};
-  }
-  const auto row = at::IntArrayRef(sizes).slice(sizes.empty() ? 0 : 1);
-  return {.rows = sizes.empty() ? 1 : sizes[0],
-          .row_bytes = c10::multiply_integers(row) * static_cast<int>(c10::elementSize(dtype)),
-          .dtype = static_cast<int>(dtype)};
+std::string UnitOptions::describe() const {
+  const bool smaller_group = mesh.shards_after_forward < mesh.shards;
+  return fmt::format(
+      "\na mesh of {} x {} with reshard_after_forward = {}\nparam_dtype {} and reduce_dtype {}\n{}",
+      mesh.copies, mesh.shards,
+      smaller_group ? fmt::to_string(mesh.shards_after_forward)
+                    : fmt::to_string(reshard_after_forward),
+      name_or_none(precision.param_dtype), name_or_none(precision.reduce_dtype),
+      place == Place::Device ? "no offload" : "CPU offload");
 }
 
-Unit::Unit(UnitId id, std::string type, std::vector<Parameter> parameters, const UnitGroups& groups)
+Unit::Unit(UnitId id, std::string type, std::vector<Parameter> parameters, const UnitGroups& groups,
+           const UnitOptions& options)
     : settings{.divide_factor = static_cast<double>(groups.world->size())},
       id_(id),
       type_(std::move(type)),
       parameters_(std::move(parameters)),
       groups_(groups),
-      rank_(groups.shards->rank()),
-      layout_(extents_of(parameters_), groups.shards->size()) {
+      forms_(make_forms(std::vector<Outline>(parameters_.begin(), parameters_.end()),
+                        options.precision, groups.shards->size(), groups.shards->rank())),
+      param_dtype_(options.precision.param_dtype),
+      place_(options.place) {
   for (std::size_t index = 0; index < size(); ++index) {
     std::vector<std::int64_t> numbers = parameters_[index].sizes;
-    for (int rank = 0; rank < layout_.ranks(); ++rank) {
-      numbers.push_back(layout_.rows(index, rank).count);
+    for (int rank = 0; rank < layout().ranks(); ++rank) {
+      numbers.push_back(layout().rows(index, rank).count);
     }
-    numbers.push_back(layout_.ranks());
+    numbers.push_back(layout().ranks());
     parameters_[index].cut = stable_hash(numbers);
     parameters_[index].own_rows = rows(index).count;
   }
+}
+
+void Unit::add_twin(UnitId id) {
+  twin = std::make_shared<Unit>(*this);
+  twin->id_ = id;
+  twin->primary_ = this;
+  twin->forms_.gathered = stored();
+  twin->groups_.after_forward = nullptr;
+  std::ranges::for_each(twin->parameters_, &Parameter::note_values);  // Ours are asked.
 }
 
 std::optional<Need> Unit::reduction() const {
@@ -80,72 +84,42 @@ std::string Unit::label() const {
                        : fmt::format("unit '{}' ({})", path_, type_);
 }
 
-void Unit::rename(std::vector<std::string> names) {
+void Unit::rename(const std::vector<std::string>& names) {
   for (std::size_t index = 0; index < names.size(); ++index) {
-    parameters_[index].name = std::move(names[index]);
+    parameters_[index].name = exact()[index].name = names[index];
   }
 }
 
+void Unit::set_path(const std::string& path) {
+  path_ = exact().path_ = path;
+}
+
 void Unit::explain_absence() const {
-  for_each_handle_storage(parameters_, [&](compat::BorrowedStorage& storage, std::size_t index) {
+  const auto explain = [&](compat::BorrowedStorage& storage, std::size_t index) {
     storage.set_absence_message(host().reword(fmt::format(
         "libfsdp, rank {}: the memory of parameter '{}' was read directly while {} is sharded. "
         "Call the module through fsdp::call, or unshard() the unit first.",
         groups_.world->rank(), name_of(index), label())));
-  });
-}
-
-std::vector<std::int64_t> Unit::shard_sizes(std::size_t index) const {
-  std::vector<std::int64_t> sizes = parameters_[index].sizes;
-  if (!parameters_[index].replicated) {
-    sizes.resize(std::max<std::size_t>(sizes.size(), 1));
-    sizes[0] = rows(index).count;
+  };
+  for_each_handle_storage(parameters_, explain);
+  if (twin) {
+    for_each_handle_storage(twin->parameters_, explain);
   }
-  return sizes;
 }
 
-at::Tensor Unit::whole_in(const Buffer& full, std::size_t index) const {
-  return full.view(layout_.full_offset(index), parameters_[index].dtype, parameters_[index].sizes);
-}
-
-at::Tensor Unit::own_rows_in(const Buffer& full, std::size_t index) const {
-  const Parameter& parameter = parameters_[index];
-  return full.view(layout_.full_offset(index) + (rows(index).first * parameter.extent().row_bytes),
-                   parameter.dtype, shard_sizes(index));
-}
-
-Tensors Unit::segments_in(const Buffer& full) const {
-  Tensors views;
-  for (const Segment& segment : layout_.segments()) {
-    views.push_back(segment_view(full, segment, segment.full_offset, layout_.ranks()));
+void Unit::require_values(std::size_t index) const {
+  if (const Parameter& parameter = parameters_[index]; parameter.lacks_values) {
+    fail_on(groups_.world->rank(), "parameter '{}' has no values yet: {}", parameter.name,
+            parameter.recipe ? "it was built under fsdp::DeferredInit. Call fsdp::materialize, or "
+                               "load it from a checkpoint."
+                             : "it was built on the meta device. Load it from a checkpoint, or "
+                               "initialize it, in Python after to_empty().");
   }
-  return views;
-}
-
-Tensors Unit::own_pieces_in(const Buffer& full) const {
-  Tensors views;
-  for (const Segment& segment : layout_.segments()) {
-    views.push_back(
-        segment_view(full, segment, segment.full_offset + (rank_ * segment.piece_bytes), 1));
-  }
-  return views;
-}
-
-at::Tensor Unit::shard_in(const Buffer& flat_shard, std::size_t index) const {
-  return flat_shard.view(rows(index).shard_offset, parameters_[index].dtype, shard_sizes(index));
-}
-
-Tensors Unit::pieces_in(const Buffer& flat_shard) const {
-  Tensors views;
-  for (const Segment& segment : layout_.segments()) {
-    views.push_back(segment_view(flat_shard, segment, segment.shard_offset, 1));
-  }
-  return views;
 }
 
 void Unit::bind(const Buffer* full) const {
   for_each_handle_storage(parameters_, [&](compat::BorrowedStorage& storage, std::size_t index) {
-    storage.point_at(full == nullptr ? nullptr : full->at(layout_.full_offset(index)));
+    storage.point_at(full == nullptr ? nullptr : full->at(gathered().layout().full_offset(index)));
   });
 }
 

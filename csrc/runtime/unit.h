@@ -3,6 +3,10 @@
 // A *unit* is the parameters that one `fully_shard` call took. Each has a *handle*, the full-shape
 // tensor that the model computes with, and a *shard*, this rank's rows, which the optimizer
 // updates.
+//
+// Under a `param_dtype`, the handles are rounded. Whatever reads or writes a parameter as a whole,
+// outside the model's own computation, then goes to the unit's *exact twin*: a second unit over the
+// same shards, which gathers them as they are and has no gradients.
 
 #include <ATen/core/Tensor.h>
 #include <fsdp/comm_hook.h>
@@ -15,12 +19,12 @@
 #include <vector>
 
 #include "comm/groups.h"
-#include "layout/layout.h"
-#include "runtime/memory.h"
+#include "runtime/form.h"
 #include "schedule/event.h"
 
 namespace fsdp::detail {
 
+class Recipe;
 class UnitOwner;
 
 /// The model owns its tensors, and they own the unit. So the unit refers to them weakly.
@@ -37,14 +41,12 @@ class WeakTensor {
       c10::intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl>()};
 };
 
-struct Parameter {
-  std::string name;
-  std::vector<std::int64_t> sizes;
-  at::ScalarType dtype = at::kFloat;
+struct Parameter : Outline {
+  std::string name{};
 
-  /// The model reaches it only through `parameters_`, so it has to stay whole. Handle and shard are
-  /// then one tensor, and it takes no room in the layout.
-  bool replicated = false;
+  /// It was deferred or on the meta device, and has been neither initialized nor loaded since.
+  bool lacks_values = false;
+  std::shared_ptr<const Recipe> recipe{};  ///< For those values, if it was deferred.
 
   bool syncs_batch_norm = false;
 
@@ -60,7 +62,20 @@ struct Parameter {
   /// The shard's `.grad` while part of its sum is still to be reduced.
   std::optional<WeakTensor> unreduced_gradient{};
 
-  [[nodiscard]] Extent extent() const;
+  void note_values() {
+    lacks_values = false;
+    recipe.reset();
+  }
+};
+
+struct UnitOptions {
+  MeshShape mesh;
+  bool reshard_after_forward = true;
+  MixedPrecisionPolicy precision{};
+  Place place = Place::Device;  ///< Of the shards and their gradients.
+
+  /// A line for a meeting's purpose.
+  [[nodiscard]] std::string describe() const;
 };
 
 /// How a unit's gradients are reduced.
@@ -73,10 +88,26 @@ struct ReduceSettings {
 
 class Unit {
  public:
-  Unit(UnitId id, std::string type, std::vector<Parameter> parameters, const UnitGroups& groups);
+  Unit(UnitId id, std::string type, std::vector<Parameter> parameters, const UnitGroups& groups,
+       const UnitOptions& options);
+
+  /// Makes `twin`.
+  void add_twin(UnitId id);
+
+  /// The twin if there is one, or else this.
+  [[nodiscard]] Unit& exact() { return twin ? *twin : *this; }
+  /// For a twin, the unit that it belongs to. Only while the model lives.
+  [[nodiscard]] Unit& primary() { return primary_ != nullptr ? *primary_ : *this; }
+  [[nodiscard]] bool is_twin() const { return primary_ != nullptr; }
 
   [[nodiscard]] UnitId id() const { return id_; }
-  [[nodiscard]] const Layout& layout() const { return layout_; }
+  [[nodiscard]] const Form& stored() const { return forms_.stored; }
+  [[nodiscard]] const Form& gathered() const { return forms_.gathered; }
+  [[nodiscard]] const Form& reduced() const { return forms_.reduced; }
+  [[nodiscard]] const Layout& layout() const { return stored().layout(); }
+  [[nodiscard]] std::optional<at::ScalarType> param_dtype() const { return param_dtype_; }
+  [[nodiscard]] Place place() const { return place_; }
+  [[nodiscard]] bool is_offloaded() const { return place_ != Place::Device; }
   [[nodiscard]] const UnitGroups& groups() const { return groups_; }
   [[nodiscard]] std::size_t size() const { return parameters_.size(); }
   [[nodiscard]] const Parameter& operator[](std::size_t index) const { return parameters_[index]; }
@@ -89,26 +120,20 @@ class Unit {
   }
   [[nodiscard]] const std::string& path() const { return path_; }
   [[nodiscard]] const std::string& type() const { return type_; }
-  void rename(std::vector<std::string> names);
-  void set_path(std::string path) { path_ = std::move(path); }
+  void rename(const std::vector<std::string>& names);
+  void set_path(const std::string& path);
 
   /// Sets what the handles throw when their memory is read while there is none.
   void explain_absence() const;
 
   /// This rank's rows of a parameter, and the shape of its shard.
-  [[nodiscard]] Rows rows(std::size_t index) const { return layout_.rows(index, rank_); }
-  [[nodiscard]] std::vector<std::int64_t> shard_sizes(std::size_t index) const;
+  [[nodiscard]] Rows rows(std::size_t index) const { return stored().rows(index); }
+  [[nodiscard]] std::vector<std::int64_t> shard_sizes(std::size_t index) const {
+    return stored().shard_sizes(index);
+  }
 
-  // Views of a buffer in the full layout: a parameter, this rank's rows of it, every segment, and
-  // this rank's piece of every segment.
-  [[nodiscard]] at::Tensor whole_in(const Buffer& full, std::size_t index) const;
-  [[nodiscard]] at::Tensor own_rows_in(const Buffer& full, std::size_t index) const;
-  [[nodiscard]] Tensors segments_in(const Buffer& full) const;
-  [[nodiscard]] Tensors own_pieces_in(const Buffer& full) const;
-
-  /// The same in a buffer that is laid out as a flat shard.
-  [[nodiscard]] at::Tensor shard_in(const Buffer& flat_shard, std::size_t index) const;
-  [[nodiscard]] Tensors pieces_in(const Buffer& flat_shard) const;
+  /// Throws if the parameter has no values yet.
+  void require_values(std::size_t index) const;
 
   /// Points the handles into a buffer in the full layout, or at nothing.
   void bind(const Buffer* full) const;
@@ -118,6 +143,7 @@ class Unit {
 
   ReduceSettings settings;
   std::weak_ptr<UnitOwner> owner;
+  std::shared_ptr<Unit> twin;
 
   /// Null once this rank has dropped the model.
   std::shared_ptr<Buffer> flat_shard;
@@ -131,8 +157,10 @@ class Unit {
   std::string path_;
   std::vector<Parameter> parameters_;
   UnitGroups groups_;
-  int rank_;  // Among the ranks that hold one copy.
-  Layout layout_;
+  Forms forms_;
+  std::optional<at::ScalarType> param_dtype_;
+  Place place_;
+  Unit* primary_ = nullptr;
 };
 
 }  // namespace fsdp::detail

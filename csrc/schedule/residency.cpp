@@ -13,7 +13,7 @@ constexpr int kLookahead = 2;
 }  // namespace
 
 void Residency::add(UnitId unit, UnitPlan plan) {
-  largest_ = std::max(largest_, plan.bytes);
+  largest_ = std::max(largest_, plan.sets_budget ? plan.bytes : 0);
   plans_[unit] = std::move(plan);
 }
 
@@ -22,7 +22,7 @@ void Residency::remove(UnitId unit, Actions& actions) {
   plans_.erase(unit);
   largest_ = 0;
   for (auto& [other, plan] : plans_) {
-    largest_ = std::max(largest_, plan.bytes);
+    largest_ = std::max(largest_, plan.sets_budget ? plan.bytes : 0);
     std::erase(plan.forward_prefetch, unit);
     std::erase(plan.backward_prefetch, unit);
   }

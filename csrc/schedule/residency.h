@@ -12,7 +12,8 @@
 namespace fsdp::detail {
 
 struct UnitPlan {
-  std::int64_t bytes = 0;  ///< When gathered.
+  std::int64_t bytes = 0;   ///< When gathered.
+  bool sets_budget = true;  ///< False for a unit that a training step rarely uses.
   bool reshard_after_forward = true;
   bool reshard_after_backward = true;
 

@@ -56,6 +56,9 @@ void ModelLoad::apply() const {
     source_->read(key, item->own_rows().first, item->local);
     // A file is read through the raw pointer, and a rank with no rows must count the write too.
     item->local.unsafeGetTensorImpl()->bump_version();
+    if (const Managed* const managed = find_by_storage(item->local)) {
+      (*managed->unit)[managed->index].note_values();
+    }
   }
 }
 

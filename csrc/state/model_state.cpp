@@ -7,7 +7,6 @@
 
 #include "runtime/deferred.h"
 #include "runtime/records.h"
-#include "runtime/sharded_parameters.h"
 
 namespace fsdp::detail {
 namespace {
@@ -37,21 +36,25 @@ ModelState list_tensors(const torch::nn::Module& module) {
 
 }  // namespace
 
-ModelState sharded_model_state(const torch::nn::Module& module, const char* caller) {
-  const ShardedParameters parameters = sharded_parameters(module, caller);
+ModelState sharded_model_state(const torch::nn::Module& module, const char* caller, Intent intent) {
+  const ShardedParameters parameters = sharded_parameters(module, caller, intent);
   ModelState model = list_tensors(module);
   model.engine = parameters.engine;
   model.description += parameters.description;
   return model;
 }
 
-ModelState any_model_state(const torch::nn::Module& module, const char* caller) {
+ModelState any_model_state(const torch::nn::Module& module, const char* caller, Intent intent) {
   return std::ranges::any_of(module.parameters(), find_parameter)
-             ? sharded_model_state(module, caller)
+             ? sharded_model_state(module, caller, intent)
              : list_tensors(module);
 }
 
 void require_writable(const Item& item) {
+  if (item.local.is_meta()) {
+    fail("'{}' is on the meta device, where a load would be lost. Call to_empty() first.",
+         item.name);
+  }
   if (item.local.is_inference() || (item.local.layout() == at::kStrided &&
                                     at::has_internal_overlap(item.local) == at::MemOverlap::Yes)) {
     fail(
@@ -63,8 +66,8 @@ void require_writable(const Item& item) {
 
 void require_dense(const Item& item, const char* caller) {
   if (item.local.layout() != at::kStrided || item.local.is_meta()) {
-    fail("{}: '{}' is sparse or has no values, and safetensors holds only dense tensors", caller,
-         item.name);
+    fail("{}: '{}' is sparse or on the meta device, and safetensors holds only dense tensors",
+         caller, item.name);
   }
 }
 

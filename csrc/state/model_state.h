@@ -7,6 +7,7 @@
 #include <utility>
 #include <vector>
 
+#include "runtime/sharded_parameters.h"
 #include "state/item.h"
 
 namespace fsdp::detail {
@@ -22,10 +23,12 @@ struct ModelState {
 };
 
 /// Throws unless the module is sharded, with all that it trains.
-ModelState sharded_model_state(const torch::nn::Module& module, const char* caller);
+ModelState sharded_model_state(const torch::nn::Module& module, const char* caller,
+                               Intent intent = Intent::Read);
 
 /// The same, but a module with no sharded parameter at all is welcome too.
-ModelState any_model_state(const torch::nn::Module& module, const char* caller);
+ModelState any_model_state(const torch::nn::Module& module, const char* caller,
+                           Intent intent = Intent::Read);
 
 /// Throws for a tensor of a model that a load could not write to.
 void require_writable(const Item& item);

@@ -1,6 +1,7 @@
 #include <fsdp/local_scope.h>
 #include <fsdp/state_dict.h>
 
+#include "runtime/precision.h"
 #include "runtime/shard_ops/rows.h"
 #include "state/dict_argument.h"
 #include "state/gather.h"
@@ -77,15 +78,17 @@ StateDict sharded_state_dict(ModuleRef module, const StateDictOptions& options) 
 }
 
 LoadReport load_state_dict(ModuleRef module, const StateDict& state, const LoadOptions& options) {
-  const detail::ModelState model = options.rank0_only
-                                       ? detail::sharded_model_state(*module, "load_state_dict")
-                                       : detail::any_model_state(*module, "load_state_dict");
+  const detail::ModelState model =
+      options.rank0_only
+          ? detail::sharded_model_state(*module, "load_state_dict", detail::Intent::Load)
+          : detail::any_model_state(*module, "load_state_dict", detail::Intent::Load);
   return detail::load_dict(model, state, options, {.caller = "load_state_dict"});
 }
 
 at::Tensor full_tensor(const at::Tensor& shard) {
-  if (parameter_behind(shard, "full_tensor").role == detail::Role::Handle) {
-    return detail::plain_copy(shard, shard.device());
+  if (const auto& managed = parameter_behind(shard, "full_tensor");
+      managed.role == detail::Role::Handle) {
+    return detail::plain_copy(detail::exact_alias(shard, managed), shard.device());
   }
   return full_tensor(shard, shard);
 }
@@ -118,7 +121,7 @@ at::Tensor shard_tensor(const at::Tensor& whole, const at::Tensor& parameter) {
   }
   const detail::RowRange rows = item.own_rows();
   const at::Tensor own = detail::as_rows(whole.detach()).narrow(0, rows.first, rows.count);
-  const at::Tensor copy = detail::plain_copy(own, managed.engine->device());
+  const at::Tensor copy = detail::plain_copy(own, managed.rows_device());
   if (item.is_cut() && !LocalScope::is_active()) {
     detail::mark_as_derived(copy, managed);
   }

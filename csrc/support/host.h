@@ -36,6 +36,9 @@ class Host {
 
   [[nodiscard]] virtual MemberGrad member_grad() const { return MemberGrad::Refused; }
 
+  /// Whether every unit is called through hooks that cast its inputs.
+  [[nodiscard]] virtual bool has_module_hooks() const { return false; }
+
   /// Whether an error is on its way out, and so nothing may wait for the other ranks.
   [[nodiscard]] virtual bool is_failing() const;
 };

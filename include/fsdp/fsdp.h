@@ -1,5 +1,6 @@
 #pragma once
 
+#include <fsdp/activation_checkpoint.h>
 #include <fsdp/annotations.h>
 #include <fsdp/archive.h>
 #include <fsdp/checkpoint.h>
@@ -7,12 +8,15 @@
 #include <fsdp/collectives.h>
 #include <fsdp/comm_hook.h>
 #include <fsdp/default_comm_hooks.h>
+#include <fsdp/deferred_init.h>
 #include <fsdp/ema.h>
 #include <fsdp/error.h>
 #include <fsdp/full_parameters.h>
 #include <fsdp/fully_shard.h>
+#include <fsdp/grad_scaler.h>
 #include <fsdp/hooks.h>
 #include <fsdp/local_scope.h>
+#include <fsdp/memory.h>
 #include <fsdp/named_tensors.h>
 #include <fsdp/no_sync.h>
 #include <fsdp/optimizer_adapter.h>
@@ -20,6 +24,7 @@
 #include <fsdp/options.h>
 #include <fsdp/parameters.h>
 #include <fsdp/plain_copy.h>
+#include <fsdp/policies.h>
 #include <fsdp/pretrained.h>
 #include <fsdp/ranks.h>
 #include <fsdp/sampler.h>

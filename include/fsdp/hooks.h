@@ -43,12 +43,16 @@ HookHandle register_forward_hook(ModuleRef module, ForwardHook hook);
 
 /// Calls the module's `forward` between its hooks. If the module is sharded, its parameters are
 /// gathered for the whole call, and again around the backward of each custom autograd function that
-/// it applies. So kernels may read their raw pointers.
+/// it applies. So kernels may read their raw pointers. It also makes the casts of the
+/// module's `mp_policy`, ahead of the hooks.
 template <typename M, typename... Args>
 auto call(M&& module, Args&&... args) {
   auto& target = detail::dereference(module);
   detail::CallScope scope(target);
   std::tuple<detail::Replaceable<Args>...> arguments(std::forward<Args>(args)...);
+  [[maybe_unused]] int position = 0;
+  std::apply([&](auto&... each) { (scope.cast_input(position++, detail::tensors_in(each)), ...); },
+             arguments);
   scope.before(detail::tensors_in(arguments));
   const auto forward = [&](auto&&... all) {
     return target.forward(std::forward<decltype(all)>(all)...);
@@ -58,6 +62,7 @@ auto call(M&& module, Args&&... args) {
     scope.after({});
   } else {
     auto result = std::apply(forward, std::move(arguments));
+    scope.cast_output(detail::tensors_in(result));
     scope.after(detail::tensors_in(result));
     return result;
   }

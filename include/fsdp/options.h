@@ -1,6 +1,7 @@
 #pragma once
 
 #include <fsdp/module_ref.h>
+#include <fsdp/policies.h>
 #include <fsdp/world.h>
 #include <fsdp/wrap.h>
 
@@ -29,6 +30,9 @@ struct ShardOptions {
   /// sharded over that many consecutive ranks, such as one host's, and backward gathers among
   /// those.
   std::variant<bool, int> reshard_after_forward = true;
+
+  MixedPrecisionPolicy mp_policy = {};
+  std::optional<CPUOffloadPolicy> offload_policy = std::nullopt;
 
   /// Every BatchNorm below the module, also in units that earlier calls made, trains on the
   /// statistics of all ranks' batches. All ranks must then call each of them alike.

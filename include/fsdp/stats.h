@@ -23,4 +23,22 @@ struct Stats {
   std::int64_t peak_resident_bytes = 0;
 };
 
+/// Bytes on one rank. Activations, buffers and the temporaries of operators are not among them.
+struct MemoryUse {
+  std::int64_t shards = 0;  ///< With their padding, and the parameters that stay whole.
+  std::int64_t gradients = 0;
+  std::int64_t optimizer = 0;
+  std::int64_t gathered = 0;
+  std::int64_t pool = 0;  ///< Gradients on their way to other ranks, and idle buffers.
+
+  /// The five kinds peak at different times, so the peak of their total is less than their sum.
+  std::int64_t total = 0;
+  std::int64_t offloaded = 0;  ///< The part of the total that an offload policy keeps on the host.
+};
+
+struct MemoryReport {
+  MemoryUse current;
+  MemoryUse peak;
+};
+
 }  // namespace fsdp

@@ -60,8 +60,8 @@ class Policy:
 def name_matches(pattern: str, path: str, /) -> bool: ...
 def fully_shard(
     roots: list[Node],
-    world: World,
-    shape: tuple[int | None, int | None, bool | int],
+    world: World | None,
+    shape: tuple[object, ...],
     auto_wrap: Policy | None,
     sync_batch_norm: bool,
     ignored_modules: list[Node],
@@ -69,6 +69,32 @@ def fully_shard(
     /,
 ) -> None: ...
 def clip_grad_norm(node: Node, max_norm: float, norm_type: float, /) -> Tensor: ...
+
+class MemoryUse:
+    shards: int
+    gradients: int
+    optimizer: int
+    gathered: int
+    pool: int
+    total: int
+    offloaded: int
+
+class MemoryReport:
+    current: MemoryUse
+    peak: MemoryUse
+
+def memory_report(node: Node, state: list[tuple[Tensor, Tensor]], /) -> MemoryReport: ...
+def estimate_memory(
+    root: Node,
+    ranks: int,
+    shape: tuple[object, ...],
+    auto_wrap: Policy | None,
+    ignored_modules: list[Node],
+    ignored_params: Sequence[Tensor],
+    optimizer_states: int,
+    on_gpu: bool | None,
+    /,
+) -> MemoryUse: ...
 
 class Controls:
     def __init__(self, node: Node, /) -> None: ...
@@ -101,6 +127,7 @@ class FullParameters:
 def patch_tensor_slots() -> None: ...
 def share_hooks(handle: Tensor, shard: Tensor, /) -> None: ...
 def twins_of(tensor: Tensor, /) -> tuple[Tensor, Tensor] | None: ...
+def note_values(shard: Tensor, /) -> None: ...
 def is_ignored(tensor: Tensor, /) -> bool: ...
 def is_managed(tensor: Tensor, /) -> bool: ...
 def is_split(tensor: Tensor, /) -> bool: ...

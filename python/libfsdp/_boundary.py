@@ -1,24 +1,30 @@
 """Keeps a unit gathered around its module's forward, for code that reads raw pointers.
 
 Compiled graphs and custom kernels do. Operators need none of this: they gather by themselves.
+The casts of an `mp_policy` are made here too.
 """
 
-import dataclasses
 import functools
 import threading
-from collections.abc import Callable, Iterator, Mapping
-from typing import cast
+from collections.abc import Callable
+from typing import Any, cast
 
 import torch
 from torch import nn
 
 from . import _stock_state
 from ._engine import _C, never_compiled, refuse
-from ._records import Record, controls_of, record_of
+from ._policies import MixedPrecisionPolicy, cast_floats, cast_inputs, tensors_in
+from ._records import Record, Unit, controls_of, record_of
 
 
 def mark(module: nn.Module) -> None:
     module.register_forward_pre_hook(_enter, prepend=True)
+    policy = _policy_of(module)
+    if policy.param_dtype and policy.cast_forward_inputs:
+        module.register_forward_pre_hook(_cast_inputs, prepend=True, with_kwargs=True)
+    if policy.output_dtype:
+        module.register_forward_hook(_cast_output)
     module.register_forward_hook(_leave, always_call=True)
 
 
@@ -37,10 +43,27 @@ def _call_within(
     result = None
     try:
         _enter(module, args)
-        result = method(*args, **kwargs)
+        args, kwargs = _cast_inputs(module, args, kwargs)
+        result = _cast_output(module, args, method(*args, **kwargs))
         return result
     finally:
         _leave(module, args, result)
+
+
+def _policy_of(module: nn.Module) -> MixedPrecisionPolicy:
+    return cast(Unit, cast(Record, record_of(module)).unit).mp_policy
+
+
+@never_compiled
+def _cast_inputs(
+    module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    return cast_inputs(_policy_of(module), args, kwargs)
+
+
+@never_compiled
+def _cast_output(module: nn.Module, _args: object, output: object) -> object:
+    return cast_floats(output, _policy_of(module).output_dtype)
 
 
 @never_compiled
@@ -61,17 +84,4 @@ def _enter(module: nn.Module, _args: object) -> None:
 def _leave(module: nn.Module, _args: object, output: object) -> None:
     calls = cast(Record, record_of(module)).calls[threading.get_ident()]
     if calls and (call := calls.pop()):
-        call.finish(list(_tensors_in(output, set())) if torch.is_grad_enabled() else [])
-
-
-def _tensors_in(value: object, seen: set[int]) -> Iterator[torch.Tensor]:
-    if isinstance(value, torch.Tensor):
-        yield value
-    elif id(value) not in seen:
-        seen.add(id(value))
-        if isinstance(value, Mapping):
-            value = list(value.values())
-        elif dataclasses.is_dataclass(value):
-            value = [getattr(value, field.name, None) for field in dataclasses.fields(value)]
-        for element in value if isinstance(value, list | tuple | set) else ():
-            yield from _tensors_in(element, seen)
+        call.finish(list(tensors_in(output, set())) if torch.is_grad_enabled() else [])

@@ -54,7 +54,8 @@ def copy_parameter(parameter: torch.Tensor, memo: dict[int, Any], device: torch.
     """Puts one plain, whole copy in the memo for both shard and attribute."""
     if (twins := _C.twins_of(parameter)) and id(parameter) not in memo:
         whole, shard = twins
-        twin = nn.Parameter(whole.detach().to(device, copy=True), whole.requires_grad)
+        exact = _C.whole_parameter(shard.detach())
+        twin = nn.Parameter(exact.to(device, copy=True), whole.requires_grad)
         memo[id(whole)] = memo[id(shard)] = twin
 
 

@@ -1,6 +1,6 @@
 """The package's public names."""
 
-from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy
+from torch.distributed.fsdp import CPUOffloadPolicy, OffloadPolicy
 
 from . import collectives, default_comm_hooks, wrap
 from ._boundary import register_fsdp_forward_method
@@ -10,6 +10,8 @@ from ._C import (
     Error,
     GradBucket,
     GradFuture,
+    MemoryReport,
+    MemoryUse,
     PendingSave,
     UsageError,
     World,
@@ -22,6 +24,7 @@ from ._checkpoint import (
     save_checkpoint,
     save_checkpoint_async,
 )
+from ._memory import estimate_memory, memory_report
 from ._module import FSDPModule, UnshardHandle
 from ._optimizer_state import (
     OptimizerStateDict,
@@ -39,6 +42,7 @@ from ._parameters import (
     shard_tensor,
     whole_parameter,
 )
+from ._policies import MixedPrecisionPolicy
 from ._shard import fully_shard, replicate
 from ._state import (
     LoadReport,
@@ -67,6 +71,8 @@ __all__ = [
     "LoadReport",
     "LoadedCheckpoint",
     "LocalScope",
+    "MemoryReport",
+    "MemoryUse",
     "Mesh",
     "MixedPrecisionPolicy",
     "OffloadPolicy",
@@ -80,6 +86,7 @@ __all__ = [
     "clip_grad_norm",
     "collectives",
     "default_comm_hooks",
+    "estimate_memory",
     "full_optimizer_state_dict",
     "full_state_dict",
     "full_tensor",
@@ -93,6 +100,7 @@ __all__ = [
     "load_pretrained",
     "load_state_dict",
     "mean_over_ranks",
+    "memory_report",
     "no_sync",
     "rebind_optimizer",
     "refresh_copy",

@@ -115,6 +115,7 @@ def plain_state(module: nn.Module) -> dict[str, Any]:
 
 _HOOK_TABLES = [
     "_forward_pre_hooks",
+    "_forward_pre_hooks_with_kwargs",
     "_forward_hooks",
     "_forward_hooks_always_called",
     "_state_dict_hooks",

@@ -6,8 +6,10 @@ from dataclasses import dataclass, field
 from typing import NoReturn
 
 from torch import nn
+from torch.distributed.fsdp import CPUOffloadPolicy, OffloadPolicy
 
 from ._engine import _C, refuse
+from ._policies import MixedPrecisionPolicy
 from ._world import Mesh
 
 RECORD = "_fsdp_record"
@@ -21,15 +23,25 @@ _WRAPPED = (COMPILED, "_checkpoint_wrapped_module")
 class Unit:
     """What a copy of the model needs, to be sharded alike."""
 
-    world: _C.World
+    world: _C.World | None  # None in an estimate.
     mesh: Mesh
     reshard_after_forward: bool | int
+    mp_policy: MixedPrecisionPolicy
+    offload_policy: OffloadPolicy
     sync_batch_norm: bool = False
     number: int = field(default_factory=itertools.count().__next__)
 
     @property
-    def shape(self) -> tuple[int | None, int | None, bool | int]:
-        return self.mesh.replicate, self.mesh.shard, self.reshard_after_forward
+    def shape(self) -> tuple[object, ...]:
+        offload = self.offload_policy
+        return (
+            self.mesh.replicate,
+            self.mesh.shard,
+            self.reshard_after_forward,
+            self.mp_policy.param_dtype,
+            self.mp_policy.reduce_dtype,
+            offload.pin_memory if isinstance(offload, CPUOffloadPolicy) else None,
+        )
 
 
 @dataclass(eq=False)

@@ -1,12 +1,12 @@
 """`fully_shard`: checks FSDP2's arguments, and hands the modules to the engine."""
 
-import dataclasses
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeVar
 
 import torch
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.fsdp import MixedPrecisionPolicy, OffloadPolicy
 
 from . import wrap
 from ._copy import allow_deepcopy
@@ -14,6 +14,7 @@ from ._engine import _C, refuse
 from ._managed import take_over
 from ._mirror import Mirror
 from ._patches import patch_torch
+from ._policies import checked_offload, checked_precision
 from ._records import Unit, record_of
 from ._stock_optimizers import watch_optimizers
 from ._world import Mesh, resolve_mesh
@@ -27,8 +28,8 @@ def fully_shard(
     mesh: DeviceMesh | Mesh | None = None,
     reshard_after_forward: bool | int | None = None,
     shard_placement_fn: None = None,
-    mp_policy: object = None,
-    offload_policy: object = None,
+    mp_policy: MixedPrecisionPolicy | None = None,
+    offload_policy: OffloadPolicy | None = None,
     ignored_params: Iterable[nn.Parameter] | None = None,
     dp_mesh_dims: None = None,
     auto_wrap: wrap.Policy | None = None,
@@ -41,12 +42,14 @@ def fully_shard(
     The module, or each in a list, moves to the world's device, takes rank 0's weights and buffers,
     and becomes an `FSDPModule`. From then on `parameters()` gives this rank's shards, while an
     attribute such as `.weight` stays whole. Every rank makes the same calls.
+
+    Parameters on the meta device get their shards at once, and their values from a load, or from
+    an initialization after `to_empty()`.
     """
-    _refuse_unsupported(shard_placement_fn, dp_mesh_dims, mp_policy, offload_policy)
-    if not isinstance(auto_wrap, wrap.Policy | None):
-        raise refuse(f"auto_wrap is {auto_wrap!r}; expected a policy from libfsdp.wrap")
+    _refuse_unsupported(shard_placement_fn, dp_mesh_dims)
     world, mesh = resolve_mesh(mesh, world)
-    unit = Unit(world, mesh, _checked_reshard(reshard_after_forward), sync_batch_norm)
+    policies = checked_precision(mp_policy), checked_offload(offload_policy)
+    unit = Unit(world, mesh, checked_reshard(reshard_after_forward), *policies, sync_batch_norm)
     roots = list(module) if isinstance(module, list | tuple) else [module]
     shard(roots, unit, auto_wrap, list(ignored_modules or ()), list(ignored_params or ()))
     return module
@@ -73,7 +76,7 @@ def shard(
     _refuse_unshardable(mirror, unit, ignored_modules, ignored_params)
     ignored = [mirror.add(module) for module in ignored_modules]
     picked: dict[nn.Module, Unit] = {}
-    native = _native_policy(policy, mirror, unit, picked) if policy else None
+    native = native_policy(policy, mirror, unit, picked)
     _C.fully_shard(
         nodes, unit.world, unit.shape, native, unit.sync_batch_norm, ignored, ignored_params
     )
@@ -89,9 +92,19 @@ def _renumbered(unit: Unit, **changes: Any) -> Unit:  # noqa: ANN401
     return Unit(**options | changes)
 
 
-def _native_policy(
-    policy: wrap.Policy, mirror: Mirror, root: Unit, picked: dict[nn.Module, Unit]
-) -> _C.Policy:
+def native_policy(
+    policy: wrap.Policy | None, mirror: Mirror, root: Unit, picked: dict[nn.Module, Unit]
+) -> _C.Policy | None:
+    if policy is None:
+        return None
+    if not isinstance(policy, wrap.Policy):
+        raise refuse(f"auto_wrap is {policy!r}; expected a policy from libfsdp.wrap")
+    checks: dict[str, Callable[[Any], object]] = {
+        "mesh": lambda mesh: mesh if root.world is None else resolve_mesh(mesh, root.world)[1],
+        "reshard_after_forward": checked_reshard,
+        "mp_policy": checked_precision,
+        "offload_policy": checked_offload,
+    }
     modules = {node.address(): module for module, node in mirror.nodes.items()}
 
     def selects(address: int, path: str, numel: int) -> object:
@@ -99,41 +112,29 @@ def _native_policy(
         if not isinstance(answer, Mapping) and not answer:
             return None
         changes: dict[str, Any] = dict(answer) if isinstance(answer, Mapping) else {}
-        if others := changes.keys() - {"mesh", "reshard_after_forward"}:
+        if others := changes.keys() - checks.keys():
             raise refuse(
-                f"for module '{path}', the policy may change only mesh and reshard_after_forward, "
-                f"and not {min(others)}"
+                f"for module '{path}', the policy may change only {', '.join(checks)}, and not "
+                f"{min(others)}"
             )
-        if "mesh" in changes:
-            changes["mesh"] = resolve_mesh(changes["mesh"], root.world)[1]
-        if "reshard_after_forward" in changes:
-            changes["reshard_after_forward"] = _checked_reshard(changes["reshard_after_forward"])
+        changes = {name: checks[name](value) for name, value in changes.items()}
         picked[modules[address]] = _renumbered(root, sync_batch_norm=False, **changes)
         return picked[modules[address]].shape
 
     return _C.Policy(selects, policy.description)
 
 
-def _checked_reshard(value: object) -> bool | int:
+def checked_reshard(value: object) -> bool | int:
     if not isinstance(value, int | None):
         raise refuse(f"reshard_after_forward is {value!r}; expected a bool or a number of ranks")
     return True if value is None else value
 
 
-def _refuse_unsupported(
-    placement: object, mesh_dims: object, precision: object, offload: object
-) -> None:
+def _refuse_unsupported(placement: object, mesh_dims: object) -> None:
     if placement is not None:
         raise refuse("shard_placement_fn is not supported: a shard is always some rows of dim 0")
     if mesh_dims is not None:
         raise refuse("dp_mesh_dims is not supported: pass the data-parallel part as the mesh")
-    if precision is not None and not (
-        dataclasses.is_dataclass(precision)
-        and all(value is None for name, value in vars(precision).items() if "dtype" in name)
-    ):
-        raise refuse("mp_policy with a dtype is not supported yet. Use torch.autocast.")
-    if offload is not None and type(offload).__name__ != "OffloadPolicy":
-        raise refuse(f"offload_policy {type(offload).__name__} is not supported yet")
 
 
 def _refuse_unshardable(

@@ -133,6 +133,40 @@ TEST_CASE("meshes, hooks, no_sync and collectives, with no wait by the host", "[
   require_no_faults();
 }
 
+TEST_CASE("mixed precision and recomputation, with and without offload", "[.ordering]") {
+  const auto offload =
+      GENERATE(std::optional<CPUOffloadPolicy>(), std::optional(CPUOffloadPolicy()));
+  for (const Mesh& mesh : all_meshes()) {
+    Stack model = deferred_init([] { return Stack(); });
+    shard_children(
+        model,
+        {.mesh = mesh, .mp_policy = {.param_dtype = torch::kBFloat16}, .offload_policy = offload});
+    materialize(model);
+    torch::optim::SGD optimizer = make_sgd(model);
+    fork_and_join([&] {
+      const Checker::On on(1);
+      for (int step = 0; step < 3; ++step) {
+        checker().forbid_host_waits(!offload && step == 2);
+        optimizer.zero_grad();
+        for (int part = 0; part < 2; ++part) {
+          Tensor x = model.input(rank(), part);
+          for (const nn::Linear& layer : model.layers) {
+            x = activation_checkpoint(layer, x);
+          }
+          on_another_thread(1, [&] { x.sum().backward(); });
+        }
+        optimizer.step();
+      }
+      checker().forbid_host_waits(false);
+      infer(model, {0, 1});
+      model.parameters()[0].data().mul_(0.5);
+      const FullParameters whole(model);
+      infer(model, {0});
+    });
+  }
+  require_no_faults();
+}
+
 TEST_CASE("two models on two streams share the pool", "[.ordering]") {
   Stack left;
   Stack right;

@@ -14,7 +14,9 @@ import pytest
 
 ROOT = Path(__file__).parents[2]
 BUILD = Path(os.environ["FSDP_BUILD_DIR"])
-WAIT = re.compile(r"(\.|->)(wait\([^()]*\)|(?<=order\.)(?:enter|leave|before_free)\([^()]*\));")
+WAIT = re.compile(
+    r"(\.|->)(wait(?:_on_host)?\([^()]*\)|(?<=order\.)(?:enter|leave|before_free)\([^()]*\));"
+)
 # Its waits are the host's, for CPU tensors.
 NOT_ON_STREAMS = {"csrc/comm/control.cpp"}
 SWITCH = """

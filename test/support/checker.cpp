@@ -1,5 +1,6 @@
 #include "support/checker.h"
 
+#include <ATen/ops/empty.h>
 #include <fmt/format.h>
 #include <torch/library.h>
 
@@ -74,6 +75,17 @@ void merge(Checker::Clock& into, const Checker::Clock& other) {
   std::ranges::transform(into, other, into.begin(), std::ranges::max);
 }
 
+class CheckedMark final : public detail::Mark {
+ public:
+  explicit CheckedMark(const Checker::Clock& event) : event_(event) {}
+
+  void wait() override { Checker::instance()->wait_for(event_); }
+  void wait_on_host() override { Checker::instance()->wait_on_host(event_); }
+
+ private:
+  Checker::Clock event_;
+};
+
 }  // namespace
 
 Checker::On::On(int stream) : before_(std::exchange(thread_stream, stream)) {
@@ -119,10 +131,41 @@ void Checker::wait_for(const Clock& event) {
   merge(clocks_.at(thread_stream), event);
 }
 
+void Checker::wait_on_host(const Clock& event) {
+  host_waits("a copy");
+  const std::scoped_lock lock(mutex_);
+  merge(clocks_.at(kHost), event);
+}
+
+c10::Stream Checker::copy_stream(detail::Direction direction) {
+  return c10::Stream(c10::Stream::UNSAFE, c10::kCPU,
+                     kFirstCopyStream + static_cast<int>(direction));
+}
+
+std::shared_ptr<detail::Mark> Checker::run_on(c10::Stream stream,
+                                              const std::function<void()>& work) {
+  const On on(static_cast<int>(stream.id()));
+  work();
+  return std::make_shared<CheckedMark>(launch(thread_stream, "an event", {}, {}, false));
+}
+
+at::Tensor Checker::host_bytes(std::int64_t count, bool /*pinned*/) {
+  at::Tensor bytes = at::empty({count}, at::kByte);
+  const std::scoped_lock lock(mutex_);
+  if (count > 0) {
+    Allocation& allocation = allocations_.at(static_cast<const char*>(bytes.data_ptr()));
+    allocation.on_host = true;
+    allocation.stream = kHost;
+  }
+  return bytes;
+}
+
 Checker::Clock Checker::launch(int stream, const std::string& name, const Tensors& reads,
                                const Tensors& writes, bool collective) {
   const std::scoped_lock lock(mutex_);
-  const std::uint64_t time = ++clocks_.at(stream).at(stream);
+  ++clocks_.at(kHost).at(kHost);
+  merge(clocks_.at(stream), clocks_.at(kHost));  // The host has done all that came before.
+  ++clocks_.at(stream).at(stream);
   for (const bool write : {false, true}) {
     for (const at::Tensor& tensor : write ? writes : reads) {
       const auto [begin, end] = span_of(tensor);
@@ -131,7 +174,11 @@ Checker::Clock Checker::launch(int stream, const std::string& name, const Tensor
       if (begin != end && found != allocations_.end() &&
           begin < found->first + found->second.bytes) {
         found->second.engines |= collective || compat::is_keyed(tensor);
-        log(found->second, {begin, end, write, stream, time, name});
+        const int by = found->second.on_host && stream < kFirstCopyStream ? kHost : stream;
+        log(found->second, {begin, end, write, by, clocks_.at(by).at(by), name});
+        if (collective && found->second.on_host) {
+          fault(name + " was given host memory");
+        }
       }
     }
   }

@@ -4,7 +4,8 @@
 //
 // Work really runs at once, on the calling thread. Each stream has a vector clock, and each
 // operator, collective and free is logged against the bytes that it touches. Two accesses to the
-// same bytes, one of them a write, are a fault unless waits order them.
+// same bytes, one of them a write, are a fault unless waits order them. Offloaded memory is the
+// host's, which works on it at once. Only a copy stream reaches it later, and no collective may.
 
 #include <ATen/core/Tensor.h>
 #include <c10/core/impl/LocalDispatchKeySet.h>
@@ -23,7 +24,10 @@ namespace fsdp::test {
 
 class Checker final : public detail::Streams {
  public:
-  static constexpr std::size_t kStreams = 16;
+  static constexpr std::size_t kStreams = 19;
+  /// The last three are the two copy streams, and the host's own work on offloaded memory.
+  static constexpr int kFirstCopyStream = kStreams - 3;
+  static constexpr int kHost = kStreams - 1;
   /// Programs use the streams below this one, and each backend takes one of the rest.
   static constexpr int kFirstBackendStream = 4;
 
@@ -57,12 +61,17 @@ class Checker final : public detail::Streams {
   c10::Stream current() override;
   void wait(c10::Stream waiter, c10::Stream other) override;
   void wait(int waiter, int other);
+  c10::Stream copy_stream(detail::Direction direction) override;
+  std::shared_ptr<detail::Mark> run_on(c10::Stream stream,
+                                       const std::function<void()>& work) override;
+  at::Tensor host_bytes(std::int64_t count, bool pinned) override;
   [[nodiscard]] static int current_stream();
 
   /// Logs one piece of work. Returns the event at its end.
   Clock launch(int stream, const std::string& name, const Tensors& reads, const Tensors& writes,
                bool collective);
   void wait_for(const Clock& event);
+  void wait_on_host(const Clock& event);
 
   void allocated(const void* data, std::size_t bytes);
   /// Counts as a write on the allocating stream, which the caching allocator would give it to.
@@ -93,6 +102,7 @@ class Checker final : public detail::Streams {
     int stream = 0;
     bool engines = false;  // A collective, or a handle, shard or gradient, has touched it.
     std::vector<Access> accesses;
+    bool on_host = false;
   };
 
   void log(Allocation& allocation, const Access& access);

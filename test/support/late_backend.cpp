@@ -62,7 +62,7 @@ class LateBackend final : public c10d::Backend {
         random_(getRank()),
         may_return_no_work_(may_return_no_work) {
     static int count = 0;
-    stream_ += count++ % (static_cast<int>(Checker::kStreams) - stream_);
+    stream_ += count++ % (Checker::kFirstCopyStream - stream_);
   }
 
   // NOLINTNEXTLINE(readability-const-return-type): as the base has it.

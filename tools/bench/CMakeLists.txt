@@ -1,3 +1,3 @@
 add_executable(bench-worker worker.cpp)
-fsdp_set_options(bench-worker)
+set_example_options(bench-worker)
 target_link_libraries(bench-worker PRIVATE fsdp::fsdp gpt_model)

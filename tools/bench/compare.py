@@ -10,6 +10,7 @@ import sys
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 
+from capped import train_under_a_cap
 from checkpoints import compare_checkpoints
 from contender import MEBIBYTE, Contender, Shape, start
 
@@ -90,7 +91,7 @@ def main() -> None:
         "shapes",
         nargs="*",
         metavar="SHAPE",
-        help=f"of {', '.join(SHAPES)}; default: the steps of the first 3, and wide's checkpoints",
+        help=f"of {', '.join(SHAPES)}; default: the first 3, wide's checkpoints, and --capped",
     )
     parser.add_argument("--ranks", type=int, default=2, help="with 1, the unsharded model runs too")
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
@@ -98,17 +99,25 @@ def main() -> None:
     parser.add_argument(
         "--checkpoints", action="store_true", help="time saves and loads, in TMPDIR, and no steps"
     )
+    parser.add_argument(
+        "--capped", action="store_true", help="only train a model that one process can't hold"
+    )
     arguments = parser.parse_args()
     if unknown := set(arguments.shapes) - set(SHAPES):
         parser.error(f"unknown shape {min(unknown)}; choose from {', '.join(SHAPES)}")
     if arguments.ranks < 1 or (arguments.steps is not None and arguments.steps <= 1):
         parser.error("expected at least 1 rank and 2 steps")
 
+    if arguments.capped:
+        train_under_a_cap()
+        return
     if not arguments.checkpoints:
         compare_steps(arguments.shapes or list(SHAPES)[:3], arguments)
     if arguments.checkpoints or not arguments.shapes:
         for name in arguments.shapes or ["wide"]:
             compare_checkpoints(name, SHAPES[name], arguments.device, arguments.ranks)
+    if not arguments.shapes and not arguments.checkpoints and arguments.device == "cpu":
+        train_under_a_cap()
 
 
 if __name__ == "__main__":

@@ -5,6 +5,9 @@
 
 #include <algorithm>
 
+#include "compat/autograd.h"
+#include "compat/leaves.h"
+
 namespace fsdp::detail {
 namespace {
 
@@ -58,8 +61,14 @@ at::Tensor handle_like(const at::Tensor& tensor, const Managed& managed) {
   if (managed.role != Role::Shard) {
     return {};
   }
-  at::Tensor handle = managed.parameter().handle.lock();
+  at::Tensor handle = managed.unit->exact()[managed.index].handle.lock();
   if (tensor.is_same(managed.parameter().shard.lock())) {
+    const at::Tensor member = managed.parameter().handle.lock();
+    if (!managed.unit->twin || !tensor.requires_grad() || !c10::GradMode::is_enabled()) {
+      return handle;
+    }
+    handle = compat::with_gradient_to(member, handle);
+    compat::share_accumulator(member);
     return handle;
   }
   const Arrangement arrangement = arrangement_of(tensor, managed);
@@ -74,6 +83,12 @@ at::Tensor handle_like(const at::Tensor& tensor, const Managed& managed) {
         tensor.unsafeGetTensorImpl()->version_counter());
   }
   return arrangement == Arrangement::Flat ? alias.view({-1}) : alias;
+}
+
+at::Tensor member_like(const at::Tensor& tensor, const Managed& managed) {
+  return managed.role == Role::Shard && tensor.is_same(managed.parameter().shard.lock())
+             ? managed.parameter().handle.lock()
+             : handle_like(tensor, managed);
 }
 
 at::Tensor own_rows_of(const at::Tensor& whole, const Managed& managed) {

@@ -22,8 +22,12 @@ at::Tensor marked_flat(const at::Tensor& tensor, const Managed& managed);
 /// Whether each rank has the same rows of the two parameters.
 bool is_cut_alike(const Managed& one, const Managed& other);
 
-/// For a view or alias of a shard, the same of the handle. Undefined if there is none.
+/// For a view or alias of a shard, the same of the handle, with the values that the shards have.
+/// Undefined if there is none.
 at::Tensor handle_like(const at::Tensor& tensor, const Managed& managed);
+
+/// The same, but for the shard itself it is the module's member, which may be rounded.
+at::Tensor member_like(const at::Tensor& tensor, const Managed& managed);
 
 /// This rank's rows of a tensor with the parameter's shape.
 at::Tensor own_rows_of(const at::Tensor& whole, const Managed& managed);

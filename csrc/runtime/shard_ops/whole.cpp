@@ -7,7 +7,7 @@
 #include <vector>
 
 #include "runtime/meeting.h"
-#include "runtime/paging.h"
+#include "runtime/precision.h"
 #include "runtime/shard_ops/agreement.h"
 #include "runtime/shard_ops/combine.h"
 #include "runtime/shard_ops/rows.h"
@@ -34,7 +34,8 @@ StandIn plan_stand_in(const TrappedCall& call, std::size_t number) {
                 "fsdp::whole_parameter instead.");
   }
   if (operand.is_split() || (managed.role == Role::Shard && (learns || call.traits().recurrent))) {
-    stand_in.whole = handle_like(operand.tensor, managed);
+    stand_in.whole = call.traits().recurrent ? member_like(operand.tensor, managed)
+                                             : handle_like(operand.tensor, managed);
   }
   stand_in.gathered = !stand_in.whole.defined();
   if (stand_in.gathered && (call.traits().may_alias() ||
@@ -135,7 +136,7 @@ void run_on_whole(TrappedCall& call) {
     }
     call.replace(stand_in.number, stand_in.whole);
   }
-  run_paged(call);
+  run_in_precision(call);
   finish_on_whole(call, stand_ins, draws);
 }
 

@@ -71,7 +71,8 @@ void export_archive(ModuleRef module, const std::filesystem::path& file) {
 
 LoadReport import_archive(ModuleRef module, const std::filesystem::path& file,
                           const ImportOptions& options) {
-  const detail::ModelState model = detail::sharded_model_state(*module, "import_archive");
+  const detail::ModelState model =
+      detail::sharded_model_state(*module, "import_archive", detail::Intent::Load);
   StateDict state;
   {
     detail::Session session(model.engine, "calling import_archive" + model.description);

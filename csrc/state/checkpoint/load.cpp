@@ -207,7 +207,7 @@ LoadedCheckpoint load_checkpoint(const std::filesystem::path& folder, const Trai
   if (options.rank0_only) {
     detail::fail("load_checkpoint has no rank0_only: each rank reads its own rows");
   }
-  const detail::Subjects subjects(state, "load_checkpoint");
+  const detail::Subjects subjects(state, "load_checkpoint", detail::Intent::Load);
   detail::wait_for_background();
   detail::Session session(subjects.engine, fmt::format("calling load_checkpoint\nstrict = {}{}",
                                                        options.strict, subjects.description));

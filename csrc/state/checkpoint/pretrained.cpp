@@ -28,7 +28,8 @@ std::vector<detail::Item> items_to_export(const detail::ModelState& model, const
 
 LoadReport load_pretrained(const std::filesystem::path& path, ModuleRef module,
                            const LoadPretrainedOptions& options) {
-  const detail::ModelState model = detail::any_model_state(*module, "load_pretrained");
+  const detail::ModelState model =
+      detail::any_model_state(*module, "load_pretrained", detail::Intent::Load);
   std::string purpose = fmt::format("calling load_pretrained\nstrict = {}", options.strict);
   for (const auto& [key, item] : model.keys) {
     const std::string name = options.rename ? options.rename(key) : key;

@@ -6,12 +6,12 @@
 
 namespace fsdp::detail {
 
-Subjects::Subjects(const TrainingState& state, const char* caller) {
+Subjects::Subjects(const TrainingState& state, const char* caller, Intent intent) {
   if (state.models.empty()) {
     fail("{} was given no model", caller);
   }
   for (const auto& [name, module] : state.models) {
-    const ModelState& model = models[name] = any_model_state(*module, caller);
+    const ModelState& model = models[name] = any_model_state(*module, caller, intent);
     for (const Item& item : model.items) {
       require_dense(item, caller);
     }

@@ -13,7 +13,7 @@ namespace fsdp::detail {
 /// The models of a TrainingState, looked through.
 struct Subjects {
   /// Throws if there are none, or they are of several worlds.
-  Subjects(const TrainingState& state, const char* caller);
+  Subjects(const TrainingState& state, const char* caller, Intent intent = Intent::Read);
 
   [[nodiscard]] OptimizerView::Models for_optimizers() const;
 

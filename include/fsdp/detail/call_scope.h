@@ -22,7 +22,10 @@ class CallScope {
   CallScope(const CallScope&) = delete;
   CallScope& operator=(const CallScope&) = delete;
 
+  // In this order, with the forward in the middle.
+  void cast_input(int position, const TensorSlots& tensors);
   void before(const TensorSlots& inputs);
+  void cast_output(const TensorSlots& tensors);
   void after(const TensorSlots& outputs);
 
  private:

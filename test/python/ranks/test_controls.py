@@ -127,8 +127,10 @@ def test_a_wrap_policy(policy, picked):
     [
         ({"shard_placement_fn": lambda p: None}, "shard_placement_fn"),
         ({"dp_mesh_dims": object()}, "dp_mesh_dims"),
-        ({"mp_policy": fsdp2.MixedPrecisionPolicy(torch.bfloat16)}, "mp_policy"),
-        ({"offload_policy": fsdp2.CPUOffloadPolicy()}, "offload_policy"),
+        ({"mp_policy": torch.bfloat16}, "expected a MixedPrecisionPolicy"),
+        ({"mp_policy": fsdp2.MixedPrecisionPolicy(torch.int8)}, "param_dtype is torch.int8"),
+        ({"mp_policy": libfsdp.MixedPrecisionPolicy(exempt_inputs="rope")}, "exempt_inputs"),
+        ({"offload_policy": True}, "expected a CPUOffloadPolicy"),
         ({"mesh": (1, 2)}, "mesh is"),
         ({"mesh": libfsdp.Mesh(shard=7)}, "doesn't fit"),
         ({"reshard_after_forward": "yes"}, "reshard_after_forward"),

@@ -390,3 +390,10 @@ def test_another_thread_gets_an_error_or_a_plain_copy(run):
             libfsdp.refresh_copy(plain, model)
         output = pool.submit(plain if run.sharded else model, batch(0)).result()
     return output, run.train(model)
+
+
+@same
+def test_new_tensors_like_a_parameter(run):
+    model = run.shard(Net())
+    likes = [model.first.weight, next(model.parameters()).data]
+    return [[like.new_tensor([1, 2]), like.new(2, 3).zero_()] for like in likes]

@@ -1,0 +1,152 @@
+#include <ATen/Context.h>
+#include <ATen/autocast_mode.h>
+#include <c10/core/impl/VirtualGuardImpl.h>
+#include <c10/util/ScopeExit.h>
+#include <fsdp/activation_checkpoint.h>
+
+#include <algorithm>
+
+#include "compat/autograd.h"
+#include "compat/graph.h"
+#include "runtime/precision.h"
+#include "support/fail.h"
+#include "tape/step.h"
+
+namespace fsdp::detail {
+// What a computation depends on, besides its operands.
+// NOLINTNEXTLINE(misc-use-internal-linkage): it is a member of CheckpointScope::State.
+class Circumstances {
+ public:
+  explicit Circumstances(const std::vector<c10::Device>& devices) {
+    for (const c10::Device device : devices) {
+      const at::Generator& generator = at::globalContext().defaultGenerator(device);
+      devices_.push_back({device.type(), generator, generator_state(generator),
+                          at::autocast::is_autocast_enabled(device.type()),
+                          at::autocast::get_autocast_dtype(device.type())});
+    }
+  }
+
+  void restore() const {
+    for (const OfDevice& each : devices_) {
+      set_generator_state(each.generator, each.state);
+      at::autocast::set_autocast_enabled(each.type, each.autocast);
+      at::autocast::set_autocast_dtype(each.type, each.autocast_dtype);
+    }
+    at::autocast::set_autocast_cache_enabled(caches_casts_);
+    at::autocast::clear_cache();
+  }
+
+ private:
+  struct OfDevice {
+    c10::DeviceType type;
+    at::Generator generator;
+    at::Tensor state;
+    bool autocast;
+    at::ScalarType autocast_dtype;
+  };
+
+  std::vector<OfDevice> devices_;
+  bool caches_casts_ = at::autocast::is_autocast_cache_enabled();
+};
+
+namespace {
+
+// A function may draw on the GPU that the thread uses, whatever its arguments are.
+std::vector<c10::Device> devices_that_may_draw(const Tensors& inputs) {
+  std::vector<c10::Device> devices{at::kCPU};
+  const auto add = [&](c10::Device device) {
+    if (!device.is_meta() && std::ranges::count(devices, device) == 0) {
+      devices.push_back(device);
+    }
+  };
+  for (const at::Tensor& input : inputs) {
+    add(input.device());
+  }
+  if (at::hasCUDA()) {
+    const c10::Device current = c10::impl::VirtualGuardImpl(at::kCUDA).getDevice();
+    if (at::detail::getCUDAHooks().hasPrimaryContext(current.index())) {
+      add(current);
+    }
+  }
+  return devices;
+}
+
+std::vector<std::int64_t> versions_of(const Tensors& tensors) {
+  std::vector<std::int64_t> versions;
+  for (const at::Tensor& tensor : tensors) {
+    versions.push_back(tensor.is_inference()
+                           ? 0
+                           : tensor.unsafeGetTensorImpl()->version_counter().current_version());
+  }
+  return versions;
+}
+
+// Each with a copy of its values.
+std::vector<std::pair<at::Tensor, at::Tensor>> running_statistics_of(
+    const torch::nn::Module* module) {
+  std::vector<std::pair<at::Tensor, at::Tensor>> statistics;
+  if (module != nullptr) {
+    for (const auto& buffer : module->named_buffers()) {
+      const std::string name = buffer.key().substr(buffer.key().rfind('.') + 1);
+      if (name == "running_mean" || name == "running_var" || name == "num_batches_tracked") {
+        statistics.emplace_back(buffer->variable_data(), buffer->detach().clone());
+      }
+    }
+  }
+  return statistics;
+}
+
+}  // namespace
+
+struct CheckpointScope::State {
+  Tensors run_as_before(const compat::Rerun& run) const {
+    if (versions_of(inputs) != versions) {
+      fail(
+          "an argument of activation_checkpoint has been modified by an inplace operation since "
+          "the "
+          "forward, so that can't be repeated");
+    }
+    const auto statistics = running_statistics_of(module);
+    const Circumstances present(devices);
+    const auto put_back = c10::make_scope_exit([&] { present.restore(); });
+    circumstances.restore();
+    const ActivationScope as_before(activations);
+    const c10::AutoGradMode recording(true);
+    Tensors outputs = run();
+    for (const auto& [statistic, before] : statistics) {
+      statistic.copy_(before);
+    }
+    return outputs;
+  }
+
+  torch::nn::Module* module;
+  Tensors inputs;
+  std::vector<std::int64_t> versions = versions_of(inputs);
+  std::vector<c10::Device> devices = devices_that_may_draw(inputs);
+  Circumstances circumstances{devices};
+  Activations activations = ActivationScope::current();
+  std::uint64_t first_node = compat::next_node_number();
+};
+
+CheckpointScope::CheckpointScope(const TensorSlots& inputs, torch::nn::Module* module) {
+  Tensors defined;
+  for (const at::Tensor* const input : inputs) {
+    if (input->defined()) {
+      defined.push_back(*input);
+    }
+  }
+  state_ = std::make_shared<State>(State{.module = module, .inputs = std::move(defined)});
+}
+
+void CheckpointScope::finish(const TensorSlots& outputs, compat::Rerun run_again) {
+  if (versions_of(state_->inputs) != state_->versions) {
+    fail(
+        "the function in activation_checkpoint wrote to one of its arguments, so it can't be "
+        "repeated. Let it clone() that first.");
+  }
+  compat::collapse_graph(outputs, state_->first_node, [state = state_, run = std::move(run_again)] {
+    return state->run_as_before(run);
+  });
+}
+
+}  // namespace fsdp::detail

@@ -1,0 +1,110 @@
+#include <ATen/Context.h>
+#include <fsdp/memory.h>
+
+#include <unordered_map>
+#include <unordered_set>
+
+#include "api/auto_wrap.h"
+#include "runtime/forecast.h"
+#include "support/fail.h"
+
+namespace fsdp {
+namespace detail {
+namespace {
+
+// Makes the units that `fully_shard` would, and guesses at a forward through them.
+class Planner {
+ public:
+  Planner(const EstimateOptions& options, Ignored ignored)
+      : through_call_(options.through_call),
+        unavailable_(std::move(ignored)),
+        forecast_{.units = {},
+                  .forward = {},
+                  .optimizer_states = options.optimizer_states,
+                  .needs_scratch = !options.on_gpu.value_or(at::hasCUDA())} {}
+
+  void add_unit(const PlannedUnit& planned) {
+    const Survey found = survey({planned.root}, unavailable_, /*rank=*/0);
+    if (!found.taken.empty()) {
+      fail("estimate_memory needs a model that is not sharded yet, and '{}' is",
+           found.taken.front().name);
+    }
+    if (found.fresh.empty()) {
+      return;
+    }
+    const auto id = static_cast<UnitId>(forecast_.units.size());
+    Forecast::Member& unit =
+        forecast_.units.emplace_back(Forecast::Member{{}, {}, planned.options});
+    for (const Survey::Found& fresh : found.fresh) {
+      places_[fresh.tensor().unsafeGetTensorImpl()] = {id, unit.parameters.size()};
+      unavailable_.insert(fresh.tensor().unsafeGetTensorImpl());
+      unit.parameters.push_back(fresh.outline());
+      unit.trains.push_back(fresh.tensor().requires_grad());
+    }
+    roots_[planned.root.module] = id;
+  }
+
+  // NOLINTNEXTLINE(misc-no-recursion): as deep as the module tree.
+  void run(const torch::nn::Module& module) {
+    using Kind = Forecast::Moment::Kind;
+    const auto root = through_call_ ? roots_.find(&module) : roots_.end();
+    if (root != roots_.end()) {
+      forecast_.forward.push_back({.kind = Kind::Enter, .unit = root->second});
+    }
+    const Kind use =
+        module.name().find("Embedding") == std::string::npos ? Kind::Use : Kind::Lookup;
+    for (const at::Tensor& parameter : module.parameters(/*recurse=*/false)) {
+      if (const auto place = places_.find(parameter.unsafeGetTensorImpl());
+          place != places_.end()) {
+        const auto [unit, index] = place->second;
+        if (!forecast_.units[unit].parameters[index].replicated) {
+          forecast_.forward.push_back({.kind = use, .unit = unit, .index = index});
+        }
+      }
+    }
+    for (const auto& child : module.children()) {
+      run(*child);
+    }
+    if (root != roots_.end()) {
+      forecast_.forward.push_back({.kind = Kind::Leave, .unit = root->second});
+    }
+  }
+
+  [[nodiscard]] const Forecast& forecast() const { return forecast_; }
+
+ private:
+  bool through_call_;
+  Ignored unavailable_;
+  Forecast forecast_;
+  std::unordered_map<const void*, std::pair<UnitId, std::size_t>> places_;
+  std::unordered_map<const void*, UnitId> roots_;
+};
+
+}  // namespace
+}  // namespace detail
+
+MemoryUse estimate_memory(ModuleRef module, const EstimateOptions& options) {
+  constexpr int kMostRanks = 1'000'000;
+  if (options.ranks < 1 || options.ranks > kMostRanks || options.optimizer_states < 0) {
+    detail::fail(
+        "estimate_memory got {} ranks and {} optimizer_states; expected 1 to {}, and 0 or more",
+        options.ranks, options.optimizer_states, kMostRanks);
+  }
+  const detail::WorldOutline world{
+      .rank = 0, .size = options.ranks, .can_make = [](const detail::MeshShape&) { return true; }};
+  const detail::Root root{.module = &*module, .path = ""};
+  const detail::Ignored ignored = detail::all_ignored(options.shard, world.rank);
+  detail::check_nesting({root}, ignored, options.shard.auto_wrap.has_value(), world.rank);
+  std::vector<detail::PlannedUnit> units =
+      detail::plan_auto_wrap({root}, ignored, options.shard, world);
+  units.push_back({root, detail::resolve_options(options.shard, world, module->name())});
+
+  detail::Planner planner(options, ignored);
+  for (const detail::PlannedUnit& unit : units) {
+    planner.add_unit(unit);
+  }
+  planner.run(*module);
+  return planner.forecast().peaks();
+}
+
+}  // namespace fsdp

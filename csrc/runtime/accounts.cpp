@@ -1,0 +1,54 @@
+#include "runtime/accounts.h"
+
+#include <algorithm>
+
+namespace fsdp::detail {
+
+void Gauge::add(std::int64_t amount) {
+  const std::int64_t now = now_ += amount;
+  if (amount > 0) {
+    peak_ = std::max(peak_, now);
+  }
+}
+
+MemoryReport Accounts::report() const {
+  const auto read = [&](std::int64_t (Gauge::*figure)() const) {
+    const auto of = [&](Use use) { return (by_use.at(static_cast<std::size_t>(use)).*figure)(); };
+    return MemoryUse{.shards = of(Use::Shards),
+                     .gradients = of(Use::Gradients),
+                     .gathered = of(Use::Gathered),
+                     .pool = of(Use::Pool),
+                     .total = (live.*figure)(),
+                     .offloaded = (host.*figure)()};
+  };
+  return {.current = read(&Gauge::now), .peak = read(&Gauge::peak)};
+}
+
+void Accounts::reset_peaks() {
+  std::ranges::for_each(by_use, &Gauge::reset_peak);
+  host.reset_peak();
+  live.reset_peak();
+}
+
+Booking::Booking(Accounts& accounts, const Request& request)
+    : accounts_(&accounts), request_(request) {
+  count(request_.bytes);
+}
+
+Booking::~Booking() {
+  count(-request_.bytes);
+}
+
+void Booking::move_to(Use use) {
+  accounts_->of(request_.use).add(-request_.bytes);
+  request_.use = use;
+  accounts_->of(use).add(request_.bytes);
+}
+
+void Booking::count(std::int64_t bytes) {
+  accounts_->of(request_.use).add(bytes);
+  accounts_->host.add(request_.place == Place::Device ? 0 : bytes);
+  accounts_->live.add(bytes);
+}
+
+}  // namespace fsdp::detail

@@ -1,0 +1,43 @@
+#pragma once
+
+// Plays training steps through the real scheduler and pool, with sizes in place of buffers.
+
+#include <fsdp/stats.h>
+
+#include <cstddef>
+#include <vector>
+
+#include "runtime/unit.h"
+
+namespace fsdp::detail {
+
+struct Forecast {
+  struct Member {
+    std::vector<Outline> parameters;
+    std::vector<bool> trains;
+    UnitOptions options;
+  };
+
+  /// One thing that a forward does. Backward does them in reverse.
+  struct Moment {
+    enum class Kind : std::uint8_t {
+      Enter,  ///< The unit's call.
+      Leave,
+      Use,     ///< Of one parameter that is not replicated.
+      Lookup,  ///< The same, but backward doesn't read the parameter.
+    };
+
+    Kind kind = Kind::Use;
+    UnitId unit = 0;
+    std::size_t index = 0;
+  };
+
+  std::vector<Member> units;
+  std::vector<Moment> forward;
+  int optimizer_states = 0;
+  bool needs_scratch = false;  ///< For the peers' pieces of a reduction.
+
+  [[nodiscard]] MemoryUse peaks() const;
+};
+
+}  // namespace fsdp::detail

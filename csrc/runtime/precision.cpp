@@ -1,0 +1,192 @@
+#include "runtime/precision.h"
+
+#include <ATen/autocast_mode.h>
+#include <c10/core/GradMode.h>
+
+#include <algorithm>
+#include <optional>
+#include <utility>
+
+#include "compat/autograd.h"
+#include "runtime/engine.h"
+#include "runtime/paging.h"
+#include "support/fail.h"
+
+namespace fsdp::detail {
+namespace {
+
+// NOLINTNEXTLINE(*-avoid-non-const-global-variables)
+thread_local Activations thread_activations = Activations::Unknown;
+
+bool is_castable(const at::Tensor& tensor) {
+  return tensor.is_floating_point() && tensor.element_size() > 1;
+}
+
+bool has_policy(const Operand& operand) {
+  return (operand.has_role(Role::Handle) || operand.has_role(Role::Replicated)) &&
+         operand.managed->unit->param_dtype();
+}
+
+bool is_rounded(const Operand& operand) {
+  return operand.has_role(Role::Handle) && operand.managed->unit->twin;
+}
+
+// As in type promotion, a zero-dim tensor doesn't count.
+std::optional<at::ScalarType> dtype_of_activations(const TrappedCall& call) {
+  std::optional<at::ScalarType> widest;
+  for (const Operand& operand : call.operands()) {
+    if (!has_policy(operand) && is_castable(operand.tensor) && operand.tensor.dim() > 0) {
+      const at::ScalarType own = operand.tensor.scalar_type();
+      widest = c10::promoteTypes(widest.value_or(own), own);
+    }
+  }
+  return widest;
+}
+
+template <typename Predicate>
+void cast_operands(TrappedCall& call, at::ScalarType dtype, const Predicate& wanted) {
+  for (std::size_t i = 0; i < call.operands().size(); ++i) {
+    const Operand& operand = call.operands()[i];
+    if (!operand.written && is_castable(operand.tensor) && operand.tensor.scalar_type() != dtype &&
+        wanted(operand)) {
+      call.replace(i, operand.tensor.to(dtype));
+    }
+  }
+}
+
+void cast_results(const TrappedCall& call, at::ScalarType from, at::ScalarType to) {
+  const auto cast = [&](const at::Tensor& tensor) {
+    return tensor.scalar_type() == from && from != to ? tensor.to(to) : tensor;
+  };
+  for (c10::IValue& result : call.results()) {
+    for_each_tensor(c10::IValue(result), [&](const at::Tensor& tensor, int position) {
+      if (position < 0) {
+        result = cast(tensor);
+      } else {
+        result.toList().set(position, cast(tensor));
+      }
+    });
+  }
+}
+
+void write_exactly(TrappedCall& call) {
+  const Operands before = call.operands();
+  if (call.is_recorded()) {
+    call.refuse(*std::ranges::find_if(before, is_rounded)->managed,
+                "is a write that autograd would record. Turn off gradients around it.");
+  }
+  for (std::size_t i = 0; i < before.size(); ++i) {
+    if (is_rounded(before[i])) {
+      call.replace(i, exact_alias(before[i].tensor, *before[i].managed));
+    }
+  }
+  run_paged(call);
+  for (c10::IValue& result : call.results()) {
+    for (std::size_t i = 0; i < before.size(); ++i) {
+      if (result.isTensor() && result.toTensor().is_same(call.operands()[i].tensor)) {
+        result = before[i].tensor;
+      }
+    }
+  }
+}
+
+// A derivative's formula expects the dtypes that forward saved, and runs without recording.
+bool expects_dtypes_as_built() {
+  if (thread_activations != Activations::Unknown) {
+    return thread_activations == Activations::AsBuilt;
+  }
+  return !host().has_module_hooks() &&
+         (compat::graph_task_id() == compat::kNoGraphTask || c10::GradMode::is_enabled());
+}
+
+bool names_a_dtype(const TrappedCall& call) {
+  const auto index = call.op().schema().argumentIndexWithName("dtype");
+  return index && !call.arguments()[*index].isNone();
+}
+
+// With only parameters as operands, as in an embedding, activations begin here.
+void run_on_parameters(TrappedCall& call, const Managed& first) {
+  const at::ScalarType low = *first.unit->param_dtype();  // NOLINT(*-unchecked-optional-access)
+  const bool widens = !first.unit->is_twin() && !call.traits().writes && !names_a_dtype(call) &&
+                      expects_dtypes_as_built();
+  const at::ScalarType built = first.parameter().dtype;
+  if (call.traits().product && !first.unit->is_twin()) {
+    cast_operands(call, low, has_policy);
+  }
+  run_paged(call);
+  if (widens) {
+    cast_results(call, low, built);
+  }
+}
+
+}  // namespace
+
+ActivationScope::ActivationScope(Activations activations)
+    : before_(std::exchange(thread_activations, activations)) {}
+
+ActivationScope::~ActivationScope() {
+  thread_activations = before_;
+}
+
+Activations ActivationScope::current() {
+  return expects_dtypes_as_built() ? Activations::AsBuilt : Activations::Cast;
+}
+
+at::Tensor exact_alias(const at::Tensor& tensor, const Managed& managed) {
+  if (!managed.unit->twin) {
+    return tensor;
+  }
+  const at::Tensor exact = (*managed.unit->twin)[managed.index].handle.lock();
+  if (!exact.defined() || tensor.scalar_type() != managed.unit->gathered().dtype(managed.index)) {
+    fail_on(managed.engine->rank(),
+            "this view of {} has another dtype, or has outlived its model, so it can't reach the "
+            "values that param_dtype has rounded",
+            managed.describe());
+  }
+  const at::Tensor alias = exact.variable_data();
+  alias.unsafeGetTensorImpl()->set_sizes_and_strides(tensor.sizes(), tensor.strides(),
+                                                     tensor.storage_offset());
+  if (!alias.is_inference() && !tensor.is_inference()) {
+    alias.unsafeGetTensorImpl()->set_version_counter(
+        tensor.unsafeGetTensorImpl()->version_counter());
+  }
+  return alias;
+}
+
+void run_in_precision(TrappedCall& call) {
+  const OpTraits& traits = call.traits();
+  const Operands& operands = call.operands();
+  if (traits.writes &&
+      std::ranges::any_of(operands, [](const Operand& o) { return o.written && is_rounded(o); })) {
+    write_exactly(call);
+    return;
+  }
+  const auto* const first = std::ranges::find_if(
+      operands, [](const Operand& o) { return has_policy(o) && is_castable(o.tensor); });
+  if (first == operands.end() || traits.derivative ||
+      (traits.kind != OpKind::Whole && traits.kind != OpKind::ElementWise)) {
+    run_paged(call);
+    return;
+  }
+  const at::Tensor keep_alive = first->tensor;
+  const Managed& managed = *first->managed;
+  const std::optional<at::ScalarType> theirs = dtype_of_activations(call);
+  if (!theirs) {
+    run_on_parameters(call, managed);
+  } else if (traits.product && !traits.writes && !managed.unit->is_twin() &&
+             !at::autocast::is_autocast_enabled(managed.engine->device().type())) {
+    const at::ScalarType low = managed.unit->param_dtype().value_or(*theirs);
+    cast_operands(call, low, [](const Operand& /*any*/) { return true; });
+    run_paged(call);
+    cast_results(call, low, *theirs);
+  } else {
+    // What asked for the exact values keeps them wherever dtypes may differ.
+    cast_operands(call, *theirs, [&](const Operand& operand) {
+      return has_policy(operand) && !traits.overwrites &&
+             !(operand.managed->unit->is_twin() && traits.kind == OpKind::ElementWise);
+    });
+    run_paged(call);
+  }
+}
+
+}  // namespace fsdp::detail

@@ -1,0 +1,41 @@
+#pragma once
+
+// Operators on the parameters of a unit that has a `param_dtype`.
+
+#include <cstdint>
+
+#include "runtime/trapped_call.h"
+
+namespace fsdp::detail {
+
+/// Whether the model's activations have been cast at a boundary.
+enum class Activations : std::uint8_t {
+  Unknown,  ///< They haven't, unless this is a backward.
+  AsBuilt,
+  Cast,
+};
+
+/// Sets that for the calling thread.
+class ActivationScope {
+ public:
+  explicit ActivationScope(Activations activations);
+  ~ActivationScope();
+  ActivationScope(const ActivationScope&) = delete;
+  ActivationScope& operator=(const ActivationScope&) = delete;
+
+  /// Never `Unknown`.
+  static Activations current();
+
+ private:
+  Activations before_;
+};
+
+/// For a handle or a view of one, the same in the unit's exact twin, if it has one.
+at::Tensor exact_alias(const at::Tensor& tensor, const Managed& managed);
+
+/// `run_paged`, with the casts that let operands of different dtypes meet. A product runs in the
+/// `param_dtype`, and any other operator in the dtype of the activations. Either way the result has
+/// the dtype of those, so the code around it sees no change. A write goes to the exact twin.
+void run_in_precision(TrappedCall& call);
+
+}  // namespace fsdp::detail

@@ -1,0 +1,76 @@
+#pragma once
+
+// One operator that deferred initialization has put off. A *value* is what one storage held between
+// two writes, and is known by its number.
+
+#include <ATen/core/Generator.h>
+#include <ATen/core/Tensor.h>
+#include <ATen/core/dispatch/Dispatcher.h>
+
+#include <cstddef>
+#include <cstdint>
+#include <optional>
+#include <vector>
+
+namespace fsdp::detail {
+
+using ValueId = std::size_t;
+
+/// A tensor, but for its contents.
+struct Strided {
+  at::ScalarType dtype = at::kFloat;
+  std::vector<std::int64_t> sizes;
+  std::vector<std::int64_t> strides;
+  std::int64_t offset = 0;
+  std::size_t storage_bytes = 0;
+  c10::Device device = c10::kCPU;
+
+  static Strided of(const at::Tensor& tensor);
+  [[nodiscard]] at::Tensor over(c10::Storage storage) const;
+  [[nodiscard]] c10::Storage new_storage() const;
+};
+
+/// Where a tensor is among an operator's arguments or results.
+struct Position {
+  std::size_t number = 0;
+  int in_list = -1;
+
+  [[nodiscard]] at::Tensor get(c10::ArrayRef<c10::IValue> values) const;
+  /// Lists are copied first, since they may be shared.
+  void set(std::vector<c10::IValue>& values, const at::Tensor& tensor) const;
+};
+
+struct Step {
+  struct Input {
+    Position position;
+    Strided tensor;
+    std::optional<ValueId> read;  ///< Unset if the contents don't matter.
+    std::optional<ValueId> written;
+  };
+
+  struct Output {
+    Position position;
+    Strided tensor;
+    ValueId value = 0;
+  };
+
+  /// The generator goes on from where an earlier step left it, or else from `before`.
+  struct Draw {
+    at::Generator generator;
+    std::optional<std::size_t> previous;
+    at::Tensor before;
+    at::Tensor after;  ///< Known once the step has run.
+  };
+
+  c10::OperatorHandle op;
+  std::vector<c10::IValue> arguments;  ///< With an undefined tensor for each input.
+  caffe2::TypeMeta default_dtype;
+  std::vector<Input> inputs{};
+  std::vector<Output> outputs{};
+  std::optional<Draw> draw{};
+};
+
+at::Tensor generator_state(const at::Generator& generator);
+void set_generator_state(at::Generator generator, const at::Tensor& state);
+
+}  // namespace fsdp::detail

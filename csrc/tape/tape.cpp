@@ -1,0 +1,225 @@
+#include "tape/tape.h"
+
+#include <ATen/ops/empty.h>
+
+#include <algorithm>
+#include <string_view>
+#include <utility>
+
+#include "compat/dispatch.h"
+#include "compat/storage.h"
+
+namespace fsdp::detail {
+namespace {
+
+constexpr const char* kWithheld =
+    "libfsdp: this tensor was made under fsdp::DeferredInit, and has no memory yet. To fill a "
+    "tensor through its raw pointer, start from torch::empty, or make it outside the guard. To "
+    "read "
+    "one, clone() it after the guard.";
+
+// Draws between a state and its token. A program's own are unlikely to end at the same place.
+constexpr std::int64_t kDrawsToToken = 613;
+
+std::size_t hash_of_state(const at::Tensor& state) {
+  return std::hash<std::string_view>()(
+      {static_cast<const char*>(state.data_ptr()), state.nbytes()});
+}
+
+}  // namespace
+
+std::recursive_mutex& Tape::mutex() {
+  static auto* const mutex = new std::recursive_mutex;
+  return *mutex;
+}
+
+std::shared_ptr<Tape>& Tape::instance() {
+  static auto* const tape =
+      new std::shared_ptr(std::make_shared<Tape>());  // Tensors outlive statics.
+  return *tape;
+}
+
+Tape::Entry* Tape::find(const at::TensorBase& tensor) {
+  const auto found = tensor.has_storage() ? entries_.find(tensor.storage().unsafeGetStorageImpl())
+                                          : entries_.end();
+  return found == entries_.end() ? nullptr : &found->second;
+}
+
+bool Tape::is_withheld(const at::TensorBase& tensor) {
+  if (!compat::is_absent(tensor)) {
+    return false;
+  }
+  const std::scoped_lock lock(mutex());
+  const Entry* const entry = instance()->find(tensor);
+  return entry != nullptr && entry->value;
+}
+
+void Tape::realize(const at::TensorBase& tensor) {
+  if (!compat::is_absent(tensor)) {
+    return;
+  }
+  const std::scoped_lock lock(mutex());
+  if (Entry* const entry = instance()->find(tensor); entry != nullptr && entry->value) {
+    compat::restore(*tensor.storage().unsafeGetStorageImpl(), instance()->evaluate(*entry->value));
+    entry->value.reset();
+    compat::remove_key(tensor);
+  }
+}
+
+std::shared_ptr<const Recipe> Tape::recipe_of(const at::Tensor& tensor) {
+  const std::scoped_lock lock(mutex());
+  const Entry* const entry = instance()->find(tensor);
+  return entry != nullptr && entry->value
+             ? std::make_shared<const Recipe>(instance(), *entry->value, Strided::of(tensor))
+             : nullptr;
+}
+
+at::Tensor Recipe::make() const {
+  const std::scoped_lock lock(Tape::mutex());
+  return tensor_.over(tape_->evaluate(value_));
+}
+
+void Tape::forget(const c10::Storage& storage) {
+  const std::scoped_lock lock(mutex());
+  instance()->entries_.erase(storage.unsafeGetStorageImpl());
+}
+
+void Tape::admit(const at::Tensor& tensor) {
+  const std::scoped_lock lock(mutex());
+  Tape& tape = *instance();
+  if (tape.entries_.size() >= tape.purge_at_) {
+    std::erase_if(tape.entries_, [](const auto& entry) { return entry.second.storage.expired(); });
+    tape.purge_at_ = 2 * (tape.entries_.size() + 1);
+  }
+  tape.entries_.emplace(tensor.storage().unsafeGetStorageImpl(),
+                        Entry{tensor.storage().getWeakStorageImpl(), std::nullopt});
+}
+
+bool Tape::is_admitted(const at::Tensor& tensor) {
+  const std::scoped_lock lock(mutex());
+  return instance()->find(tensor) != nullptr;
+}
+
+ValueId Tape::add_value(Value value) {
+  values_.push_back(std::move(value));
+  return values_.size() - 1;
+}
+
+// A tensor with memory becomes a constant. One that is about to be withheld hands its memory over
+// untouched, and of any other, only the elements are copied.
+Step::Input Tape::take_input(const Access& access, bool is_written) {
+  Step::Input input{access.position, Strided::of(access.tensor), std::nullopt, std::nullopt};
+  Entry* const entry = find(access.tensor);
+  if (!access.reads) {
+    return input;
+  }
+  if (entry != nullptr && entry->value) {
+    input.read = entry->value;
+  } else if (is_written) {
+    const c10::Storage& storage = access.tensor.storage();
+    const c10::Storage moved(c10::Storage::use_byte_size_t(), storage.nbytes(),
+                             std::move(storage.mutable_data_ptr()), storage.allocator());
+    input.read = entry->value = add_value({.step = std::nullopt, .constant = moved});
+  } else {
+    const at::Tensor copy = access.tensor.detach().clone();
+    input.tensor = Strided::of(copy);
+    input.read = add_value({.step = std::nullopt, .constant = copy.storage()});
+  }
+  return input;
+}
+
+void Tape::withhold(const at::Tensor& tensor, ValueId value) {
+  admit(tensor);
+  find(tensor)->value = value;
+  compat::revoke(*tensor.storage().unsafeGetStorageImpl(), kWithheld);
+  compat::add_key(tensor);
+  if (tensor.is_view()) {
+    compat::add_key(tensor._base());
+  }
+}
+
+Step::Draw Tape::begin_draw(const at::Generator& generator) {
+  Step::Draw draw{
+      .generator = generator, .previous = {}, .before = generator_state(generator), .after = {}};
+  if (const auto token = tokens_.find(hash_of_state(draw.before)); token != tokens_.end()) {
+    draw.previous = token->second;
+    draw.before.reset();
+  }
+  at::empty({kDrawsToToken}, at::TensorOptions(generator.device()).dtype(at::kInt))
+      .random_(generator);
+  tokens_[hash_of_state(generator_state(generator))] = steps_.size();
+  return draw;
+}
+
+std::vector<at::Tensor> Tape::append(Step step, const std::vector<Access>& accesses,
+                                     const std::optional<at::Generator>& generator) {
+  const std::scoped_lock lock(mutex());
+  Tape& tape = *instance();
+  const Value made_here{.step = tape.steps_.size(), .constant = {}};
+  std::unordered_map<const c10::StorageImpl*, ValueId> written;
+  for (const Access& access : accesses) {
+    if (access.writes) {
+      written[access.tensor.storage().unsafeGetStorageImpl()] = tape.add_value(made_here);
+    }
+  }
+  {
+    const compat::PlainScope plain;
+    for (const Access& access : accesses) {
+      const auto next = written.find(access.tensor.storage().unsafeGetStorageImpl());
+      Step::Input& input = step.inputs.emplace_back(tape.take_input(access, next != written.end()));
+      input.written = next == written.end() ? std::nullopt : std::optional(next->second);
+      access.position.set(step.arguments, at::Tensor());
+    }
+    step.draw = generator ? std::optional(tape.begin_draw(*generator)) : std::nullopt;
+  }
+  for (const Access& access : accesses) {
+    if (access.writes) {
+      tape.withhold(access.tensor, written.at(access.tensor.storage().unsafeGetStorageImpl()));
+    }
+  }
+  std::vector<at::Tensor> outputs;
+  for (Step::Output& output : step.outputs) {
+    const Strided& tensor = output.tensor;
+    outputs.push_back(tensor.over(c10::Storage(
+        c10::Storage::use_byte_size_t(), tensor.storage_bytes, c10::DataPtr(nullptr, tensor.device),
+        c10::GetAllocator(tensor.device.type()), /*resizable=*/true)));
+    output.value = tape.add_value(made_here);
+    tape.withhold(outputs.back(), output.value);
+  }
+  tape.steps_.push_back(std::move(step));
+  return outputs;
+}
+
+void Tape::settle(const at::Generator& generator) {
+  const std::scoped_lock lock(mutex());
+  Tape& tape = *instance();
+  const auto token = tape.tokens_.find(hash_of_state(generator_state(generator)));
+  if (token == tape.tokens_.end()) {
+    return;
+  }
+  if (const std::optional<Step::Draw>& draw = tape.steps_[token->second].draw) {
+    if (!draw->after.defined()) {
+      tape.replay(token->second, std::nullopt);
+    }
+    set_generator_state(generator, draw->after);
+  }
+}
+
+void Tape::settle_all() {
+  const std::scoped_lock lock(mutex());
+  std::shared_ptr<Tape>& tape = instance();
+  std::set<const void*> seen;
+  for (const Step& step : tape->steps_) {
+    if (step.draw && seen.insert(step.draw->generator.unsafeGetGeneratorImpl()).second) {
+      settle(step.draw->generator);
+    }
+  }
+  const auto is_needed = [](const auto& entry) {
+    return entry.second.value && !entry.second.storage.expired();
+  };
+  if (tape.use_count() == 1 && std::ranges::none_of(tape->entries_, is_needed)) {
+    tape = std::make_shared<Tape>();
+  }
+}
+
+}  // namespace fsdp::detail

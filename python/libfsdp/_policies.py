@@ -1,0 +1,87 @@
+"""`mp_policy` and `offload_policy`: FSDP2's own objects, and the casts at a unit's boundary."""
+
+import dataclasses
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+from torch.distributed import fsdp
+from torch.distributed.utils import _apply_to_tensors
+
+from ._engine import refuse
+
+_FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
+
+
+@dataclasses.dataclass(frozen=True)
+class MixedPrecisionPolicy(fsdp.MixedPrecisionPolicy):
+    """FSDP2's, and the positions and keywords of the arguments that are not to be cast."""
+
+    exempt_inputs: tuple[int | str, ...] = ()
+
+
+def checked_precision(policy: object) -> MixedPrecisionPolicy:
+    if policy is None:
+        return MixedPrecisionPolicy()
+    if not isinstance(policy, fsdp.MixedPrecisionPolicy):
+        raise refuse(f"mp_policy is {policy!r}; expected a MixedPrecisionPolicy")
+    known = ("param_dtype", "reduce_dtype", "output_dtype", "cast_forward_inputs", "exempt_inputs")
+    for field in dataclasses.fields(policy):
+        value = getattr(policy, field.name)
+        if field.name not in known and value != field.default:
+            raise refuse(f"mp_policy's {field.name} is not supported")
+        if field.name.endswith("_dtype") and value not in (None, *_FLOATS):
+            raise refuse(f"mp_policy's {field.name} is {value!r}; expected one of {_FLOATS}")
+    checked = MixedPrecisionPolicy(**vars(policy))
+    exempt = checked.exempt_inputs
+    if not isinstance(exempt, tuple | list | set) or not all(
+        isinstance(each, str) or (isinstance(each, int) and each >= 0) for each in exempt
+    ):
+        raise refuse(f"exempt_inputs is {exempt!r}; expected a tuple of positions and keywords")
+    return checked
+
+
+def checked_offload(policy: object) -> fsdp.OffloadPolicy:
+    if policy is None:
+        return fsdp.OffloadPolicy()
+    if type(policy) is fsdp.OffloadPolicy or isinstance(policy, fsdp.CPUOffloadPolicy):
+        return policy
+    raise refuse(f"offload_policy is {policy!r}; expected a CPUOffloadPolicy")
+
+
+def cast_inputs(
+    policy: MixedPrecisionPolicy, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    dtype = policy.param_dtype if policy.cast_forward_inputs else None
+
+    def cast(key: int | str, value: object) -> object:
+        return value if key in policy.exempt_inputs else cast_floats(value, dtype)
+
+    return (
+        tuple(cast(position, value) for position, value in enumerate(args)),
+        {keyword: cast(keyword, value) for keyword, value in kwargs.items()},
+    )
+
+
+def cast_floats(value: object, dtype: torch.dtype | None) -> object:
+    """A container is rebuilt only if something in it changes, since the callee may fill it."""
+
+    def changes(tensor: torch.Tensor) -> bool:
+        return tensor.dtype in _FLOATS and tensor.dtype != dtype
+
+    if dtype is None or not any(map(changes, tensors_in(value, set()))):
+        return value
+    return _apply_to_tensors(lambda tensor: tensor.to(dtype) if changes(tensor) else tensor, value)
+
+
+def tensors_in(value: object, seen: set[int]) -> Iterator[torch.Tensor]:
+    if isinstance(value, torch.Tensor):
+        yield value
+    elif id(value) not in seen:
+        seen.add(id(value))
+        if isinstance(value, Mapping):
+            value = list(value.values())
+        elif dataclasses.is_dataclass(value):
+            value = [getattr(value, field.name, None) for field in dataclasses.fields(value)]
+        for element in value if isinstance(value, list | tuple | set) else ():
+            yield from tensors_in(element, seen)

@@ -1,0 +1,160 @@
+"""The C++ trainer against `transformers`. FSDP_TEST_LLAMA names a model to take from the hub."""
+
+import json
+import math
+import os
+import re
+import runpy
+import shutil
+from pathlib import Path
+
+import huggingface_hub
+import numpy as np
+import pytest
+import tokenizers
+import torch
+import transformers
+from running import run
+
+ROOT = Path(__file__).parents[2]
+TEXT = ROOT / "docs/architecture.md"
+STEPS, WARMUP, BATCH, CONTEXT = 11, 2, 4, 32
+SIZES = {
+    "vocab_size": 300,
+    "hidden_size": 24,
+    "intermediate_size": 40,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "initializer_range": 0.2,
+}
+STRETCHED = {
+    "rope_type": "llama3",
+    "rope_theta": 100.0,
+    "factor": 8.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 64,
+}
+CONFIGS = {
+    "tied": transformers.LlamaConfig(**SIZES, tie_word_embeddings=True, pad_token_id=221),
+    "untied": transformers.LlamaConfig(
+        **SIZES, head_dim=8, attention_bias=True, mlp_bias=True, rope_parameters=STRETCHED
+    ),
+    "qwen2": transformers.Qwen2Config(**SIZES),
+    "mistral": transformers.MistralConfig(
+        **SIZES, rope_parameters={"rope_type": "linear", "factor": 2.0, "rope_theta": 500.0}
+    ),
+}
+write_tokens = runpy.run_path(str(ROOT / "examples/llama/make_tokens.py"))["write_tokens"]
+
+
+def save_model(config, folder):
+    torch.manual_seed(0)
+    transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder)
+    tokenizer = tokenizers.ByteLevelBPETokenizer()
+    tokenizer.train([str(TEXT)], SIZES["vocab_size"], special_tokens=["<end>"], show_progress=False)
+    transformers.PreTrainedTokenizerFast(
+        tokenizer_object=tokenizer._tokenizer, eos_token="<end>"
+    ).save_pretrained(folder)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def base(tmp_path_factory):
+    folder = save_model(CONFIGS["tied"], tmp_path_factory.mktemp("base"))
+    write_tokens(str(folder), [TEXT], folder / "tokens")
+    return folder
+
+
+def train(model, tokens, *options, ranks=2, rate=1e-3, status=0):
+    common = ["--warmup", WARMUP, "--batch", BATCH, "--context", CONTEXT, "--micro-batch", 1]
+    command = ["train-llama", model, tokens, *common, "--steps", STEPS, "--learning-rate", rate]
+    return run("fsdp-run", "-n", ranks, *command, *options, status=status)
+
+
+def losses_in(result):
+    return [float(loss) for loss in re.findall(r"loss (\S+)", result.stdout)]
+
+
+def train_in_python(model, windows, rate):
+    groups = [
+        {"params": [p for p in model.parameters() if p.dim() == dims], "weight_decay": decay}
+        for dims, decay in [(2, 0.1), (1, 0)]
+    ]
+    optimizer = torch.optim.AdamW(groups)
+    for step, batch in enumerate(windows[: STEPS * BATCH].split(BATCH), 1):
+        cosine = 0.55 + 0.45 * math.cos(math.pi * (step - WARMUP) / (STEPS - WARMUP))
+        for group in optimizer.param_groups:
+            group["lr"] = rate * (step / WARMUP if step <= WARMUP else cosine)
+        optimizer.zero_grad()
+        loss = model(batch, labels=batch).loss
+        loss.backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1)
+        optimizer.step()
+        yield loss.item()
+
+
+@pytest.mark.parametrize("name", [*CONFIGS, *os.environ.get("FSDP_TEST_LLAMA", "").split()])
+def test_the_trainer_follows_transformers_and_exports(name, tmp_path):
+    if name in CONFIGS:
+        folder, rate = save_model(CONFIGS[name], tmp_path / "base"), 1e-3
+    else:
+        wanted = ["*.json", "*.txt", "*.safetensors"]
+        folder, rate = huggingface_hub.snapshot_download(name, allow_patterns=wanted), 2e-5
+    write_tokens(str(folder), [TEXT], tmp_path / "tokens")
+    ours = losses_in(
+        train(folder, tmp_path / "tokens", "--in-order", "--export", tmp_path / "tuned", rate=rate)
+    )
+
+    tokens = torch.from_numpy(np.fromfile(tmp_path / "tokens", "<i4")).long()
+    windows = tokens.unfold(0, CONTEXT + 1, CONTEXT)
+    reference = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    theirs = list(train_in_python(reference, windows, rate))
+    tuned = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "tuned")
+    with torch.no_grad():
+        logits = [model(windows[-2:]).logits for model in (tuned, reference)]
+    print(f"{name}: loss gaps {np.subtract(ours, theirs)}, logits {torch.dist(*logits, math.inf)}")
+    assert ours == pytest.approx(theirs, abs=1e-4)
+    torch.testing.assert_close(*logits, atol=1e-3, rtol=0)
+    decoded = transformers.AutoTokenizer.from_pretrained(tmp_path / "tuned").decode(tokens)
+    assert TEXT.read_text() in decoded
+
+
+def test_a_run_with_every_saving_resumes_on_other_ranks(base, tmp_path):
+    plain = losses_in(train(base, base / "tokens", "--from-scratch", ranks=1))
+    options = ["--from-scratch", "--dtype", "fp16", "--recompute", "--offload"]
+    options += ["--checkpoint-dir", tmp_path, "--checkpoint-every", 6]
+    whole = losses_in(train(base, base / "tokens", *options))
+    assert whole == pytest.approx(plain, abs=0.02)
+    assert whole != plain
+    shutil.rmtree(tmp_path / f"step-{STEPS}")
+    assert losses_in(train(base, base / "tokens", *options, ranks=3)) == pytest.approx(
+        whole[6:], abs=2e-3
+    )
+
+
+@pytest.mark.parametrize(
+    ("change", "words"),
+    [
+        ({"model_type": "gemma"}, 'model_type is "gemma"'),
+        ({"rope_scaling": {"type": "yarn", "factor": 2}}, 'type is "yarn"'),
+        ({"num_key_value_heads": 3}, "num_key_value_heads is 3"),
+        ({"hidden_size": None}, "hidden_size is missing"),
+        ({"vocab_size": 250, "pad_token_id": None}, r"token \d+ at position \d+ is outside"),
+        ({"tie_word_embeddings": False}, "missing: 'lm_head.weight'"),
+    ],
+)
+def test_what_the_trainer_cannot_take_is_named(base, tmp_path, change, words):
+    shutil.copy(base / "model.safetensors", tmp_path)
+    config = json.loads((base / "config.json").read_text())
+    (tmp_path / "config.json").write_text(json.dumps(config | change))
+    assert re.search(words, train(tmp_path, base / "tokens", ranks=1, status=1).stderr)
+
+
+def test_a_bad_text_is_named_and_spares_the_old_tokens(base, tmp_path):
+    (tmp_path / "tokens").write_bytes(b"old!")
+    (tmp_path / "latin").write_bytes("caf\xe9".encode("latin-1"))
+    with pytest.raises(ValueError, match="latin is not UTF-8"):
+        write_tokens(str(base), [TEXT, tmp_path / "latin"], tmp_path / "tokens")
+    assert (tmp_path / "tokens").read_bytes() == b"old!"
