@@ -22,6 +22,12 @@ bool is_large(const at::Tensor& tensor) {
   return tensor.has_storage() && tensor.storage().nbytes() > kSmallBytes;
 }
 
+// `is_alias_of` reads the raw pointers.
+bool share_storage(const at::Tensor& one, const at::Tensor& other) {
+  return one.has_storage() && other.has_storage() &&
+         one.storage().unsafeGetStorageImpl() == other.storage().unsafeGetStorageImpl();
+}
+
 Position position_of(const Operand& operand) {
   return {.number = operand.argument, .in_list = operand.position};
 }
@@ -94,7 +100,7 @@ struct Rehearsal {
 
   [[nodiscard]] std::optional<std::size_t> operand_behind(const at::Tensor& result) const {
     const auto found =
-        std::ranges::find_if(operands, [&](const auto& o) { return o.is_alias_of(result); });
+        std::ranges::find_if(operands, [&](const auto& o) { return share_storage(o, result); });
     return found == operands.end() ? std::nullopt : std::optional(found - operands.begin());
   }
 };
@@ -152,7 +158,7 @@ void run_at_once(const TrappedCall& call) {
   call.redispatch();
   for_each_result(call.results(), [&](const at::Tensor& result, Position /*position*/) {
     const auto is_alias = [&](const Operand& operand) {
-      return operand.tensor.is_alias_of(result);
+      return share_storage(operand.tensor, result);
     };
     if (is_ordinary(result) && result.storage().resizable() &&
         std::ranges::none_of(call.operands(), is_alias)) {

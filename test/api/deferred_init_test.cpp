@@ -23,6 +23,8 @@ struct Elaborate : nn::Module {
     register_buffer("angles", torch::outer(torch::arange(7.0), torch::tensor({1.0, 0.1})).sin());
     register_buffer("features", torch::randn({4, 2}) * embedding->weight.std());
     scale = register_parameter("scale", torch::full({}, wide->bias.abs().max().item<double>()));
+    register_buffer("like", torch::empty_like(wide->weight).uniform_() +
+                                torch::ones_like(wide->bias).unsqueeze(1) + wide->bias.new_ones({1}));
     const auto own = at::detail::createCPUGenerator(5);
     order =
         register_parameter("order", torch::randperm(6, own, torch::kFloat) + torch::rand({6}, own));
