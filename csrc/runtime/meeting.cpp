@@ -38,6 +38,7 @@ Lease Meeting::gather(const Unit& unit) {
   return engine_->communicate([&] {
     Lease full = memory().lease(unit.gathered().layout().full_bytes(), Use::Gathered);
     engine_->gatherer_.fill(unit, *unit.flat_shard, *full).wait();
+    memory().ledger().order.finish_uploads();  // The caller may write to the shards next.
     return full;
   });
 }

@@ -1,12 +1,14 @@
 """Takes each wait out of the engine in turn. The ordering checker must notice every time.
 
-A copy of the library is built in which each wait has a number, and is skipped if FSDP_SKIP_WAIT
-names it. So one build serves all, and a wait that is added later is tested without more ado. The
-copy is loaded ahead of the real library, whose state module then calls into it.
+The files that have waits are compiled again, so that each wait has a number, and is skipped if
+FSDP_SKIP_WAIT names it. So one build serves all, and a wait that is added later is tested without
+more ado. The result is loaded ahead of the real library, which then calls into it.
 """
 
+import json
 import os
 import re
+import shlex
 import subprocess
 from pathlib import Path
 
@@ -20,7 +22,6 @@ WAIT = re.compile(
 # Its waits are the host's, for CPU tensors.
 NOT_ON_STREAMS = {"csrc/comm/control.cpp"}
 SWITCH = """
-#pragma once
 #include <cstdlib>
 namespace mutant {
 template <typename Call> struct Site { int number; Call call; };
@@ -32,55 +33,41 @@ template <typename Target, typename Call> void operator|(Target&& target, Site<C
 
 
 def mutate():
-    """Returns the files of the copy, and the places of the waits."""
-    files, places = {"csrc/switch.h": SWITCH}, []
-    for top in ["CMakeLists.txt", "cmake", "include", "csrc"]:
-        for path in sorted(p for p in [ROOT / top, *(ROOT / top).rglob("*")] if p.is_file()):
-            name, text = str(path.relative_to(ROOT)), path.read_text()
+    """Returns those files as one, and the places of the waits."""
+    source, places = SWITCH, []
+    for path in sorted(p for p in (ROOT / "csrc").rglob("*") if p.is_file()):
+        name, text = str(path.relative_to(ROOT)), path.read_text()
 
-            def switched(match, name=name, text=text):
-                if "return " in text[text.rfind("\n", 0, match.start()) : match.start()]:
-                    return match[0]  # It fetches a hook's result; the wait itself is the bucket's.
-                places.append(f"{name}:{text.count(chr(10), 0, match.start()) + 1}")
-                call = f"[&](auto&& target) {{ target{match[1]}{match[2]}; }}"
-                return f" | mutant::Site{{{len(places)}, {call}}};"
+        def switched(match, name=name, text=text):
+            if "return " in text[text.rfind("\n", 0, match.start()) : match.start()]:
+                return match[0]  # It fetches a hook's result; the wait itself is the bucket's.
+            places.append(f"{name}:{text.count(chr(10), 0, match.start()) + 1}")
+            call = f"[&](auto&& target) {{ target{match[1]}{match[2]}; }}"
+            return f" | mutant::Site{{{len(places)}, {call}}};"
 
-            if name.startswith("csrc/python/"):  # It is no part of the library.
-                continue
-            if name.startswith("csrc/state/"):  # It communicates only through meetings.
-                assert not WAIT.search(text), name
-                continue
-            mutable = name.startswith("csrc") and name not in NOT_ON_STREAMS
-            mutated = WAIT.sub(switched, text) if mutable else text
-            files[name] = text if mutated == text else '#include "switch.h"\n' + mutated
-    return files, places
+        # The extension is no part of the library.
+        if name.startswith("csrc/python/") or name in NOT_ON_STREAMS:
+            continue
+        if (mutated := WAIT.sub(switched, text)) != text:
+            # The state module communicates only through meetings.
+            assert name.endswith(".cpp") and not name.startswith("csrc/state/"), name
+            source += f'#line 1 "{name}"\n{mutated}'
+    return source, places
 
 
-FILES, PLACES = mutate()
+SOURCE, PLACES = mutate()
 
 
 @pytest.fixture(scope="module")
-def library():
-    source, build = BUILD / "mutant/source", BUILD / "mutant/build"
-    for path in source.rglob("*"):
-        if path.is_file() and str(path.relative_to(source)) not in FILES:
-            path.unlink()
-    for name, text in FILES.items():
-        path = source / name
-        if not path.exists() or path.read_text() != text:
-            path.parent.mkdir(parents=True, exist_ok=True)
-            path.write_text(text)
-    options = {
-        "Torch_DIR": os.environ["FSDP_TORCH_DIR"],
-        "CMAKE_BUILD_TYPE": "None",
-        "CMAKE_NONE_POSTFIX": "-mutant",
-        "FSDP_BUILD_TOOLS": "OFF",
-        "FSDP_BUILD_EXAMPLES": "OFF",
-    }
-    definitions = [f"-D{name}={value}" for name, value in options.items()]
-    subprocess.run(["cmake", "-S", source, "-B", build, *definitions], check=True)
-    subprocess.run(["cmake", "--build", build, "--parallel", str(os.cpu_count())], check=True)
-    return build / "lib/libfsdp-mutant.so"
+def library(tmp_path_factory):
+    commands = json.loads((BUILD / "compile_commands.json").read_text())
+    # Any of the library's files that doesn't use its precompiled header.
+    words = next(shlex.split(c["command"]) for c in commands if c["file"].endswith("/leaves.cpp"))
+    compiler = [word for word in words[: words.index("-o")] if not word.startswith(("-W", "-O"))]
+    folder = tmp_path_factory.mktemp("mutant")
+    (folder / "mutant.cpp").write_text(SOURCE)
+    subprocess.run([*compiler, "-shared", "mutant.cpp", "-o", "mutant.so"], cwd=folder, check=True)
+    return folder / "mutant.so"
 
 
 def run_checker(library, skipped):

@@ -215,6 +215,7 @@ void Checker::freed(const void* data) {
   const auto entry = allocations_.extract(static_cast<const char*>(data));
   if (!entry.empty() && entry.mapped().engines) {
     Allocation& allocation = entry.mapped();
+    merge(clocks_.at(allocation.stream), clocks_.at(kHost));
     log(allocation,
         {entry.key(), entry.key() + allocation.bytes, true, allocation.stream, 0, "a free"});
   }
