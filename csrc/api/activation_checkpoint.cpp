@@ -81,6 +81,14 @@ std::vector<std::int64_t> versions_of(const Tensors& tensors) {
   return versions;
 }
 
+std::vector<bool> training_flags_of(const torch::nn::Module* module) {
+  std::vector<bool> flags;
+  if (module != nullptr) {
+    module->apply([&](const torch::nn::Module& each) { flags.push_back(each.is_training()); });
+  }
+  return flags;
+}
+
 // Each with a copy of its values.
 std::vector<std::pair<at::Tensor, at::Tensor>> running_statistics_of(
     const torch::nn::Module* module) {
@@ -106,6 +114,12 @@ struct CheckpointScope::State {
           "the "
           "forward, so that can't be repeated");
     }
+    if (training_flags_of(module) != training) {
+      fail(
+          "train() or eval() has changed {} since its activation_checkpoint, so that can't be "
+          "repeated",
+          module->name());
+    }
     const auto statistics = running_statistics_of(module);
     const Circumstances present(devices);
     const auto put_back = c10::make_scope_exit([&] { present.restore(); });
@@ -122,6 +136,7 @@ struct CheckpointScope::State {
   torch::nn::Module* module;
   Tensors inputs;
   std::vector<std::int64_t> versions = versions_of(inputs);
+  std::vector<bool> training = training_flags_of(module);
   std::vector<c10::Device> devices = devices_that_may_draw(inputs);
   Circumstances circumstances{devices};
   Activations activations = ActivationScope::current();

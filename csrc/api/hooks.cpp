@@ -109,6 +109,9 @@ struct CallScope::State {
 CallScope::CallScope(torch::nn::Module& module) {
   if (auto record = find_record(module)) {
     state_ = std::make_unique<State>(State{.module = &module, .record = std::move(record)});
+    if (state_->record->precision.param_dtype) {
+      state_->activations = std::make_unique<ActivationScope>(Activations::Cast);
+    }
   }
 }
 
@@ -136,9 +139,6 @@ void CallScope::cast_output(const TensorSlots& tensors) {
 
 void CallScope::before(const TensorSlots& inputs) {
   if (state_) {
-    if (state_->record->precision.param_dtype) {
-      state_->activations = std::make_unique<ActivationScope>(Activations::Cast);
-    }
     state_->inputs = state_->run(&ModuleRecord::pre_hooks, inputs);
   }
 }

@@ -47,6 +47,21 @@ void walk_edges(edge_list& roots, const std::function<bool(Edge&)>& visit) {
   }
 }
 
+const at::Tensor* leaf_behind(const Edge& edge) {
+  const auto* const accumulator = dynamic_cast<const AccumulateGrad*>(edge.function.get());
+  return accumulator == nullptr ? nullptr : &accumulator->variable;
+}
+
+// A leaf that the function made itself, and a cast from autocast's cache, are new each time.
+bool leads_to_the_same(const Edge& before, const Edge& now) {
+  if (const at::Tensor* const leaf = leaf_behind(before)) {
+    return leaf_behind(now) != nullptr &&
+           (leaf->is_same(*leaf_behind(now)) || leaf->use_count() == 1);
+  }
+  return before == now || (before.function->name() == "ToCopyBackward0" &&
+                           now.function->name() == before.function->name());
+}
+
 // Stands for all that lies outside, so that the inner backward ends there. Asking autograd for the
 // gradients at the real edges would not do: one of them may lead on to another.
 struct Outside final : Node {
@@ -77,11 +92,7 @@ class Recomputation final : public Node {
       }
       return turn.inner != nullptr;
     });
-    for (const Edge& edge : next_edges()) {
-      if (const auto* const leaf = dynamic_cast<const AccumulateGrad*>(edge.function.get())) {
-        counters_.push_back(leaf->variable.unsafeGetTensorImpl()->version_counter());
-      }
-    }
+    exits_ = next_edges();
     versions_ = versions_of_leaves();
   }
 
@@ -123,23 +134,24 @@ class Recomputation final : public Node {
   static void require_same_path(bool same) {
     if (!same) {
       detail::fail(
-          "the function in activation_checkpoint ran other operators in backward than in forward. "
-          "Nothing that it depends on may change between the two, such as train() or "
-          "requires_grad.");
+          "the function in activation_checkpoint ran other operators in backward than in forward, "
+          "or used other weights. Nothing that it depends on may change between the two.");
     }
   }
 
   [[nodiscard]] std::vector<std::int64_t> versions_of_leaves() const {
     std::vector<std::int64_t> versions;
-    for (const c10::VariableVersion& counter : counters_) {
-      versions.push_back(counter.current_version());
+    for (const Edge& edge : exits_) {
+      if (const at::Tensor* const leaf = leaf_behind(edge)) {
+        versions.push_back(leaf->unsafeGetTensorImpl()->version_counter().current_version());
+      }
     }
     return versions;
   }
 
   variable_list differentiate(edge_list roots, const variable_list& gradients) {
     const auto outside = new_node<Outside>();
-    for (const Edge& edge : next_edges()) {
+    for (const Edge& edge : exits_) {
       auto& metadata =
           outside->mutable_input_metadata(outside->add_input_metadata(undefined_input()));
       std::destroy_at(&metadata);  // It can't be assigned.
@@ -159,6 +171,7 @@ class Recomputation final : public Node {
       require_same_path(edge.is_valid() == (inner != nullptr || exit) &&
                         (inner == nullptr || *inner == type_behind(edge)));
       if (exit) {
+        require_same_path(leads_to_the_same(exits_[*exit], edge));
         cut.emplace_back(&edge, std::exchange(edge, Edge(outside, *exit)));
       }
       return inner != nullptr;
@@ -198,7 +211,7 @@ class Recomputation final : public Node {
   Rerun rerun_;
   std::vector<std::size_t> outputs_;  // Those of the function that are this node's.
   std::vector<Turn> turns_;
-  std::vector<c10::VariableVersion> counters_;  // Of the leaves. An outer one may cut our edges.
+  edge_list exits_;  // A copy of our edges, which an outer recomputation may cut.
   std::vector<std::int64_t> versions_;
 };
 
@@ -210,7 +223,7 @@ void collapse_graph(const std::vector<at::Tensor*>& outputs, std::uint64_t first
   const auto is_inside = [&](const Edge& edge) {
     return edge.is_valid() && edge.function->sequence_nr() >= first_number &&
            edge.function->thread_id() == at::RecordFunction::currentThreadId() &&
-           dynamic_cast<const AccumulateGrad*>(edge.function.get()) == nullptr;
+           leaf_behind(edge) == nullptr;
   };
   edge_list roots;
   std::vector<std::size_t> numbers;

@@ -137,6 +137,7 @@ OpTraits inspect(const c10::OperatorHandle& op) {
                   .batch_norm = name == "batch_norm",
                   .product = is_product(name),
                   .derivative = schema.name().find("backward") != std::string::npos,
+                  .makes_new = name.starts_with("new_"),
                   .overwrites = among(
                       name, {"copy_", "fill_", "zero_", "normal_", "uniform_", "random_",
                              "bernoulli_", "exponential_", "log_normal_", "cauchy_", "geometric_"}),

@@ -47,6 +47,7 @@ struct OpTraits {
   bool batch_norm = false;
   bool product = false;          ///< Of matrices, or made of such: what low precision is for.
   bool derivative = false;       ///< A backward kernel, whose dtypes its forward has chosen.
+  bool makes_new = false;        ///< With the options of its first argument, as `new_zeros` does.
   bool overwrites = false;       ///< Its first argument, without reading it.
   bool communicates = false;     ///< A collective of c10d's, whose schema hides what it writes.
   std::vector<Access> access{};  ///< To the data of each argument.

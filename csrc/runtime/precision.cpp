@@ -69,17 +69,25 @@ void cast_results(const TrappedCall& call, at::ScalarType from, at::ScalarType t
   }
 }
 
-void write_exactly(TrappedCall& call) {
-  const Operands before = call.operands();
-  if (call.is_recorded()) {
-    call.refuse(*std::ranges::find_if(before, is_rounded)->managed,
-                "is a write that autograd would record. Turn off gradients around it.");
-  }
-  for (std::size_t i = 0; i < before.size(); ++i) {
-    if (is_rounded(before[i])) {
-      call.replace(i, exact_alias(before[i].tensor, *before[i].managed));
+void use_exact_values(TrappedCall& call) {
+  for (std::size_t i = 0; i < call.operands().size(); ++i) {
+    if (const Operand& operand = call.operands()[i]; is_rounded(operand)) {
+      call.replace(i, exact_alias(operand.tensor, *operand.managed));
     }
   }
+}
+
+void write_exactly(TrappedCall& call) {
+  const Operands before = call.operands();
+  for (const Operand& operand : before) {
+    if (operand.written && is_rounded(operand) && operand.tensor.requires_grad() &&
+        call.is_recorded()) {
+      call.refuse(*operand.managed,
+                  "is a write that autograd would record. Turn off gradients around it.");
+    }
+  }
+  const c10::NoGradGuard no_grad;  // As in `weight.data().add_(delta)`, whatever `delta` requires.
+  use_exact_values(call);
   run_paged(call);
   for (c10::IValue& result : call.results()) {
     for (std::size_t i = 0; i < before.size(); ++i) {
@@ -88,6 +96,12 @@ void write_exactly(TrappedCall& call) {
       }
     }
   }
+}
+
+bool is_outside_calls() {
+  return thread_activations == Activations::AsBuilt ||
+         (thread_activations == Activations::Unknown &&
+          compat::graph_task_id() == compat::kNoGraphTask);
 }
 
 // A derivative's formula expects the dtypes that forward saved, and runs without recording.
@@ -104,19 +118,53 @@ bool names_a_dtype(const TrappedCall& call) {
   return index && !call.arguments()[*index].isNone();
 }
 
-// With only parameters as operands, as in an embedding, activations begin here.
+// As in `0.9 * weight` or `weight - update`, where no batch takes part.
+bool is_about_weights(const TrappedCall& call, const at::Tensor& weight) {
+  return call.traits().kind == OpKind::ElementWise &&
+         std::ranges::all_of(call.operands(), [&](const Operand& operand) {
+           return has_policy(operand) || operand.tensor.dim() == 0 ||
+                  operand.tensor.sizes() == weight.sizes();
+         });
+}
+
+// With no activations among the operands, as in an embedding, they begin here.
 void run_on_parameters(TrappedCall& call, const Managed& first) {
-  const at::ScalarType low = *first.unit->param_dtype();  // NOLINT(*-unchecked-optional-access)
+  const at::ScalarType built = first.parameter().dtype;
+  const at::ScalarType low = first.unit->param_dtype().value_or(built);
   const bool widens = !first.unit->is_twin() && !call.traits().writes && !names_a_dtype(call) &&
                       expects_dtypes_as_built();
-  const at::ScalarType built = first.parameter().dtype;
+  // A lookup reads only some rows, so it is cast afterwards. Not all else has a kernel for `low`.
+  const bool looks_up = std::ranges::any_of(call.operands(), [](const Operand& operand) {
+    return operand.tensor.dim() > 0 &&
+           c10::isIntegralType(operand.tensor.scalar_type(), /*includeBool=*/false);
+  });
   if (call.traits().product && !first.unit->is_twin()) {
     cast_operands(call, low, has_policy);
+  } else if (widens && !looks_up) {
+    cast_operands(call, built, has_policy);
   }
   run_paged(call);
   if (widens) {
     cast_results(call, low, built);
   }
+}
+
+void run_with_activations(TrappedCall& call, const Managed& first, at::ScalarType theirs) {
+  const OpTraits& traits = call.traits();
+  if (traits.product && !traits.writes && !first.unit->is_twin() &&
+      !at::autocast::is_autocast_enabled(first.engine->device().type())) {
+    const at::ScalarType low = first.unit->param_dtype().value_or(theirs);
+    cast_operands(call, low, [](const Operand& /*any*/) { return true; });
+    run_paged(call);
+    cast_results(call, low, theirs);
+    return;
+  }
+  // What asked for the exact values keeps them wherever dtypes may differ.
+  cast_operands(call, theirs, [&](const Operand& operand) {
+    return has_policy(operand) && !traits.overwrites &&
+           !(operand.managed->unit->is_twin() && traits.kind == OpKind::ElementWise);
+  });
+  run_paged(call);
 }
 
 }  // namespace
@@ -153,39 +201,39 @@ at::Tensor exact_alias(const at::Tensor& tensor, const Managed& managed) {
   return alias;
 }
 
+void use_dtype_as_built(TrappedCall& call) {
+  if (is_outside_calls()) {
+    use_exact_values(call);  // Only their shapes are read, so nothing is gathered.
+  }
+}
+
 void run_in_precision(TrappedCall& call) {
   const OpTraits& traits = call.traits();
   const Operands& operands = call.operands();
-  if (traits.writes &&
-      std::ranges::any_of(operands, [](const Operand& o) { return o.written && is_rounded(o); })) {
-    write_exactly(call);
-    return;
-  }
-  const auto* const first = std::ranges::find_if(
-      operands, [](const Operand& o) { return has_policy(o) && is_castable(o.tensor); });
-  if (first == operands.end() || traits.derivative ||
-      (traits.kind != OpKind::Whole && traits.kind != OpKind::ElementWise)) {
+  const auto* const first = std::ranges::find_if(operands, has_policy);
+  if (first == operands.end() || traits.derivative || traits.kind == OpKind::View) {
     run_paged(call);
     return;
   }
-  const at::Tensor keep_alive = first->tensor;
+  const at::Tensor weight = first->tensor;  // It keeps `managed` alive.
   const Managed& managed = *first->managed;
+  const bool about_weights = is_about_weights(call, weight);
   const std::optional<at::ScalarType> theirs = dtype_of_activations(call);
-  if (!theirs) {
+  if (traits.kind == OpKind::Composite) {
+    call.decompose();  // A copy that it makes comes back here.
+  } else if (traits.kind == OpKind::Like) {
+    use_dtype_as_built(call);
+    run_paged(call);
+  } else if (std::ranges::any_of(operands,
+                                 [](const Operand& o) { return o.written && is_rounded(o); })) {
+    write_exactly(call);
+  } else if (about_weights && is_outside_calls() && !call.is_recorded()) {
+    use_exact_values(call);  // The result may well be written back.
+    run_paged(call);
+  } else if (!theirs || (about_weights && expects_dtypes_as_built())) {
     run_on_parameters(call, managed);
-  } else if (traits.product && !traits.writes && !managed.unit->is_twin() &&
-             !at::autocast::is_autocast_enabled(managed.engine->device().type())) {
-    const at::ScalarType low = managed.unit->param_dtype().value_or(*theirs);
-    cast_operands(call, low, [](const Operand& /*any*/) { return true; });
-    run_paged(call);
-    cast_results(call, low, *theirs);
   } else {
-    // What asked for the exact values keeps them wherever dtypes may differ.
-    cast_operands(call, *theirs, [&](const Operand& operand) {
-      return has_policy(operand) && !traits.overwrites &&
-             !(operand.managed->unit->is_twin() && traits.kind == OpKind::ElementWise);
-    });
-    run_paged(call);
+    run_with_activations(call, managed, *theirs);
   }
 }
 

@@ -33,9 +33,14 @@ class ActivationScope {
 /// For a handle or a view of one, the same in the unit's exact twin, if it has one.
 at::Tensor exact_alias(const at::Tensor& tensor, const Managed& managed);
 
+/// For an operator that makes a tensor like its operand. Outside a call, that has the model's
+/// dtype.
+void use_dtype_as_built(TrappedCall& call);
+
 /// `run_paged`, with the casts that let operands of different dtypes meet. A product runs in the
 /// `param_dtype`, and any other operator in the dtype of the activations. Either way the result has
-/// the dtype of those, so the code around it sees no change. A write goes to the exact twin.
+/// the dtype of those, so the code around it sees no change. A write goes to the exact twin, and
+/// so does arithmetic on weights that is no part of a forward.
 void run_in_precision(TrappedCall& call);
 
 }  // namespace fsdp::detail

@@ -10,13 +10,11 @@
 #include "compat/dispatch.h"
 #include "compat/storage.h"
 #include "runtime/deferred.h"
+#include "tape/pages.h"
 #include "tape/tape.h"
 
 namespace fsdp::detail {
 namespace {
-
-// Up to this size a tensor is cheap to keep, and a constructor may fill it through its raw pointer.
-constexpr std::size_t kSmallBytes = 1U << 20U;
 
 bool is_large(const at::Tensor& tensor) {
   return tensor.has_storage() && tensor.storage().nbytes() > kSmallBytes;
@@ -60,7 +58,7 @@ std::optional<at::Generator> generator_of(const TrappedCall& call) {
 }
 
 bool takes_only_shapes(const TrappedCall& call) {
-  return call.traits().kind == OpKind::Like || call.name().starts_with("aten::new_");
+  return call.traits().kind == OpKind::Like || call.traits().makes_new;
 }
 
 bool reads_contents(const TrappedCall& call, const Operand& operand) {
@@ -199,20 +197,27 @@ void put_on_tape(const TrappedCall& call, Rehearsal rehearsal) {
 
 // Untouched pages cost nothing, and the first operator that fills the tensor frees them. Until
 // then its raw pointer works, which `torch::tensor` needs.
-bool allocates_untouched(const TrappedCall& call) {
-  if (call.name().find("empty") == std::string::npos || !device_of_result(call).is_cpu()) {
+bool allocate_untouched(const TrappedCall& call, const Rehearsal& rehearsal) {
+  if (call.name().find("empty") == std::string::npos || call.traits().writes ||
+      !device_of_result(call).is_cpu() || !is_large(rehearsal.results.front().toTensor())) {
     return false;
   }
-  const torch::jit::Stack arguments(call.arguments().begin(), call.arguments().end());
-  const std::size_t depth = call.stack().size() - arguments.size();
-  try {
-    run_at_once(call);
-    return true;
-  } catch (const c10::Error&) {  // No room even for the addresses.
-    call.stack().resize(depth);
-    call.stack().insert(call.stack().end(), arguments.begin(), arguments.end());
-    return false;
+  const Strided shape = Strided::of(rehearsal.results.front().toTensor());
+  const c10::Storage pages = map_pages(shape.storage_bytes);
+  if (pages) {
+    call.finish_with(shape.over(pages));
+    Tape::admit(call.results()[0].toTensor());
   }
+  return static_cast<bool>(pages);
+}
+
+// A later write may withhold their storage.
+void note_views(const TrappedCall& call) {
+  for_each_result(call.results(), [](const at::Tensor& result, Position /*position*/) {
+    if (Tape::is_admitted(result)) {
+      Tape::admit(result);
+    }
+  });
 }
 
 bool is_worth_deferring(const TrappedCall& call, bool makes_large) {
@@ -235,6 +240,7 @@ void run_deferred(const TrappedCall& call) {
   if ((kind == OpKind::Metadata && !takes_only_shapes(call)) || kind == OpKind::View ||
       (kind == OpKind::Rebind && !call.name().starts_with("aten::resize"))) {
     call.redispatch();
+    note_views(call);
     return;
   }
   for (const Operand& operand : call.operands()) {
@@ -248,12 +254,13 @@ void run_deferred(const TrappedCall& call) {
     call.decompose();
     return;
   }
-  if (allocates_untouched(call)) {
-    return;
-  }
+
   std::optional<Rehearsal> rehearsal = fits_on_tape(call) ? rehearse(call) : std::nullopt;
   if (!rehearsal) {
     run_at_once(call);
+    return;
+  }
+  if (allocate_untouched(call, *rehearsal)) {
     return;
   }
   bool makes_large = false;

@@ -79,7 +79,7 @@ void trap(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::S
     run_deferred(TrappedCall(op, keys, *stack, traits));
     return;
   }
-  if (traits.kind == OpKind::Metadata) {
+  if (traits.kind == OpKind::Metadata && !traits.makes_new) {
     compat::redispatch(op, keys, stack);
     return;
   }
@@ -90,7 +90,10 @@ void trap(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::S
   if (traits.communicates) {
     check_collective(call);
   }
-  if (traits.kind == OpKind::Export) {
+  if (traits.makes_new) {
+    use_dtype_as_built(call);
+    call.redispatch();
+  } else if (traits.kind == OpKind::Export) {
     run_export(call);
   } else if (traits.kind == OpKind::Rebind) {
     check_rebinding(call);

@@ -45,7 +45,6 @@ class TrappedCall {
   // The stack holds the arguments until the operator has run, and the results after that.
   [[nodiscard]] std::span<c10::IValue> arguments() const;
   [[nodiscard]] std::span<c10::IValue> results() const;
-  [[nodiscard]] torch::jit::Stack& stack() const { return *stack_; }
 
   /// Whether autograd will record it.
   [[nodiscard]] bool is_recorded() const;

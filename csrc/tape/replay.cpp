@@ -37,7 +37,7 @@ std::set<std::size_t> Tape::steps_needed_for(std::size_t last) const {
       }
     }
     if (const auto previous = step.draw ? step.draw->previous : std::nullopt) {
-      if (const auto& draw = steps_[*previous].draw; draw && !draw->after.defined()) {
+      if (const auto& draw = steps_[*previous].draw; draw && !draw->has_run) {
         needed.insert(*previous);
       }
     }
@@ -115,7 +115,8 @@ void Tape::run(Step& step, Contents& contents, const std::unordered_map<ValueId,
   }
   step.op.callBoxed(stack);
   if (step.draw) {
-    step.draw->after = generator_state(step.draw->generator);
+    step.draw->after.copy_(generator_state(step.draw->generator));
+    step.draw->has_run = true;
   }
   for (const Step::Output& output : step.outputs) {
     contents[output.value] = storage_as_promised(output.position.get(stack), output.tensor);

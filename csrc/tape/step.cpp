@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "compat/dispatch.h"
+#include "tape/pages.h"
 
 namespace fsdp::detail {
 
@@ -25,6 +26,11 @@ at::Tensor Strided::over(c10::Storage storage) const {
 }
 
 c10::Storage Strided::new_storage() const {
+  if (device.is_cpu() && storage_bytes > kSmallBytes) {
+    if (c10::Storage pages = map_pages(storage_bytes)) {
+      return pages;
+    }
+  }
   const compat::PlainScope plain;
   return at::empty({static_cast<std::int64_t>(storage_bytes)},
                    at::TensorOptions(device).dtype(at::kByte))

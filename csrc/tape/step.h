@@ -16,6 +16,10 @@ namespace fsdp::detail {
 
 using ValueId = std::size_t;
 
+/// Up to this size a tensor is cheap to keep, and a constructor may fill it through its raw
+/// pointer.
+inline constexpr std::size_t kSmallBytes = 1U << 20U;
+
 /// A tensor, but for its contents.
 struct Strided {
   at::ScalarType dtype = at::kFloat;
@@ -59,7 +63,8 @@ struct Step {
     at::Generator generator;
     std::optional<std::size_t> previous;
     at::Tensor before;
-    at::Tensor after;  ///< Known once the step has run.
+    at::Tensor after;  ///< Allocated beforehand, so that a replay leaves nothing in the heap.
+    bool has_run = false;
   };
 
   c10::OperatorHandle op;

@@ -1,12 +1,11 @@
 #include "tape/tape.h"
 
-#include <ATen/ops/empty.h>
-
 #include <algorithm>
 #include <string_view>
 #include <utility>
 
 #include "compat/dispatch.h"
+#include "compat/generator.h"
 #include "compat/storage.h"
 
 namespace fsdp::detail {
@@ -17,9 +16,6 @@ constexpr const char* kWithheld =
     "tensor through its raw pointer, start from torch::empty, or make it outside the guard. To "
     "read "
     "one, clone() it after the guard.";
-
-// Draws between a state and its token. A program's own are unlikely to end at the same place.
-constexpr std::int64_t kDrawsToToken = 613;
 
 std::size_t hash_of_state(const at::Tensor& state) {
   return std::hash<std::string_view>()(
@@ -63,6 +59,7 @@ void Tape::realize(const at::TensorBase& tensor) {
     compat::restore(*tensor.storage().unsafeGetStorageImpl(), instance()->evaluate(*entry->value));
     entry->value.reset();
     compat::remove_key(tensor);
+    set_keys(*entry, false);
   }
 }
 
@@ -91,8 +88,24 @@ void Tape::admit(const at::Tensor& tensor) {
     std::erase_if(tape.entries_, [](const auto& entry) { return entry.second.storage.expired(); });
     tape.purge_at_ = 2 * (tape.entries_.size() + 1);
   }
-  tape.entries_.emplace(tensor.storage().unsafeGetStorageImpl(),
-                        Entry{tensor.storage().getWeakStorageImpl(), std::nullopt});
+  const Entry fresh{tensor.storage().getWeakStorageImpl(), std::nullopt};
+  auto& tensors =
+      tape.entries_.emplace(tensor.storage().unsafeGetStorageImpl(), fresh).first->second.tensors;
+  std::erase_if(tensors, [&](const auto& each) {
+    return each.expired() || each._unsafe_get_target() == tensor.unsafeGetTensorImpl();
+  });
+  tensors.emplace_back(tensor.getIntrusivePtr());
+}
+
+void Tape::set_keys(const Entry& entry, bool keyed) {
+  for (const auto& weak : entry.tensors) {
+    // `set_data` may have given it another storage since.
+    if (const at::Tensor tensor(weak.lock());
+        tensor.has_storage() &&
+        tensor.storage().unsafeGetStorageImpl() == entry.storage._unsafe_get_target()) {
+      keyed ? compat::add_key(tensor) : compat::remove_key(tensor);
+    }
+  }
 }
 
 bool Tape::is_admitted(const at::Tensor& tensor) {
@@ -132,21 +145,28 @@ void Tape::withhold(const at::Tensor& tensor, ValueId value) {
   admit(tensor);
   find(tensor)->value = value;
   compat::revoke(*tensor.storage().unsafeGetStorageImpl(), kWithheld);
-  compat::add_key(tensor);
-  if (tensor.is_view()) {
-    compat::add_key(tensor._base());
-  }
+  set_keys(*find(tensor), true);
 }
 
-Step::Draw Tape::begin_draw(const at::Generator& generator) {
-  Step::Draw draw{
-      .generator = generator, .previous = {}, .before = generator_state(generator), .after = {}};
-  if (const auto token = tokens_.find(hash_of_state(draw.before)); token != tokens_.end()) {
+// Equal draws from equal states get the same token, and would also end in the same state.
+Step::Draw Tape::begin_draw(const at::Generator& generator, const Step& step) {
+  const at::Tensor state = generator_state(generator);
+  Step::Draw draw{.generator = generator, .previous = {}, .before = state, .after = state.clone()};
+  if (const auto token = tokens_.find(hash_of_state(state)); token != tokens_.end()) {
     draw.previous = token->second;
     draw.before.reset();
   }
-  at::empty({kDrawsToToken}, at::TensorOptions(generator.device()).dtype(at::kInt))
-      .random_(generator);
+  std::string what = c10::str(hash_of_state(state), step.op.operator_name());
+  const auto add = [&](const auto& each) {
+    what += c10::str(each.tensor.dtype, at::IntArrayRef(each.tensor.sizes),
+                     at::IntArrayRef(each.tensor.strides));
+  };
+  std::ranges::for_each(step.inputs, add);
+  std::ranges::for_each(step.outputs, add);
+  for (const c10::IValue& argument : step.arguments) {
+    what += argument.isInt() ? c10::str(argument, " ") : "";
+  }
+  compat::jump(generator, std::hash<std::string>()(what));
   tokens_[hash_of_state(generator_state(generator))] = steps_.size();
   return draw;
 }
@@ -170,7 +190,7 @@ std::vector<at::Tensor> Tape::append(Step step, const std::vector<Access>& acces
       input.written = next == written.end() ? std::nullopt : std::optional(next->second);
       access.position.set(step.arguments, at::Tensor());
     }
-    step.draw = generator ? std::optional(tape.begin_draw(*generator)) : std::nullopt;
+    step.draw = generator ? std::optional(tape.begin_draw(*generator, step)) : std::nullopt;
   }
   for (const Access& access : accesses) {
     if (access.writes) {
@@ -198,7 +218,7 @@ void Tape::settle(const at::Generator& generator) {
     return;
   }
   if (const std::optional<Step::Draw>& draw = tape.steps_[token->second].draw) {
-    if (!draw->after.defined()) {
+    if (!draw->has_run) {
       tape.replay(token->second, std::nullopt);
     }
     set_generator_state(generator, draw->after);

@@ -55,7 +55,8 @@ class Tape {
   /// The storage can no longer be realized.
   static void forget(const c10::Storage& storage);
 
-  /// Lets later steps withhold a new tensor's storage. Only such a one may be written by a step.
+  /// Lets later steps withhold the storage of a new tensor, or of a view of one. Only such a one
+  /// may be written by a step.
   static void admit(const at::Tensor& tensor);
   static bool is_admitted(const at::Tensor& tensor);
 
@@ -80,6 +81,8 @@ class Tape {
   struct Entry {
     c10::weak_intrusive_ptr<c10::StorageImpl> storage;
     std::optional<ValueId> value;  // Set while it is withheld.
+    // They have the trap's key for as long, so that their first use realizes them.
+    std::vector<c10::weak_intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl>> tensors{};
   };
 
   using Contents = std::unordered_map<ValueId, c10::Storage>;
@@ -91,7 +94,8 @@ class Tape {
   ValueId add_value(Value value);
   Step::Input take_input(const Access& access, bool is_written);
   void withhold(const at::Tensor& tensor, ValueId value);
-  Step::Draw begin_draw(const at::Generator& generator);
+  Step::Draw begin_draw(const at::Generator& generator, const Step& step);
+  static void set_keys(const Entry& entry, bool keyed);
 
   [[nodiscard]] std::set<std::size_t> steps_needed_for(std::size_t last) const;
   c10::Storage evaluate(ValueId value);

@@ -29,6 +29,7 @@ class Fields {
  public:
   explicit Fields(Json object) : object_(std::move(object)) {}
 
+  [[nodiscard]] bool mentions(const char* key) const { return object_.contains(key); }
   [[nodiscard]] bool has(const char* key) const {
     return object_.contains(key) && !object_[key].is_null();
   }
@@ -129,6 +130,9 @@ Config config_from(const Fields& fields) {
   }
   if (fields.has("sliding_window") && (type == "mistral" || fields.flag("use_sliding_window"))) {
     config.sliding_window = fields.count("sliding_window");
+  } else if (!fields.mentions("sliding_window") &&
+             (type == "mistral" || fields.flag("use_sliding_window"))) {
+    config.sliding_window = 4096;
   }
   config.norm_epsilon = fields.number("rms_norm_eps", 1e-6);
   config.init_deviation = fields.number("initializer_range", 0.02);

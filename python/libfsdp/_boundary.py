@@ -12,10 +12,10 @@ from typing import Any, cast
 import torch
 from torch import nn
 
-from . import _stock_state
+from . import _meta, _stock_state
 from ._engine import _C, never_compiled, refuse
 from ._policies import MixedPrecisionPolicy, cast_floats, cast_inputs, tensors_in
-from ._records import Record, Unit, controls_of, record_of
+from ._records import Record, Unit, controls_of, layers_of, record_of
 
 
 def mark(module: nn.Module) -> None:
@@ -43,7 +43,7 @@ def _call_within(
     result = None
     try:
         _enter(module, args)
-        args, kwargs = _cast_inputs(module, args, kwargs)
+        args, kwargs = _cast_inputs(module, args, kwargs, method)
         result = _cast_output(module, args, method(*args, **kwargs))
         return result
     finally:
@@ -56,9 +56,12 @@ def _policy_of(module: nn.Module) -> MixedPrecisionPolicy:
 
 @never_compiled
 def _cast_inputs(
-    module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
+    module: nn.Module,
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+    method: Callable[..., object] | None = None,
 ) -> tuple[tuple[Any, ...], dict[str, Any]]:
-    return cast_inputs(_policy_of(module), args, kwargs)
+    return cast_inputs(_policy_of(module), method or layers_of(module)[-1].forward, args, kwargs)
 
 
 @never_compiled
@@ -77,6 +80,7 @@ def _enter(module: nn.Module, _args: object) -> None:
             "libfsdp.refresh_copy, and use that."
         )
     _stock_state.release_held()
+    _meta.warn_of_empty_buffers(module)
     calls[-1] = _C.Call(record.marks)
 
 

@@ -13,7 +13,8 @@ from torch._dynamo.output_graph import OutputGraph
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from ._copy import copy_parameter
-from ._engine import _C, refuse
+from ._engine import _C
+from ._meta import to_empty
 from ._stock_optimizers import before_step
 from ._stock_state import hold
 
@@ -27,7 +28,7 @@ def patch_torch() -> None:
     _wrap(nn.Parameter, "data_ptr", _data_ptr)
     _wrap(torch.Tensor, "new", _new)
     _wrap(torch.Tensor, "new_tensor", _new)
-    _wrap(nn.Module, "to_empty", _to_empty)
+    _wrap(nn.Module, "to_empty", to_empty)
     _wrap(OutputGraph, "call_user_compiler", _compile)
 
 
@@ -73,30 +74,6 @@ def _new(
 ) -> object:
     """They take the tensor's highest dispatch key for its device."""
     return original(self.new_empty(0) if _C.is_managed(self) else self, *args, **kwargs)
-
-
-def _to_empty(
-    original: Callable[..., object],
-    self: nn.Module,
-    *,
-    device: torch.device | str | int | None,
-    recurse: bool = True,
-) -> object:
-    """Shards have their memory already. From here on they may be read, as after any `to_empty`."""
-    twins = [pair for p in self.parameters(recurse) if (pair := _C.twins_of(p))]
-    if not twins:
-        return original(self, device=device, recurse=recurse)
-    for whole, shard in twins:
-        if device is not None and torch.device(device).type not in (
-            whole.device.type,
-            shard.device.type,
-        ):
-            raise refuse(f"to_empty can't move a sharded model from {shard.device} to {device}")
-    for _, shard in twins:
-        _C.note_values(shard)
-    return self._apply(  # type: ignore[no-untyped-call]
-        lambda t: t if _C.is_managed(t) else torch.empty_like(t, device=device), recurse
-    )
 
 
 def _compile(

@@ -1,7 +1,8 @@
 """`mp_policy` and `offload_policy`: FSDP2's own objects, and the casts at a unit's boundary."""
 
 import dataclasses
-from collections.abc import Iterator, Mapping
+import inspect
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -50,17 +51,30 @@ def checked_offload(policy: object) -> fsdp.OffloadPolicy:
 
 
 def cast_inputs(
-    policy: MixedPrecisionPolicy, args: tuple[Any, ...], kwargs: dict[str, Any]
+    policy: MixedPrecisionPolicy,
+    method: Callable[..., object],
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
 ) -> tuple[tuple[Any, ...], dict[str, Any]]:
     dtype = policy.param_dtype if policy.cast_forward_inputs else None
 
+    exempt = set(policy.exempt_inputs)
+    for position, name in enumerate(_positional_names(method) if exempt else ()):
+        if {position, name} & exempt:  # However it is passed.
+            exempt |= {position, name}
+
     def cast(key: int | str, value: object) -> object:
-        return value if key in policy.exempt_inputs else cast_floats(value, dtype)
+        return value if key in exempt else cast_floats(value, dtype)
 
     return (
         tuple(cast(position, value) for position, value in enumerate(args)),
         {keyword: cast(keyword, value) for keyword, value in kwargs.items()},
     )
+
+
+def _positional_names(method: Callable[..., object]) -> list[str]:
+    parameters = inspect.signature(method).parameters.values()
+    return [each.name for each in parameters if each.kind <= each.POSITIONAL_OR_KEYWORD]
 
 
 def cast_floats(value: object, dtype: torch.dtype | None) -> object:

@@ -138,6 +138,13 @@ TEST_CASE("a function that can't be repeated is refused", "[activation_checkpoin
     changed.detach().add_(1);
     require_refusal([&] { loss.backward(); }, {"modified by an inplace operation"});
   }
+  const Tensor in_training = activation_checkpoint(linear, x).sum();
+  linear->eval();
+  require_refusal([&] { in_training.backward(); }, {"train() or eval()"});
+  nn::Linear expert = linear;
+  const Tensor routed = activation_checkpoint([&] { return expert(x).sum(); });
+  expert = nn::Linear(6, 6);
+  require_refusal([&] { routed.backward(); }, {"other weights"});
   bool turned = false;
   const Tensor loss =
       activation_checkpoint([&] { return (turned ? linear(x).sin() : linear(x).cos()).sum(); });

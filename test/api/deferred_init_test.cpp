@@ -24,7 +24,8 @@ struct Elaborate : nn::Module {
     register_buffer("features", torch::randn({4, 2}) * embedding->weight.std());
     scale = register_parameter("scale", torch::full({}, wide->bias.abs().max().item<double>()));
     register_buffer("like", torch::empty_like(wide->weight).uniform_() +
-                                torch::ones_like(wide->bias).unsqueeze(1) + wide->bias.new_ones({1}));
+                                torch::ones_like(wide->bias).unsqueeze(1) +
+                                wide->bias.new_ones({1}));
     const auto own = at::detail::createCPUGenerator(5);
     order =
         register_parameter("order", torch::randperm(6, own, torch::kFloat) + torch::rand({6}, own));
@@ -106,6 +107,30 @@ TEST_CASE("two deferred models train as plain ones, whichever is materialized fi
       run.train(*model, 2, model->losses());
     }
   });
+}
+
+TEST_CASE("a generator's state may be saved, reseeded and used around deferred draws",
+          "[deferred_init]") {
+  const auto draw = [] {
+    at::Generator generator = at::detail::getDefaultCPUGenerator();
+    torch::manual_seed(3);
+    const Tensor first = torch::rand({5000});
+    const Tensor saved = generator.get_state();
+    torch::manual_seed(generator.current_seed());
+    const Tensor aside = torch::rand({7});
+    generator.set_state(saved);
+    const Tensor last = torch::empty({4});
+    const Tensor early_view = last[1];
+    last.data().normal_();
+    return std::vector{first, aside, early_view, last};
+  };
+  const std::vector<Tensor> expected = draw();
+  const std::vector<Tensor> found = deferred_init(draw);
+  REQUIRE(torch::isin(torch::rand({100}), expected[0]).sum().item<int>() < 3);
+  for (std::size_t i = 0; i < expected.size(); ++i) {
+    REQUIRE(found[i].equal(expected[i]));
+    REQUIRE_FALSE(annotations::is_managed(found[i]));
+  }
 }
 
 TEST_CASE("a model far larger than the machine can be built", "[deferred_init]") {

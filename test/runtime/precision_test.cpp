@@ -194,12 +194,17 @@ TEST_CASE("whatever reads or writes whole parameters gets the exact values, not 
         const Tensor weight = model.parameters()[0];
         const Tensor input = batch(0, 0, {6, 6});
         run.observe("a copy", weight.clone());
+        model.layers[0]->bias.data().add_(input[1].clone().requires_grad_(), 1e-4);
         const torch::NoGradGuard no_grad;
         run.observe("a norm", weight.norm());
         nn::init::orthogonal_(weight);
         nn::init::normal_(model.layers[1]->weight);
         model.layers[1]->weight.t()[2].add_(1e-4);
         model.layers[1]->bias.data().copy_(input[0]);
+        const Tensor member = model.layers[1]->weight;
+        member.copy_((0.999 * member).clamp(-1, 1) +
+                     1e-4 * model.layers[0]->weight.to(torch::kFloat));
+        member.copy_(member - 1e-5 * input);
         run.observe(model);
         {
           const auto scope = run.sharded() ? std::make_unique<FullParameters>(model) : nullptr;
@@ -208,9 +213,24 @@ TEST_CASE("whatever reads or writes whole parameters gets the exact values, not 
         }
         run.observe(model);
         run.observe("what the model sees next",
-                    model.layers[0]->weight.to(torch::kBFloat16).to(torch::kFloat));
+                    torch::cat({model.layers[0]->weight}).to(torch::kBFloat16).to(torch::kFloat));
       },
       {.dtype = torch::kFloat, .tolerance = 1e-6});
+}
+
+TEST_CASE("what a model computes from its weights alone has the dtype of its inputs",
+          "[precision]") {
+  Stack model(1);
+  model.layers[0]->weight.data().add_(torch::eye(6));
+  shard(model, {.mp_policy = bf16()});
+  const Tensor& w = model.layers[0]->weight;
+  for (const Tensor& made :
+       {w.t().contiguous(), w.t().reshape({-1}).view({6, 6}), w + 0.1 * w * torch::randn_like(w),
+        w * torch::ones_like(w).tril(), w + torch::eye(6, w.options()), w.inverse(),
+        w.exp() + w.new_ones({6})}) {
+    model.input(rank(), 0).matmul(made).sum().backward();
+  }
+  REQUIRE(full_tensor(model.parameters()[0].grad()).isfinite().all().item<bool>());
 }
 
 TEST_CASE("a penalty over parameters() is exact, and its gradient reaches the shards",

@@ -59,7 +59,7 @@ def make_model(folder: Path, layers: int) -> Path:
 def show_the_cap(model: Path) -> dict[str, float]:
     weights = peaks_in(output_of(model, 1, "--estimate", 1))["shards"]
     print(f"\nWeights: {weights:.0f} MiB. Cap on each process: {CAP_BYTES / MEBIBYTE:.0f} MiB.")
-    if "allocate" not in (alone := train_llama(model, 1, "--steps", 0)).stderr:
+    if "alloc" not in (alone := train_llama(model, 1, "--steps", 0)).stderr:
         sys.exit(f"bench: one process did not run out of memory:\n{alone.stdout}{alone.stderr}")
     print("One process runs out of memory before it has the weights.")
     outputs = []

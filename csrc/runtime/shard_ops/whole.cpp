@@ -133,6 +133,11 @@ void run_on_whole(TrappedCall& call) {
   for (StandIn& stand_in : stand_ins) {
     if (stand_in.gathered) {
       stand_in.whole = gather_partial(call, stand_in.operand);
+      // An offloaded unit's gradients are on the host, and its handles are not.
+      if (const auto handle = std::ranges::find(stand_ins, false, &StandIn::gathered);
+          handle != stand_ins.end() && stand_in.operand.managed->unit->is_offloaded()) {
+        stand_in.whole = stand_in.whole.to(handle->whole.device());
+      }
     }
     call.replace(stand_in.number, stand_in.whole);
   }

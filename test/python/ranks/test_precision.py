@@ -4,7 +4,7 @@ import libfsdp
 import pytest
 import torch
 from libfsdp import CPUOffloadPolicy, MixedPrecisionPolicy
-from parity import RANK, SIZE, WIDTH, Block, Net, Run, assert_close, batch, sharded_net
+from parity import RANK, SIZE, WIDTH, Block, Net, Run, assert_close, batch, check_same, sharded_net
 from torch import nn
 from torch.distributed import fsdp
 from torch.distributed.device_mesh import init_device_mesh
@@ -60,7 +60,7 @@ class Rotary(nn.Module):
 
 @pytest.mark.parametrize("method", ["__call__", "other"])
 def test_exempt_inputs_arrive_as_they_are_and_statistics_stay_fp32(method):
-    policy = MixedPrecisionPolicy(torch.bfloat16, exempt_inputs=(1, "also"))
+    policy = MixedPrecisionPolicy(torch.bfloat16, exempt_inputs=("table", "also"))
     model = libfsdp.fully_shard(Rotary(), mp_policy=policy)
     libfsdp.register_fsdp_forward_method(model, "other")
     table, notes = batch(9), []
@@ -119,6 +119,19 @@ def test_state_dicts_and_copies_are_not_rounded(folder):
     changed = {name: value * 1.0001 for name, value in expected.items()}
     model.load_state_dict(changed)
     assert_close(dict(libfsdp.full_state_dict(model)), changed, 0)
+
+
+def test_initializers_and_updates_through_attributes_are_not_rounded():
+    def program(run):
+        model = run.shard(Net(), mp_policy=BF16)
+        nn.init.trunc_normal_(model.first.weight)
+        nn.init.orthogonal_(model.blocks[0].up.weight)
+        model.head.weight.data += 1e-5 * torch.ones(WIDTH, requires_grad=True)
+        with torch.no_grad():
+            model.head.bias.copy_(0.9999 * model.head.bias)
+        return model
+
+    check_same(program, 1e-6)
 
 
 def test_a_compiled_bf16_block_gives_the_eager_gradients():
