@@ -107,7 +107,7 @@ std::vector<std::pair<at::Tensor, at::Tensor>> running_statistics_of(
 }  // namespace
 
 struct CheckpointScope::State {
-  Tensors run_as_before(const compat::Rerun& run) const {
+  [[nodiscard]] Tensors run_as_before(const compat::Rerun& run) const {
     if (versions_of(inputs) != versions) {
       fail(
           "an argument of activation_checkpoint has been modified by an inplace operation since "

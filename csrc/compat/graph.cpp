@@ -65,6 +65,7 @@ bool leads_to_the_same(const Edge& before, const Edge& now) {
 // Stands for all that lies outside, so that the inner backward ends there. Asking autograd for the
 // gradients at the real edges would not do: one of them may lead on to another.
 struct Outside final : Node {
+ protected:
   variable_list apply(variable_list&& /*gradients*/) override { return {}; }
 };
 
@@ -96,6 +97,7 @@ class Recomputation final : public Node {
     versions_ = versions_of_leaves();
   }
 
+ protected:
   variable_list apply(variable_list&& gradients) override {
     if (!rerun_) {
       detail::fail(

@@ -162,7 +162,7 @@ void run_with_activations(TrappedCall& call, const Managed& first, at::ScalarTyp
   // What asked for the exact values keeps them wherever dtypes may differ.
   cast_operands(call, theirs, [&](const Operand& operand) {
     return has_policy(operand) && !traits.overwrites &&
-           !(operand.managed->unit->is_twin() && traits.kind == OpKind::ElementWise);
+           (!operand.managed->unit->is_twin() || traits.kind != OpKind::ElementWise);
   });
   run_paged(call);
 }

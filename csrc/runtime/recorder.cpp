@@ -38,9 +38,10 @@ const c10::IValue* find_argument(const TrappedCall& call, const char* name) {
 c10::Device device_of_result(const TrappedCall& call) {
   if (const c10::IValue* const given = find_argument(call, "device")) {
     const c10::Device device = given->toDevice();
-    return device.is_cpu() || device.is_meta() ? device.type()
-           : device.has_index() ? device
-                                : c10::impl::VirtualGuardImpl(device.type()).getDevice();
+    if (device.is_cpu() || device.is_meta()) {
+      return device.type();
+    }
+    return device.has_index() ? device : c10::impl::VirtualGuardImpl(device.type()).getDevice();
   }
   const auto* const elsewhere =
       std::ranges::find_if(call.operands(), [](const Operand& o) { return !o.tensor.is_cpu(); });
@@ -64,9 +65,9 @@ bool takes_only_shapes(const TrappedCall& call) {
 bool reads_contents(const TrappedCall& call, const Operand& operand) {
   const bool replaces = (call.traits().overwrites && operand.argument == 0) ||
                         call.op().schema().arguments()[operand.argument].is_out();
-  return !takes_only_shapes(call) &&
-         !(replaces && operand.tensor.is_non_overlapping_and_dense() &&
-           operand.tensor.nbytes() == operand.tensor.storage().nbytes());
+  const bool replaces_all = replaces && operand.tensor.is_non_overlapping_and_dense() &&
+                            operand.tensor.nbytes() == operand.tensor.storage().nbytes();
+  return !takes_only_shapes(call) && !replaces_all;
 }
 
 bool is_ordinary(const at::Tensor& tensor) {

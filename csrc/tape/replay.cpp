@@ -57,7 +57,10 @@ Tape::Contents Tape::replay(std::size_t last, std::optional<ValueId> kept) {
   std::unordered_map<ValueId, int> readers;
   const auto count_reads = [&](const Step& step, int change) {
     for (const Step::Input& input : step.inputs) {
-      if (input.read && (readers[*input.read] += change) == 0) {
+      if (input.read) {
+        readers[*input.read] += change;
+      }
+      if (input.read && readers[*input.read] == 0) {
         readers.erase(*input.read);
       }
     }
@@ -68,7 +71,7 @@ Tape::Contents Tape::replay(std::size_t last, std::optional<ValueId> kept) {
   Contents contents;
   for (const std::size_t number : needed) {
     count_reads(steps_[number], -1);
-    run(steps_[number], contents, readers);
+    run(steps_[number], arguments_for(steps_[number], contents, readers), contents);
     std::erase_if(contents, [&](const auto& entry) {
       return entry.first != kept && !readers.contains(entry.first);
     });
@@ -77,7 +80,8 @@ Tape::Contents Tape::replay(std::size_t last, std::optional<ValueId> kept) {
 }
 
 // `readers` has the values that later steps read, so those must not be written in place.
-void Tape::run(Step& step, Contents& contents, const std::unordered_map<ValueId, int>& readers) {
+torch::jit::Stack Tape::arguments_for(const Step& step, Contents& contents,
+                                      const std::unordered_map<ValueId, int>& readers) const {
   const auto storage_of = [&](ValueId value) {
     return values_[value].step ? contents.at(value) : values_[value].constant;
   };
@@ -99,7 +103,10 @@ void Tape::run(Step& step, Contents& contents, const std::unordered_map<ValueId,
     }
     input.position.set(stack, input.tensor.over(storage));
   }
+  return stack;
+}
 
+void Tape::run(Step& step, torch::jit::Stack stack, Contents& contents) {
   const caffe2::TypeMeta default_dtype = c10::get_default_dtype();
   const at::Tensor present = step.draw ? generator_state(step.draw->generator) : at::Tensor();
   const auto put_back = c10::make_scope_exit([&] {

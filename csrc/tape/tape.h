@@ -100,7 +100,9 @@ class Tape {
   [[nodiscard]] std::set<std::size_t> steps_needed_for(std::size_t last) const;
   c10::Storage evaluate(ValueId value);
   Contents replay(std::size_t last, std::optional<ValueId> kept);
-  void run(Step& step, Contents& contents, const std::unordered_map<ValueId, int>& readers);
+  torch::jit::Stack arguments_for(const Step& step, Contents& contents,
+                                  const std::unordered_map<ValueId, int>& readers) const;
+  void run(Step& step, torch::jit::Stack stack, Contents& contents);
 
   std::vector<Step> steps_;
   std::vector<Value> values_;

@@ -12,22 +12,22 @@ namespace {
 using Bits = std::int64_t;
 
 // What ranks tell each other of one field of one parameter.
-struct Form {
+struct FieldForm {
   bool scalar = false;
   TensorType type;
 
   [[nodiscard]] std::string text() const { return (scalar ? "a scalar " : "") + type.text(); }
-  bool operator==(const Form&) const = default;
+  bool operator==(const FieldForm&) const = default;
 };
 
 struct OwnState {
-  std::map<std::string, Form> forms;
+  std::map<std::string, FieldForm> forms;
   std::map<std::string, at::Tensor> tensors;
 };
 
-Form form_of(const std::string& key, const at::Tensor& tensor, bool is_number,
-             const Item& parameter) {
-  Form form{.scalar = is_number, .type = TensorType::of(tensor)};
+FieldForm form_of(const std::string& key, const at::Tensor& tensor, bool is_number,
+                  const Item& parameter) {
+  FieldForm form{.scalar = is_number, .type = TensorType::of(tensor)};
   const bool dense = tensor.layout() == at::kStrided;
   if (dense && parameter.is_cut() && tensor.sizes() == parameter.local_sizes()) {
     form.type.sizes = parameter.type.sizes;
@@ -60,18 +60,19 @@ OwnState look_at(const OptimizerView& view) {
   return own;
 }
 
-std::map<std::string, Form> merge_forms(Team& team, const std::map<std::string, Form>& own) {
+std::map<std::string, FieldForm> merge_forms(Team& team,
+                                             const std::map<std::string, FieldForm>& own) {
   Json json = Json::object();
   for (const auto& [key, form] : own) {
     json[key] = {form.scalar, static_cast<int>(form.type.dtype), form.type.sizes};
   }
-  std::map<std::string, Form> merged;
+  std::map<std::string, FieldForm> merged;
   for (const auto& [rank, text] : team.distinct(json.dump())) {
     const Json theirs = Json::parse(text);
     for (const auto& [key, entry] : object_in(theirs)) {
-      const Form form{.scalar = entry[0].get<bool>(),
-                      .type = {static_cast<at::ScalarType>(entry[1].get<int>()), entry[2]}};
-      if (const Form& known = merged.emplace(key, form).first->second; known != form) {
+      const FieldForm form{.scalar = entry[0].get<bool>(),
+                           .type = {static_cast<at::ScalarType>(entry[1].get<int>()), entry[2]}};
+      if (const FieldForm& known = merged.emplace(key, form).first->second; known != form) {
         fail("the optimizer's '{}' is {} on rank {}, but {} on another", key, form.text(), rank,
              known.text());
       }
