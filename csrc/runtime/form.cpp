@@ -103,14 +103,12 @@ Tensors Form::pieces_in(const Buffer& flat_shard) const {
   return views;
 }
 
-// The cuts are made for the narrowest form, so that all three are aligned. Single precision is
-// always cut as if it were half, which gives a model the same shards with and without a policy.
+// The cuts are made for the narrowest form, so that all three are aligned.
 Forms make_forms(std::span<const Outline> outlines, const MixedPrecisionPolicy& policy, int ranks,
                  int rank) {
   const auto reduce_dtype = policy.reduce_dtype ? policy.reduce_dtype : policy.param_dtype;
   const auto narrowest = [&](at::ScalarType stored) {
-    return std::min({width_of(stored == at::kFloat ? at::kHalf : stored),
-                     width_of(cast_dtype(stored, policy.param_dtype)),
+    return std::min({width_of(stored), width_of(cast_dtype(stored, policy.param_dtype)),
                      width_of(cast_dtype(stored, reduce_dtype))});
   };
   std::vector<Extent> extents;

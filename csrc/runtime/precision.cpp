@@ -27,6 +27,10 @@ bool has_policy(const Operand& operand) {
          operand.managed->unit->param_dtype();
 }
 
+bool is_float_with_policy(const Operand& operand) {
+  return has_policy(operand) && is_castable(operand.tensor);
+}
+
 bool is_rounded(const Operand& operand) {
   return operand.has_role(Role::Handle) && operand.managed->unit->twin;
 }
@@ -129,7 +133,12 @@ bool is_about_weights(const TrappedCall& call, const at::Tensor& weight) {
 
 // With no activations among the operands, as in an embedding, they begin here.
 void run_on_parameters(TrappedCall& call, const Managed& first) {
-  const at::ScalarType built = first.parameter().dtype;
+  at::ScalarType built = first.parameter().dtype;
+  for (const Operand& operand : call.operands()) {
+    if (is_float_with_policy(operand)) {
+      built = c10::promoteTypes(built, operand.managed->parameter().dtype);
+    }
+  }
   const at::ScalarType low = first.unit->param_dtype().value_or(built);
   const bool widens = !first.unit->is_twin() && !call.traits().writes && !names_a_dtype(call) &&
                       expects_dtypes_as_built();
@@ -210,7 +219,12 @@ void use_dtype_as_built(TrappedCall& call) {
 void run_in_precision(TrappedCall& call) {
   const OpTraits& traits = call.traits();
   const Operands& operands = call.operands();
-  const auto* const first = std::ranges::find_if(operands, has_policy);
+  if (traits.writes && traits.kind != OpKind::View &&
+      std::ranges::any_of(operands, [](const Operand& o) { return o.written && is_rounded(o); })) {
+    write_exactly(call);
+    return;
+  }
+  const auto* const first = std::ranges::find_if(operands, is_float_with_policy);
   if (first == operands.end() || traits.derivative || traits.kind == OpKind::View) {
     run_paged(call);
     return;
@@ -224,9 +238,7 @@ void run_in_precision(TrappedCall& call) {
   } else if (traits.kind == OpKind::Like) {
     use_dtype_as_built(call);
     run_paged(call);
-  } else if (std::ranges::any_of(operands,
-                                 [](const Operand& o) { return o.written && is_rounded(o); })) {
-    write_exactly(call);
+
   } else if (about_weights && is_outside_calls() && !call.is_recorded()) {
     use_exact_values(call);  // The result may well be written back.
     run_paged(call);

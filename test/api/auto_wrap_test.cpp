@@ -195,8 +195,8 @@ TEST_CASE("the table of units", "[wrap]") {
   const std::string expected = fmt::format(
       "unit    type                       mesh  elements  bytes a rank  padding\n"
       "0       torch::nn::LinearImpl      {0:<4}        20            96       16\n"
-      "(root)  torch::nn::SequentialImpl  {0:<4}        20            96       16\n"
-      "total                                          40           192       32\n",
+      "(root)  torch::nn::SequentialImpl  {0:<4}        20            80        0\n"
+      "total                                          40           176       16\n",
       fmt::format("{}x1", ranks()));
   REQUIRE(table.str() == expected);
 }

@@ -69,11 +69,12 @@ TEST_CASE("bf16 compute sums microbatches in fp32, also for a weight that only t
   }
 }
 
-TEST_CASE("a policy halves what is sent, changes no shard, and allocates nothing in a steady step",
-          "[precision]") {
+TEST_CASE("a policy halves what is sent, and allocates nothing in a steady step", "[precision]") {
   std::vector<Stats> costs;
-  std::vector<std::int64_t> rows;
-  for (const auto& policy : {MixedPrecisionPolicy(), bf16(), {.param_dtype = torch::kBFloat16}}) {
+
+  for (const auto& policy : {MixedPrecisionPolicy{.reduce_dtype = torch::kBFloat16},
+                             bf16(),
+                             {.param_dtype = torch::kBFloat16}}) {
     Stack model(4, 10);
     shard_children(model, {.mp_policy = policy});
     torch::optim::SGD optimizer = make_sgd(model);
@@ -81,15 +82,14 @@ TEST_CASE("a policy halves what is sent, changes no shard, and allocates nothing
       take_step(model, optimizer);
     }
     costs.push_back(cost_of([&] { take_step(model, optimizer); }));
-    rows.push_back(model.parameters()[0].size(0));
+
     REQUIRE(model.parameters()[0].grad().dtype() == torch::kFloat);
     REQUIRE(costs.back().allocations == 0);
     REQUIRE(costs.back().gathers == costs.front().gathers);
-    REQUIRE(rows.back() == rows.front());
   }
   REQUIRE(costs[1].all_gather_bytes * 2 == costs[0].all_gather_bytes);
-  REQUIRE(costs[1].reduce_scatter_bytes == costs[0].reduce_scatter_bytes);
-  REQUIRE(costs[2].reduce_scatter_bytes * 2 == costs[0].reduce_scatter_bytes);
+  REQUIRE(costs[2].reduce_scatter_bytes == costs[0].reduce_scatter_bytes);
+  REQUIRE(costs[2].reduce_scatter_bytes * 2 == costs[1].reduce_scatter_bytes);
 }
 
 // Whatever meets a weight here is fp32, as are the mask and the target.
@@ -177,7 +177,9 @@ TEST_CASE("call casts at the boundary, but not integers or what is exempt", "[pr
   REQUIRE(model.seen[3].dtype() == inside);
   REQUIRE(result.dtype() == torch::kDouble);
   REQUIRE(steps.dtype() == torch::kLong);
-  REQUIRE(model.offsets.cpu().equal(torch::arange(6)));
+  REQUIRE((model.offsets * model.norm->weight).dtype() == torch::kFloat);
+  model.offsets.add_(1);
+  REQUIRE(model.offsets.cpu().equal(torch::arange(1, 7)));
   REQUIRE(model.norm->running_mean.dtype() == torch::kFloat);
   REQUIRE(model.norm->running_mean.abs().sum().item<double>() > 0);
 }

@@ -1,5 +1,3 @@
-import gc
-
 import libfsdp
 import pytest
 import torch
@@ -74,8 +72,7 @@ def test_a_buffer_that_nothing_filled_is_named():
 
 
 def test_the_estimate_of_a_meta_model_is_within_5_percent():
-    gc.collect()
-    libfsdp.collectives.barrier()
+    world = libfsdp.init(group=torch.distributed.new_group())  # A report covers all of its world.
     options = {
         "auto_wrap": wrap.by_type(Block),
         "mp_policy": MixedPrecisionPolicy(torch.bfloat16, torch.float32),
@@ -83,10 +80,10 @@ def test_the_estimate_of_a_meta_model_is_within_5_percent():
     with torch.device("meta"):
         model = Net(depth=6)
     estimate = libfsdp.estimate_memory(model, SIZE, on_gpu=False, **options)
-    libfsdp.fully_shard(model, **options).to_empty(device="cpu")
+    libfsdp.fully_shard(model, world=world, **options).to_empty(device="cpu")
     for parameter in model.parameters():
         nn.init.constant_(parameter, 0.1)
-    libfsdp.init().reset_peak_stats()
+    world.reset_peak_stats()
     optimizer = torch.optim.AdamW(model.parameters())
     Run(sharded=True).train(model, optimizer)
     report = libfsdp.memory_report(model, optimizer)
