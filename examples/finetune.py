@@ -4,6 +4,7 @@ torchrun --nproc-per-node 2 examples/finetune.py book.txt --output tuned
 """
 
 import argparse
+import signal
 import sys
 from collections.abc import Callable
 from pathlib import Path
@@ -25,12 +26,16 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--batch", type=int, default=2, help="windows a rank")
     parser.add_argument("--context", type=int, default=64, help="tokens a window")
     parser.add_argument("--lr", type=float, default=5e-5)
+    parser.add_argument("--checkpoint-dir", type=Path, help="save here, and resume from the latest")
+    parser.add_argument("--checkpoint-every", type=int, default=100, help="steps between saves")
     parser.add_argument("--fsdp2", action="store_true", help="use PyTorch's FSDP2, to compare")
     arguments = parser.parse_args()
     if min(arguments.steps, arguments.batch, arguments.context - 1) < 1:
         parser.error("expected at least 1 step, 1 window and 2 tokens a window")
-    if arguments.fsdp2 and arguments.output:
-        parser.error("only libfsdp exports")
+    if arguments.checkpoint_every < 1:
+        parser.error("expected at least 1 step between checkpoints")
+    if arguments.fsdp2 and (arguments.output or arguments.checkpoint_dir):
+        parser.error("only libfsdp saves and exports")
     if arguments.output and arguments.output.is_file():
         parser.error(f"--output {arguments.output} is a file")
     if not dist.is_torchelastic_launched():
@@ -48,20 +53,47 @@ def read_tokens(path: Path, tokenize: Callable[[str], list[int]], context: int) 
     return torch.tensor(tokens)
 
 
-def train(model: torch.nn.Module, windows: torch.Tensor, arguments: argparse.Namespace) -> None:
+def say(line: str) -> None:
+    if dist.get_rank() == 0:
+        print(line, flush=True)
+
+
+def take_step(
+    model: torch.nn.Module, optimizer: torch.optim.Optimizer, batch: torch.Tensor
+) -> float:
+    loss = model(input_ids=batch, labels=batch).loss
+    loss.backward()
+    torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+    optimizer.step()
+    optimizer.zero_grad()
+    total = loss.detach()
+    dist.all_reduce(total)
+    return float(total) / dist.get_world_size()
+
+
+def train(model: torch.nn.Module, windows: torch.Tensor, arguments: argparse.Namespace) -> bool:
+    """Returns False if a signal has ended it early."""
     optimizer = torch.optim.AdamW(model.parameters(), arguments.lr)
     torch.manual_seed(dist.get_rank())
-    for step in range(1, arguments.steps + 1):
-        batch = windows[torch.randint(len(windows), (arguments.batch,))]
-        loss = model(input_ids=batch, labels=batch).loss
-        loss.backward()
-        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
-        optimizer.step()
-        optimizer.zero_grad()
-        total = loss.detach()
-        dist.all_reduce(total)
-        if dist.get_rank() == 0:
-            print(f"step {step} loss {total.item() / dist.get_world_size():.6f}", flush=True)
+    folder, done = arguments.checkpoint_dir, 0
+    if folder and (latest := libfsdp.latest_checkpoint(folder)):
+        done = libfsdp.load_checkpoint(latest, model, optimizer).step or 0
+        say(f"resuming from {latest}")
+    with libfsdp.StopSignal() as sigterm:
+        for step in range(done + 1, arguments.steps + 1):
+            batch = windows[torch.randint(len(windows), (arguments.batch,))]
+            say(f"step {step} loss {take_step(model, optimizer, batch):.6f}")
+            stops = sigterm.requested()
+            if folder and (
+                stops or step % arguments.checkpoint_every == 0 or step == arguments.steps
+            ):
+                libfsdp.save_checkpoint(
+                    folder / f"step-{step}", model, optimizer, step=step, keep_last=2
+                )
+            if stops:
+                say(f"stopped by SIGTERM after step {step}")
+                return False
+    return True
 
 
 def main() -> None:
@@ -89,13 +121,14 @@ def main() -> None:
             fully_shard(module, mesh=mesh)
     fully_shard(model, mesh=mesh)
 
-    train(model.train(), tokens.to(device).unfold(0, arguments.context, 1), arguments)
-    if arguments.output:
+    finished = train(model.train(), tokens.to(device).unfold(0, arguments.context, 1), arguments)
+    if finished and arguments.output:
         libfsdp.save_pretrained(arguments.output, model)
         if dist.get_rank() == 0:
             for part in (model.config, model.generation_config, tokenizer):
                 part.save_pretrained(arguments.output)
     dist.destroy_process_group()
+    sys.exit(0 if finished else 128 + signal.SIGTERM)
 
 
 if __name__ == "__main__":

@@ -11,7 +11,8 @@ endif()
 target_link_libraries(test_options INTERFACE fsdp::fsdp Catch2::Catch2)
 
 # Plain logic, in one process.
-file(GLOB logic_tests CONFIGURE_DEPENDS layout/*.cpp schedule/*.cpp comm/launch_env_test.cpp)
+file(GLOB logic_tests CONFIGURE_DEPENDS layout/*.cpp schedule/*.cpp watch/*.cpp
+     comm/launch_env_test.cpp)
 add_executable(logic-tests ${logic_tests})
 fsdp_set_options(logic-tests)
 target_link_libraries(logic-tests PRIVATE test_options Catch2::Catch2WithMain)
@@ -72,8 +73,9 @@ if(FSDP_BUILD_PYTHON)
     add_test(NAME python-${ranks}
              COMMAND fsdp-run -n ${ranks} ${pytest} --exitfirst ${CMAKE_CURRENT_SOURCE_DIR}/python/ranks)
   endforeach()
-  add_test(NAME python-meshes-4 COMMAND fsdp-run -n 4 ${pytest} --exitfirst -k mesh
-           ${CMAKE_CURRENT_SOURCE_DIR}/python/ranks/test_controls.py)
+  add_test(NAME python-meshes-4 COMMAND fsdp-run -n 4 ${pytest} --exitfirst -k "mesh or divergence"
+           ${CMAKE_CURRENT_SOURCE_DIR}/python/ranks/test_controls.py
+           ${CMAKE_CURRENT_SOURCE_DIR}/python/ranks/test_divergence.py)
   add_test(NAME python-programs COMMAND ${pytest} ${CMAKE_CURRENT_SOURCE_DIR}/python
            --ignore ${CMAKE_CURRENT_SOURCE_DIR}/python/ranks
            -o pythonpath=${CMAKE_CURRENT_SOURCE_DIR}/programs)

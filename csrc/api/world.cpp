@@ -38,7 +38,7 @@ void leave_at_exit(int status, void* /*argument*/) {
   // The exiting thread's thread-local state, which LibTorch needs, is gone by now.
   std::thread([status] {
     detail::Engine& engine = *default_world().engine;
-    const bool together = status == 0 && engine.leave();
+    const bool together = (status == 0 || engine.is_stopping) && engine.leave();
     try {
       if (default_world().owns_groups && engine.device().is_cuda()) {
         engine.close_groups(together);
@@ -55,26 +55,32 @@ void leave_at_exit(int status, void* /*argument*/) {
   }).join();
 }
 
+std::optional<std::chrono::milliseconds> timeout_of(const InitOptions& options) {
+  if (options.timeout && options.timeout->count() <= 0) {
+    detail::fail("the timeout is {} ms; expected a positive one", options.timeout->count());
+  }
+  // A century is as good as for ever, and still fits in a clock.
+  constexpr std::chrono::milliseconds kLongest = std::chrono::years(100);
+  return options.timeout ? std::min(*options.timeout, kLongest)
+                         : detail::read_timeout(c10::utils::get_env);
+}
+
 std::shared_ptr<detail::Engine> engine_on_own_group(const InitOptions& options) {
   if (!options.group) {
     detail::fail("a further World needs InitOptions::group. For the default one, call init().");
   }
-  detail::Connection connection =
-      detail::adopt_groups(options.group, options.control_group, options.device);
+  detail::Connection connection = detail::adopt_groups(options.group, options.control_group,
+                                                       options.device, timeout_of(options));
   connection.make_subgroup = options.make_subgroup;
   return std::make_shared<detail::Engine>(connection);
 }
 
-void join(DefaultWorld& world, const InitOptions& options) {
-  if (options.timeout.count() <= 0) {
-    detail::fail("the timeout is {} ms; expected a positive one", options.timeout.count());
-  }
+void make_default(DefaultWorld& world, const InitOptions& options) {
   world.owns_groups = !options.group && !options.control_group;
-  world.engine =
-      world.owns_groups
-          ? std::make_shared<detail::Engine>(detail::connect(
-                detail::read_launch(c10::utils::get_env), options.device, options.timeout))
-          : engine_on_own_group(options);
+  world.engine = world.owns_groups ? std::make_shared<detail::Engine>(detail::connect(
+                                         detail::read_launch(c10::utils::get_env), options.device,
+                                         timeout_of(options).value_or(detail::kDefaultTimeout)))
+                                   : engine_on_own_group(options);
   world.process = ::getpid();
   ::on_exit(leave_at_exit, nullptr);
 }
@@ -132,7 +138,7 @@ World init(const InitOptions& options) {
                     "init was given options, but the default world exists already. Call it once, "
                     "before any fully_shard.");
   }
-  join(world, options);
+  make_default(world, options);
   return World(world.engine);
 }
 
@@ -140,7 +146,7 @@ World init() {
   DefaultWorld& world = default_world();
   const std::scoped_lock lock(world.mutex);
   if (!world.engine) {
-    join(world, {});
+    make_default(world, {});
   }
   return World(world.engine);
 }

@@ -1,51 +1,40 @@
 #include "comm/connect.h"
 
 #include <ATen/Context.h>
-#include <arpa/inet.h>
 #include <c10/core/impl/VirtualGuardImpl.h>
-#include <netinet/in.h>
-#include <sys/socket.h>
-#include <unistd.h>
+#include <c10/util/env.h>
 #include <torch/csrc/distributed/c10d/HashStore.hpp>
-#include <torch/csrc/distributed/c10d/PrefixStore.hpp>
 #include <torch/csrc/distributed/c10d/TCPStore.hpp>
 
 #include <cerrno>
 #include <system_error>
 #include <utility>
 
+#include "comm/broken_pipe.h"
+#include "comm/group_maker.h"
 #include "compat/backends.h"
 #include "support/fail.h"
+#include "watch/address.h"
 
 namespace fsdp::detail {
 namespace {
 
-using Store = c10::intrusive_ptr<c10d::Store>;
-
 // Left to itself, the store listens on every interface.
-int listen_on_loopback(std::uint16_t port) {
-  const int socket = ::socket(AF_INET, SOCK_STREAM | SOCK_CLOEXEC, 0);
-  const int on = 1;
-  sockaddr_in address{};
-  address.sin_family = AF_INET;
-  address.sin_port = htons(port);
-  address.sin_addr.s_addr = htonl(INADDR_LOOPBACK);
-  if (socket < 0 || ::setsockopt(socket, SOL_SOCKET, SO_REUSEADDR, &on, sizeof on) != 0 ||
-      ::bind(socket, reinterpret_cast<const sockaddr*>(&address), sizeof address) != 0 ||
-      ::listen(socket, SOMAXCONN) != 0) {
-    const std::error_code error(errno, std::generic_category());
-    ::close(socket);
-    throw std::system_error(error, "can't listen there; set MASTER_PORT to a free port");
+int socket_for_store(const Launch& launch) {
+  // A script between the launcher and the program may have closed the descriptor.
+  if (launch.store_socket && port_of(*launch.store_socket) == launch.port) {
+    return *launch.store_socket;
   }
-  return socket;
+  Descriptor socket = listen_at(kLoopback, launch.port);
+  if (!socket) {
+    throw std::system_error(errno, std::generic_category(),
+                            "can't listen there; set MASTER_PORT to a free port");
+  }
+  return socket.release();
 }
 
-// A script between the launcher and the program may have closed the descriptor.
-bool listens_on(int socket, std::uint16_t port) {
-  sockaddr_in address{};
-  socklen_t size = sizeof address;
-  return ::getsockname(socket, reinterpret_cast<sockaddr*>(&address), &size) == 0 &&
-         address.sin_family == AF_INET && ntohs(address.sin_port) == port;
+std::string store_server(const Launch& launch) {
+  return launch.agent_owns_store ? "torchrun's store" : "rank 0, which serves the store,";
 }
 
 Store open_store(const Launch& launch, std::chrono::milliseconds timeout) {
@@ -59,10 +48,15 @@ Store open_store(const Launch& launch, std::chrono::milliseconds timeout) {
   options.timeout = timeout;
   const bool loopback = launch.single_host && !launch.agent_owns_store;
   if (options.isServer && loopback) {
-    const bool inherited = launch.store_socket && listens_on(*launch.store_socket, launch.port);
-    options.masterListenFd = inherited ? launch.store_socket : listen_on_loopback(launch.port);
+    options.masterListenFd = socket_for_store(launch);
   }
-  return c10::make_intrusive<c10d::TCPStore>(loopback ? "127.0.0.1" : launch.host, options);
+  try {
+    return c10::make_intrusive<c10d::TCPStore>(loopback ? kLoopback : launch.host, options);
+  } catch (const c10::DistError& error) {
+    throw CommError(options.isServer ? reason_of(error)
+                                     : fmt::format("{} did not answer: {}", store_server(launch),
+                                                   reason_of(error)));
+  }
 }
 
 c10::Device with_index(c10::Device device) {
@@ -121,40 +115,34 @@ Connection connect(const Launch& launch, std::optional<c10::Device> device,
   connection.streams = device_streams(connection.device);
   connection.stock_collectives = launch.stock_collectives;
   const bool nccl = connection.device.is_cuda() && launch.backend != "gloo";
+  connection.timeout = timeout;
+  connection.store_host = launch.host;
   try {
-    const Store store = open_store(launch, timeout);
-    // The store outlives this call, for the subgroups.
-    const auto make_group = [=, device = connection.device](bool use_nccl, const std::string& name,
-                                                            int rank, int size) {
-      const std::string prefix = fmt::format("libfsdp/{}/{}", launch.attempt, name);
-      const compat::GroupSpec spec{.store = c10::make_intrusive<c10d::PrefixStore>(prefix, store),
-                                   .name = prefix,
-                                   .rank = rank,
-                                   .size = size,
-                                   .timeout = timeout};
-      return use_nccl ? compat::create_nccl(spec, device)
-                      : compat::create_gloo(spec, launch.single_host);
-    };
+    const GroupMaker maker({.rank = launch.rank,
+                            .size = launch.size,
+                            .device = connection.device,
+                            .timeout = timeout,
+                            .name = "libfsdp",
+                            .store_host = launch.host,
+                            .store_server = store_server(launch)},
+                           [=] { return open_store(launch, timeout); });
     if (launch.size > 1 || (launch.stock_collectives && !nccl)) {
-      connection.control = make_group(false, "gloo", launch.rank, launch.size);
+      connection.control = maker.make_for_all(/*nccl=*/false);
     }
-    connection.group =
-        nccl ? make_group(true, "nccl", launch.rank, launch.size) : connection.control;
+    connection.group = nccl ? maker.make_for_all(/*nccl=*/true) : connection.control;
     connection.make_subgroup = [=](const std::vector<int>& ranks) {
-      const auto own = std::ranges::find(ranks, launch.rank) - ranks.begin();
-      return make_group(nccl, fmt::format("{}-{}-{}", ranks.front(), ranks.back(), ranks.size()),
-                        static_cast<int>(own), static_cast<int>(ranks.size()));
+      return maker.make(nccl, ranks);
     };
   } catch (const std::exception& error) {
-    const auto* const torch_error = dynamic_cast<const c10::Error*>(&error);
-    fail_on<CommError>(
-        launch.rank, "could not join the {} ranks that meet at {}:{}: {}", launch.size, launch.host,
-        launch.port, torch_error != nullptr ? torch_error->what_without_backtrace() : error.what());
+    fail_on<CommError>(launch.rank, "could not join the {} ranks that meet at {}:{}: {}",
+                       launch.size, launch.host, launch.port, reason_of(error));
   }
   return connection;
 }
 
-Connection adopt_groups(Backend group, Backend control, std::optional<c10::Device> device) {
+Connection adopt_groups(Backend group, Backend control, std::optional<c10::Device> device,
+                        std::optional<std::chrono::milliseconds> timeout) {
+  survive_broken_sockets();
   const int rank = group->getRank();
   const bool nccl = group->getBackendName().starts_with("nccl");
   if (!device) {
@@ -170,11 +158,16 @@ Connection adopt_groups(Backend group, Backend control, std::optional<c10::Devic
     fail_on(rank, "this is rank {} of {} in the group, but rank {} of {} in the control_group",
             rank, group->getSize(), control->getRank(), control->getSize());
   }
+  if (!timeout && control && control->getBackendName() == "gloo") {
+    timeout = control->getBackendOptions()->timeout;
+  }
   const c10::Device indexed = with_index(*device);
   return {.device = indexed,
           .group = std::move(group),
           .control = std::move(control),
-          .streams = device_streams(indexed)};
+          .streams = device_streams(indexed),
+          .timeout = timeout.value_or(kDefaultTimeout),
+          .store_host = c10::utils::get_env("MASTER_ADDR").value_or("")};
 }
 
 }  // namespace fsdp::detail

@@ -14,6 +14,8 @@
 
 namespace fsdp::detail {
 
+inline constexpr std::chrono::minutes kDefaultTimeout(10);
+
 /// All that an engine runs on.
 struct Connection {
   c10::Device device = c10::kCPU;
@@ -23,6 +25,9 @@ struct Connection {
 
   /// Called on its members alone. May be empty.
   std::function<Backend(const std::vector<int>& ranks)> make_subgroup{};
+
+  std::chrono::milliseconds timeout = kDefaultTimeout;
+  std::string store_host{};  ///< Empty if it isn't known.
 
   bool stock_collectives = false;  ///< Always call the backend's own, even where we know better.
 
@@ -34,7 +39,8 @@ struct Connection {
 Connection connect(const Launch& launch, std::optional<c10::Device> device,
                    std::chrono::milliseconds timeout);
 
-/// Checks the caller's own groups.
-Connection adopt_groups(Backend group, Backend control, std::optional<c10::Device> device);
+/// Checks the caller's own groups. Without a timeout it takes theirs.
+Connection adopt_groups(Backend group, Backend control, std::optional<c10::Device> device,
+                        std::optional<std::chrono::milliseconds> timeout);
 
 }  // namespace fsdp::detail

@@ -5,6 +5,8 @@
 #include <algorithm>
 #include <cstring>
 
+#include "compat/backends.h"
+#include "support/fail.h"
 #include "support/host.h"
 
 namespace fsdp::detail {
@@ -39,6 +41,7 @@ std::vector<Message> ControlChannel::exchange(const Message& own) {
     return {own};
   }
   const int size = backend_->getSize();
+  const Watch::Wait waiting(tag_ == kControlTag ? watch_.get() : nullptr);
   for (std::int64_t width = width_;;) {
     const at::Tensor rows = gather_rows(own, width);
     std::vector<Message> messages(size);
@@ -64,6 +67,12 @@ std::vector<std::string> ControlChannel::exchange_text(const std::string& own) {
     texts.emplace_back(reinterpret_cast<const char*>(message.data()));
   }
   return texts;
+}
+
+std::string ControlChannel::explain(const std::exception& error) const {
+  const bool for_want_of_peers =
+      compat::is_lost_peer(error) || dynamic_cast<const CommError*>(&error) != nullptr;
+  return watch_ ? watch_->explain(reason_of(error), for_want_of_peers) : reason_of(error);
 }
 
 }  // namespace fsdp::detail

@@ -1,10 +1,12 @@
 #pragma once
 
 #include <cstdint>
+#include <memory>
 #include <string>
 #include <vector>
 
 #include "comm/transport.h"
+#include "watch/watch.h"
 
 namespace fsdp::detail {
 
@@ -15,11 +17,14 @@ using Message = std::vector<std::int64_t>;
 class ControlChannel {
  public:
   /// The backend needs `send` and `recv` for CPU tensors. It may be null for a lone rank.
-  explicit ControlChannel(Backend backend, int tag = kControlTag)
-      : backend_(std::move(backend)), tag_(tag) {}
+  explicit ControlChannel(Backend backend, std::shared_ptr<Watch> watch = nullptr,
+                          int tag = kControlTag)
+      : backend_(std::move(backend)), watch_(std::move(watch)), tag_(tag) {}
 
   /// Another channel on the same group. With another tag, another thread may use it meanwhile.
-  [[nodiscard]] ControlChannel sibling(int tag) const { return ControlChannel(backend_, tag); }
+  [[nodiscard]] ControlChannel sibling(int tag) const {
+    return ControlChannel(backend_, watch_, tag);
+  }
 
   [[nodiscard]] int rank() const { return backend_ ? backend_->getRank() : 0; }
   [[nodiscard]] int size() const { return backend_ ? backend_->getSize() : 1; }
@@ -28,11 +33,16 @@ class ControlChannel {
   std::vector<Message> exchange(const Message& own);
   std::vector<std::string> exchange_text(const std::string& own);
 
+  /// For an error that leaves this rank out of step for good. Tells the others, and returns its
+  /// cause.
+  [[nodiscard]] std::string explain(const std::exception& error) const;
+
  private:
   // Each rank's row holds the length of its message and as much of it as fits.
   at::Tensor gather_rows(const Message& own, std::int64_t width);
 
   Backend backend_;
+  std::shared_ptr<Watch> watch_;
   int tag_;
   // Follows the longest message seen, so that a steady step's messages take one round.
   std::int64_t width_ = 16;

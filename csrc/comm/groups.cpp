@@ -3,15 +3,29 @@
 #include <algorithm>
 #include <array>
 
+#include "compat/backends.h"
+
 namespace fsdp::detail {
 
-Groups::Groups(const Connection& connection)
-    : device_(connection.device),
+Groups::Groups(const Connection& connection, Watch& watch)
+    : watch_(&watch),
+      device_(connection.device),
       stock_collectives_(connection.stock_collectives),
       make_subgroup_(connection.make_subgroup),
-      world_(transport_for(connection.group)) {}
+      world_(transport_for(connection.group)) {
+  if (connection.control != connection.group) {
+    watch_over(connection.control);
+  }
+}
+
+void Groups::watch_over(const Backend& backend) const {
+  if (backend) {
+    watch_->on_trip([backend] { compat::sever(*backend); });
+  }
+}
 
 std::shared_ptr<Transport> Groups::transport_for(Backend backend) const {
+  watch_over(backend);
   return stock_collectives_ && backend ? stock_transport(std::move(backend))
                                        : make_transport(std::move(backend), device_);
 }

@@ -10,6 +10,7 @@
 
 #include "comm/connect.h"
 #include "comm/transport.h"
+#include "watch/watch.h"
 
 namespace fsdp::detail {
 
@@ -31,7 +32,8 @@ struct UnitGroups {
 /// The world's transport, and those of its subgroups, each made once.
 class Groups {
  public:
-  explicit Groups(const Connection& connection);
+  /// The watch is to break the waits on each of them.
+  Groups(const Connection& connection, Watch& watch);
 
   [[nodiscard]] Transport& world() const { return *world_; }
 
@@ -49,6 +51,9 @@ class Groups {
   Transport& split(int size, int stride);
   [[nodiscard]] std::shared_ptr<Transport> transport_for(Backend backend) const;
 
+  void watch_over(const Backend& backend) const;
+
+  Watch* watch_;
   c10::Device device_;
   bool stock_collectives_;
   std::function<Backend(const std::vector<int>&)> make_subgroup_;

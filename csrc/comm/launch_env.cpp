@@ -143,7 +143,6 @@ void read_store(const Reader& env, const Dialect& dialect, Launch& launch) {
   launch.port = static_cast<std::uint16_t>(port.value_or(fallback));
   if (&dialect == &kTorchrun) {
     launch.agent_owns_store = env.text("TORCHELASTIC_USE_AGENT_STORE") == "True";
-    launch.attempt = env.number("TORCHELASTIC_RESTART_COUNT", 0, kMaxInt).value_or(0);
     launch.store_socket = env.number("FSDP_STORE_FD", 0, kMaxInt);
   }
 }
@@ -168,6 +167,11 @@ Launch read_launch(const Environment& environment) {
     }
   }
   return launch;
+}
+
+std::optional<std::chrono::milliseconds> read_timeout(const Environment& environment) {
+  const auto seconds = Reader(environment).number("FSDP_TIMEOUT", 1, kMaxInt);
+  return seconds ? std::optional(std::chrono::seconds(*seconds)) : std::nullopt;
 }
 
 }  // namespace fsdp::detail

@@ -2,6 +2,7 @@
 
 // Reads a rank's place in its job from the environment that the launcher set.
 
+#include <chrono>
 #include <cstdint>
 #include <functional>
 #include <optional>
@@ -17,7 +18,6 @@ struct Launch {
   std::uint16_t port = 0;
   bool agent_owns_store = false;    ///< Else rank 0 serves it.
   std::optional<int> store_socket;  ///< Already listening; `fsdp-run` hands it to rank 0.
-  int attempt = 0;                  ///< Counts restarts, which may find the earlier store.
   bool single_host = true;
   bool stock_collectives = false;  ///< FSDP_STOCK_COLLECTIVES.
   std::string backend;             ///< FSDP_BACKEND, or empty.
@@ -27,5 +27,8 @@ using Environment = std::function<std::optional<std::string>(const char* name)>;
 
 /// Throws a UsageError that names any malformed or missing variable.
 Launch read_launch(const Environment& environment);
+
+/// FSDP_TIMEOUT, which throws in the same way.
+std::optional<std::chrono::milliseconds> read_timeout(const Environment& environment);
 
 }  // namespace fsdp::detail

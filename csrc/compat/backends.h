@@ -21,8 +21,15 @@ struct GroupSpec {
   std::chrono::milliseconds timeout{};
 };
 
-/// With `loopback`, the group listens on 127.0.0.1 alone. GLOO_SOCKET_IFNAME overrides that.
-Backend create_gloo(const GroupSpec& spec, bool loopback);
+/// The group listens on that address alone, unless GLOO_SOCKET_IFNAME names interfaces.
+Backend create_gloo(const GroupSpec& spec, const std::string& address);
+
+/// Closes a Gloo group's connections, so that every wait on it throws. Any thread may call it.
+/// Other backends are left alone: an aborted NCCL collective would let the host read half a result.
+void sever(c10d::Backend& backend) noexcept;
+
+/// Whether a backend threw this for want of a peer.
+bool is_lost_peer(const std::exception& error);
 
 /// The number of GPUs that NCCL could run on: 0 when LibTorch was built without it.
 int nccl_device_count();

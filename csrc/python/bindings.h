@@ -46,6 +46,11 @@ class Scope {
     }
   }
 
+  [[nodiscard]] Guard& guard() const {
+    TORCH_CHECK(guard_ != nullptr, "libfsdp: the scope has ended");
+    return *guard_;
+  }
+
   /// With `failed`, the guard sees an exception on its way out.
   void close(bool failed) {
     struct Unwinding : std::exception {};

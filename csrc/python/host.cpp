@@ -39,6 +39,8 @@ class PythonHost final : public detail::Host {
                : work;
   }
 
+  void check_interrupt() const override { check_keyboard_interrupt(); }
+
   [[nodiscard]] std::string reword(std::string message) const override {
     for (const auto& [ours, pythons] : wordings_) {
       for (auto at = message.find(ours); at != std::string::npos;

@@ -2,8 +2,10 @@
 #include <fsdp/full_parameters.h>
 #include <fsdp/fully_shard.h>
 #include <fsdp/hooks.h>
+#include <fsdp/join.h>
 #include <fsdp/local_scope.h>
 #include <fsdp/no_sync.h>
+#include <fsdp/stop_signal.h>
 
 #include "api/memory_report.h"
 #include "python/bindings.h"
@@ -153,6 +155,24 @@ void bind_scopes(py::module_& module) {
       .def("finish", &Call::finish, Unlocked());
   bind_scope<LocalScope>(module, "LocalScope").def(py::init());
   bind_scope<NoSync>(module, "NoSync").def(py::init<const ShardedModule&>());
+  bind_scope<Join>(module, "Join")
+      .def(py::init([](const py::object& step, bool by_active_ranks, const World& world) {
+        std::function<void()> callback;
+        if (!step.is_none()) {
+          callback = [held = share(step)] {
+            const py::gil_scoped_acquire locked;
+            (*held)();
+          };
+        }
+        const py::gil_scoped_release unlocked;
+        const auto divisor = by_active_ranks ? JoinDivisor::ActiveRanks : JoinDivisor::AllRanks;
+        return std::make_unique<Scope<Join>>(callback, JoinOptions{divisor, world});
+      }));
+  bind_scope<StopSignal>(module, "StopSignal")
+      .def(py::init<const std::vector<int>&, const World&>())
+      .def(
+          "requested", [](const Scope<StopSignal>& scope) { return scope.guard().requested(); },
+          Unlocked());
   bind_scope<FullParameters>(module, "FullParameters")
       .def(py::init([](const Node& node, bool recurse, bool writeback) {
         const py::gil_scoped_release unlocked;

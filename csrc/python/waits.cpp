@@ -83,11 +83,9 @@ class InterruptibleWork final : public c10d::Work {
     detail::host().block([this] {
       const Clock::time_point start = Clock::now();
       for (const Alarm alarm(*work_); !work_->wait();) {
-        if (has_keyboard_interrupt()) {
-          throw Error("interrupted by Ctrl-C");
-        }
+        check_keyboard_interrupt();
         if (Clock::now() - start > timeout_) {
-          throw Error(fmt::format("timed out after {} ms", timeout_.count()));
+          throw CommError(fmt::format("timed out after {} ms", timeout_.count()));
         }
       }
     });
@@ -100,6 +98,12 @@ class InterruptibleWork final : public c10d::Work {
 };
 
 }  // namespace
+
+void check_keyboard_interrupt() {
+  if (has_keyboard_interrupt()) {
+    throw Error("interrupted by Ctrl-C");
+  }
+}
 
 c10::intrusive_ptr<c10d::Work> interruptible_work(c10::intrusive_ptr<c10d::Work> work,
                                                   std::chrono::milliseconds timeout) {

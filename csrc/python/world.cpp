@@ -1,15 +1,14 @@
-#include <fmt/ranges.h>
+#include <c10/util/env.h>
 #include <fsdp/ranks.h>
 #include <fsdp/world.h>
+#include <pybind11/chrono.h>
 #include <torch/csrc/distributed/c10d/GroupRegistry.hpp>
-#include <torch/csrc/distributed/c10d/PrefixStore.hpp>
 #include <torch/csrc/distributed/c10d/ProcessGroup.hpp>
 
 #include <algorithm>
-#include <numeric>
 
+#include "comm/group_maker.h"
 #include "compat/autograd.h"
-#include "compat/backends.h"
 #include "python/bindings.h"
 #include "runtime/meeting.h"
 #include "support/fail.h"
@@ -17,8 +16,11 @@
 namespace fsdp::python {
 namespace {
 
+using Timeout = std::chrono::milliseconds;
+
 // Further groups come from the group's store. `new_group` would need the ranks outside them too.
-InitOptions options_on(c10d::ProcessGroup& group, c10::Device device) {
+InitOptions options_on(c10d::ProcessGroup& group, c10::Device device,
+                       std::optional<Timeout> timeout) {
   const auto has_backend = [&](c10::DeviceType type) {
     return std::ranges::count(group.getDeviceTypes(), type, &c10::Device::type) > 0;
   };
@@ -26,41 +28,44 @@ InitOptions options_on(c10d::ProcessGroup& group, c10::Device device) {
     detail::fail_on(group.getRank(), "the process group has no backend for the device {}",
                     device.str());
   }
-  InitOptions options{.device = device, .group = group.getBackend(device.type())};
+  InitOptions options{
+      .device = device, .timeout = timeout, .group = group.getBackend(device.type())};
   const std::string kind = options.group->getBackendName();
   if (kind != "gloo" && !kind.starts_with("nccl")) {
     options.control_group = has_backend(at::kCPU) ? group.getBackend(at::kCPU) : nullptr;
     return options;
   }
-  const auto make = [device, store = group.getStore(), own = group.getRank(),
-                     prefix = "libfsdp/" + group.getGroupName(),
-                     timeout = options.group->getBackendOptions()->timeout](
-                        bool gloo, const std::vector<int>& ranks) {
-    const auto name =
-        fmt::format("{}/{}-{}-{}-{}", prefix, gloo, ranks.front(), ranks.back(), ranks.size());
-    const compat::GroupSpec spec{
-        .store = c10::make_intrusive<c10d::PrefixStore>(name, store),
-        .name = name,
-        .rank = static_cast<int>(std::ranges::find(ranks, own) - ranks.begin()),
-        .size = static_cast<int>(ranks.size()),
-        .timeout = timeout};
-    return gloo ? compat::create_gloo(spec, /*loopback=*/false) : compat::create_nccl(spec, device);
-  };
-  options.make_subgroup = [make, gloo = kind == "gloo"](const std::vector<int>& ranks) {
-    return make(gloo, ranks);
-  };
-  if (has_backend(at::kCPU) && group.getBackend(at::kCPU)->getBackendName() == "gloo") {
-    options.control_group = group.getBackend(at::kCPU);
-  } else if (group.getSize() > 1) {
-    std::vector<int> all(group.getSize());
-    std::iota(all.begin(), all.end(), 0);
-    options.control_group = make(/*gloo=*/true, all);
+  const auto job_timeout = std::min(
+      options.group->getBackendOptions()->timeout,
+      timeout.value_or(detail::read_timeout(c10::utils::get_env).value_or(Timeout::max())));
+  try {
+    const detail::GroupMaker maker({.rank = group.getRank(),
+                                    .size = group.getSize(),
+                                    .device = device,
+                                    .timeout = job_timeout,
+                                    .name = "libfsdp/" + group.getGroupName(),
+                                    .store_host = c10::utils::get_env("MASTER_ADDR").value_or(""),
+                                    .store_server = "the process group's store"},
+                                   [store = group.getStore()] { return store; });
+    options.make_subgroup = [maker, nccl = kind != "gloo"](const std::vector<int>& ranks) {
+      return maker.make(nccl, ranks);
+    };
+    if (has_backend(at::kCPU) && group.getBackend(at::kCPU)->getBackendName() == "gloo") {
+      options.control_group = group.getBackend(at::kCPU);
+    } else if (group.getSize() > 1) {
+      options.control_group = maker.make_for_all(/*nccl=*/false);
+    }
+  } catch (const std::exception& error) {
+    detail::fail_on<CommError>(group.getRank(),
+                               "every rank of the group must call fully_shard or init, but {}",
+                               detail::reason_of(error));
   }
   return options;
 }
 
-World world_on(const std::string& group_name, c10::Device device, bool as_default) {
-  const InitOptions options = options_on(*c10d::resolve_process_group(group_name), device);
+World world_on(const std::string& group_name, c10::Device device, std::optional<Timeout> timeout,
+               bool as_default) {
+  const InitOptions options = options_on(*c10d::resolve_process_group(group_name), device, timeout);
   return as_default && !detail::has_default_world() ? init(options) : World(options);
 }
 
@@ -107,8 +112,10 @@ void bind_world(py::module_& module) {
   module.def("world_on", world_on, Unlocked());
   module.def(
       "launched_world",
-      [](std::optional<c10::Device> device) {
-        return detail::has_default_world() ? init() : init({.device = device});
+      [](std::optional<c10::Device> device, std::optional<Timeout> timeout) {
+        return detail::has_default_world() && !timeout
+                   ? init()
+                   : init({.device = device, .timeout = timeout});
       },
       Unlocked());
   module.def("serve_until_barrier", serve_until_barrier, Unlocked());

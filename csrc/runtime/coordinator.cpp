@@ -1,12 +1,10 @@
 #include "runtime/coordinator.h"
 
-#include <fmt/format.h>
-
 #include <algorithm>
 #include <set>
-#include <sstream>
 #include <utility>
 
+#include "runtime/disagreement.h"
 #include "support/hash.h"
 
 namespace fsdp::detail {
@@ -18,38 +16,12 @@ enum Word : std::uint8_t { kWant, kTraceHash, kMode, kPurpose, kDroppedWords, kH
 
 constexpr std::int64_t kNoWant = -1;
 
-std::string describe_disagreement(const std::vector<std::string>& purposes) {
-  const auto other =
-      std::ranges::find_if(purposes, [&](const auto& p) { return p != purposes[0]; });
-  const auto rank = other - purposes.begin();
-  std::istringstream ours(purposes[0]);
-  std::istringstream theirs(*other);
-  const auto next_line = [](std::istream& text) {
-    std::string line;
-    return std::getline(text, line) ? line : "nothing more";
-  };
-  const std::string what = next_line(ours);
-  if (const std::string what_else = next_line(theirs); what != what_else) {
-    return fmt::format(
-        "the ranks are out of step: rank 0 is {}, but rank {} is {}. Every rank must make these "
-        "calls in the same order.",
-        what, rank, what_else);
-  }
-  std::string our_line;
-  std::string their_line;
-  while (our_line == their_line && (ours || theirs)) {
-    our_line = next_line(ours);
-    their_line = next_line(theirs);
-  }
-  return fmt::format("every rank is {}, but they differ: rank 0 has {}, and rank {} has {}", what,
-                     our_line, rank, their_line);
-}
-
 }  // namespace
 
 struct Coordinator::Vote {
   bool all_meet = true;
   bool purposes_agree = true;
+  bool some_have_joined = false;
   std::set<UnitId> retired;
   std::vector<Message> payloads;
 };
@@ -76,13 +48,18 @@ Coordinator::Outcome Coordinator::meet(const std::string& purpose, const Message
     scheduler_.play_out(actions_);
     perform();
     Vote result = vote(std::nullopt, stable_hash(purpose), payload);
-    if (result.all_meet && result.purposes_agree) {
-      return {.payloads = std::move(result.payloads), .disagreement = std::nullopt};
+    if (!result.all_meet) {
+      continue;
     }
-    if (result.all_meet) {
-      return {.payloads = {},
-              .disagreement = describe_disagreement(control_.exchange_text(purpose))};
+    if (result.purposes_agree) {
+      return {.payloads = std::move(result.payloads)};
     }
+    if (result.some_have_joined) {
+      return {.summons = true};
+    }
+    const std::vector<std::string> purposes = control_.exchange_text(purpose);
+    return {.disagreement =
+                describe_disagreement(purposes, control_.exchange_text(host_->whereabouts()))};
   }
 }
 
@@ -107,6 +84,7 @@ Coordinator::Vote Coordinator::vote(std::optional<Event> want, std::uint64_t pur
   own.insert(own.end(), payload.begin(), payload.end());
   dropped_.clear();
 
+  static const auto joined = static_cast<std::int64_t>(stable_hash(std::string_view(kJoined)));
   Vote result;
   std::vector<Ballot> ballots;
   for (const Message& message : control_.exchange(own)) {
@@ -117,6 +95,7 @@ Coordinator::Vote Coordinator::vote(std::optional<Event> want, std::uint64_t pur
                        .mode = static_cast<std::uint64_t>(message[kMode])});
     result.all_meet &= !wants;
     result.purposes_agree &= message[kPurpose] == own[kPurpose];
+    result.some_have_joined |= message[kPurpose] == joined;
     const auto end_of_dropped = message.begin() + kHeaderWords + message[kDroppedWords];
     for (auto pair = message.begin() + kHeaderWords; pair != end_of_dropped; pair += 2) {
       if (host_->note_dropped(static_cast<UnitId>(pair[0]), rank, pair[1])) {

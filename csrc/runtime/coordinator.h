@@ -22,6 +22,9 @@ class Coordinator {
     /// See `Ballot::mode`.
     [[nodiscard]] virtual std::uint64_t mode() const = 0;
 
+    /// For the message if the ranks disagree.
+    [[nodiscard]] virtual std::string whereabouts() const = 0;
+
     /// A rank has dropped the unit, and has sent NaN in its gathers numbered above `gathers`.
     /// Returns false if the unit had been retired already.
     virtual bool note_dropped(UnitId unit, int rank, std::int64_t gathers) = 0;
@@ -30,13 +33,17 @@ class Coordinator {
     virtual void retire(UnitId unit) = 0;
   };
 
-  /// The ranks' payloads by rank, or else how the ranks' purposes differ.
+  /// The purpose of a rank that has only the others left to serve. It disagrees with none.
+  static constexpr const char* kJoined = "serving the others at the end of fsdp::join";
+
+  /// One of these.
   struct Outcome {
-    std::vector<Message> payloads;
-    std::optional<std::string> disagreement;
+    std::vector<Message> payloads{};            ///< By rank.
+    std::optional<std::string> disagreement{};  ///< How the ranks' purposes differ.
+    bool summons = false;  ///< Some ranks have joined, and the others need them at a meeting.
   };
 
-  Coordinator(Host& host, Backend control) : host_(&host), control_(std::move(control)) {}
+  Coordinator(Host& host, ControlChannel control) : host_(&host), control_(std::move(control)) {}
 
   /// Returns true when the event has happened, or false if its unit was retired meanwhile.
   bool require(Event event);

@@ -23,15 +23,15 @@ Need kind_of_use() {
 }  // namespace
 
 Engine::Engine(const Connection& connection)
-    : groups_(connection),
+    : progress_(connection),
+      groups_(connection, *progress_.watch()),
       memory_(connection),
       gatherer_(memory_),
-      reducer_(memory_,
-               [this](const Unit& unit) {
-                 doing_ = "reducing the gradients of";
-                 doing_to_ = &unit;
-               }),
-      coordinator_(*this, connection.control) {}
+      reducer_(
+          memory_,
+          [this](const Unit& unit) { progress_.note("reducing the gradients of", unit.label()); }),
+      coordinator_(*this, ControlChannel(connection.control, progress_.watch())),
+      joining_(*this, coordinator_.control().sibling(kControlTag)) {}
 
 Engine::~Engine() {
   const ThreadRule::Guest guest;
@@ -107,10 +107,11 @@ const Buffer& Engine::begin_use(Unit& unit) {
     for (std::size_t index = 0; index < unit.size(); ++index) {
       check_attached(unit, index, rank());
     }
+    progress_.note("gathering", unit.label());
   }
-  doing_ = "gathering";
-  doing_to_ = &unit;
   communicate([&] { gatherer_.pin(unit); });
+  progress_.note(need == Need::Backward ? "running the backward of" : "computing with",
+                 unit.label());
   return *gatherer_.bound(unit);
 }
 
@@ -152,8 +153,7 @@ void Engine::end_local() {
 void Engine::await(Deferred& deferred) {
   const ThreadRule::Guest guest;
   const Entry entry(*this);
-  doing_ = "waiting for a collective";
-  doing_to_ = nullptr;
+  progress_.note("waiting for a collective");
   communicate([&] { deferred.pending.wait(); });
   deferred.inputs.clear();
 }
@@ -182,7 +182,8 @@ void Engine::take_gradient(Unit& unit, std::size_t index, const at::Tensor& grad
             "differentiable. Use torch::autograd::grad on the module's member tensors.",
             unit.name_of(index));
   }
-  if (unit.dropped_by || (reducer_.of(unit).take(index, gradient) && unit.reduction())) {
+  if (unit.dropped_by ||
+      (reducer_.of(unit).take(index, gradient, joining_.divisor_of(unit)) && unit.reduction())) {
     require(unit, unit.reduction().value_or(Need::Reduce));
   }
 }
@@ -262,8 +263,10 @@ bool Engine::is_unsharded(const Unit& unit) {
 }
 
 void Engine::require(Unit& unit, Need need) {
-  doing_ = "waiting for the other ranks, for";
-  doing_to_ = &unit;
+  progress_.note_unit(unit.label(), /*trains=*/need == Need::Forward);
+  progress_.note(need == Need::Reduce || need == Need::Scatter ? "asking the others to reduce"
+                                                               : "asking the others for",
+                 unit.label());
   if (!unit.dropped_by) {
     communicate([&] { coordinator_.require({.need = need, .unit = unit.id()}); });
     report_forgery();
@@ -276,21 +279,45 @@ void Engine::require(Unit& unit, Need need) {
   }
 }
 
-std::vector<Message> Engine::meet(const std::string& purpose, const Message& payload) {
-  purpose_ = purpose.substr(0, purpose.find('\n'));
-  doing_ = purpose_.c_str();
-  doing_to_ = nullptr;
+std::vector<Message> Engine::meet(const std::string& purpose, const Message& payload,
+                                  Summons summons) {
+  while (true) {
+    Coordinator::Outcome outcome = attend(purpose, payload);
+    if (!outcome.summons) {
+      ++meetings_;
+      return std::move(outcome.payloads);
+    }
+    joining_.confer(summons);
+  }
+}
+
+Coordinator::Outcome Engine::attend(const std::string& purpose, const Message& payload) {
+  progress_.note(std::string_view(purpose).substr(0, purpose.find('\n')));
   auto outcome = communicate([&] { return coordinator_.meet(purpose, payload); });
   report_forgery();
   perform_hooked([&] { reducer_.land(); });
-  if (outcome.disagreement) {
-    // Every rank throws, so all can start again from nothing.
-    pass_.reset();
-    reducer_.abandon_pass();
-    release_copies(Occasion::Reset);
-    fail_on(rank(), "{}", *outcome.disagreement);
+  if (outcome.disagreement && joining_.is_open()) {
+    start_again(
+        *outcome.disagreement +
+        "\nA rank at the end of fsdp::join answers such calls by running the step callback, "
+        "so all that the loop makes must be in that.");
   }
-  return std::move(outcome.payloads);
+  if (outcome.disagreement) {
+    const bool uneven = outcome.disagreement->find(" is finishing backward") != std::string::npos &&
+                        outcome.disagreement->starts_with("the ranks are out of step");
+    start_again(*outcome.disagreement +
+                (uneven ? "\nNo rank may skip a backward. For different numbers of batches, use "
+                          "fsdp::join."
+                        : ""));
+  }
+  return outcome;
+}
+
+void Engine::start_again(const std::string& complaint) {
+  pass_.reset();
+  reducer_.abandon_pass();
+  release_copies(Occasion::Reset);
+  fail_on(rank(), "{}", complaint);
 }
 
 void Engine::report_forgery() {
@@ -312,6 +339,8 @@ void Engine::release_copies(Occasion occasion) {
 
 void Engine::begin_backward() {
   if (!pass_) {
+    progress_.begin_step();
+    joining_.start_backward(/*active=*/true);
     reducer_.begin_pass();
     auto pass = std::make_shared<int>();
     pass_ = pass;
@@ -334,6 +363,10 @@ std::vector<HookedGradient> Engine::close_pass(const std::shared_ptr<int>& pass)
             "this backward's gradients were discarded, because the model was used outside it while "
             "it ran. Only one thread at a time may use a sharded model.");
   }
+  return finish_pass();
+}
+
+std::vector<HookedGradient> Engine::finish_pass() {
   for (const UnitId id : reducer_.unreduced()) {
     const std::shared_ptr<Unit> unit = units_.contains(id) ? units_.at(id) : nullptr;
     if (unit) {
@@ -343,8 +376,10 @@ std::vector<HookedGradient> Engine::close_pass(const std::shared_ptr<int>& pass)
   const auto arrivals =
       meet(fmt::format("finishing backward\nno_sync and all-reduce settings with the digest {:x}",
                        mode()),
-           reducer_.arrivals());
+           reducer_.arrivals(), Summons::FinishBackward);
   pass_.reset();
+  progress_.end_pass();
+  joining_.finish_backward();
   auto hooked = communicate([&] { return reducer_.publish(arrivals); });
   release_copies(Occasion::EndOfBackward);
   return hooked;
@@ -353,27 +388,30 @@ std::vector<HookedGradient> Engine::close_pass(const std::shared_ptr<int>& pass)
 // Autograd tells nobody when backward throws, so the next call finds out.
 void Engine::abandon_failed_backward() {
   if (pass_ && (pass_->expired() || compat::graph_task_id() == compat::kNoGraphTask)) {
-    pass_.reset();
-    reducer_.stop_pass();
-    meet("recovering from a backward that threw");
-    reducer_.abandon_pass();
-    release_copies(Occasion::Reset);
+    recover();
   }
 }
 
+void Engine::recover() {
+  pass_.reset();
+  reducer_.stop_pass();
+  meet("recovering from a backward that threw", {}, Summons::Recover);
+  reducer_.abandon_pass();
+  release_copies(Occasion::Reset);
+}
+
 void Engine::perform_hooked(const std::function<void()>& work) {
-  const auto before = std::pair(doing_, doing_to_);
+  const std::string before = progress_.doing();
   performing_ = true;
   communicate(work);  // If it throws, the engine is never entered again.
   performing_ = false;
-  std::tie(doing_, doing_to_) = before;
+  progress_.note(before);
 }
 
 void Engine::perform(Action action) {
   const Unit& unit = *units_.at(action.unit);
   perform_hooked([&] {
-    doing_ = "gathering";
-    doing_to_ = &unit;
+    progress_.note("gathering", unit.label());
     if (action.kind == Action::Kind::Gather) {
       gatherer_.gather(unit);
     } else if (action.kind == Action::Kind::Release) {
@@ -388,9 +426,8 @@ void Engine::perform(Action action) {
 
 void Engine::give_up(const std::exception& error) {
   if (!failure_) {
-    failure_ = fmt::format("libfsdp, rank {}: failed while {}{}{}: {}", rank(), doing_,
-                           doing_to_ != nullptr ? " " : "",
-                           doing_to_ != nullptr ? doing_to_->label() : "", reason_of(error));
+    failure_ = fmt::format("libfsdp, rank {}: failed while {}: {}", rank(), progress_.describe(),
+                           coordinator_.control().explain(error));
   }
   throw CommError(*failure_);
 }
@@ -406,12 +443,13 @@ void Engine::drop(Unit& unit) noexcept {
   if (!host().is_failing()) {
     try {
       const Entry entry(*this);
-      doing_ = "freeing";
-      doing_to_ = &unit;
+      const std::string before = progress_.doing();  // A tensor may be freed in mid-wait.
+      progress_.note("freeing", unit.label());
       communicate([&] {
         gatherer_.drop(unit);
         reducer_.drop(unit);
       });
+      progress_.note(before);
     } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): the next call reports it.
     }
   }
@@ -456,6 +494,7 @@ bool Engine::leave() noexcept {
     meet("exiting");
     await_all_but(0);
     release_copies(Occasion::Reset);
+    progress_.watch()->dismiss();
     return true;
   } catch (const std::exception&) {
     return false;  // The ranks that had more to do report why.

@@ -2,6 +2,7 @@
 
 #include <fsdp/stats.h>
 
+#include <atomic>
 #include <cstddef>
 #include <deque>
 #include <map>
@@ -18,7 +19,9 @@
 #include "runtime/coordinator.h"
 #include "runtime/deferred.h"
 #include "runtime/gatherer.h"
+#include "runtime/joining.h"
 #include "runtime/memory.h"
+#include "runtime/progress.h"
 #include "runtime/reducer.h"
 #include "runtime/thread_rule.h"
 #include "runtime/unit.h"
@@ -43,6 +46,7 @@ class Engine final : public std::enable_shared_from_this<Engine>, private Coordi
   [[nodiscard]] Stats stats();
   [[nodiscard]] MemoryReport memory_report();
   void reset_peak_stats();
+  [[nodiscard]] Joining& joining() { return joining_; }
 
   /// Around an operator on the unit's handles. Returns the gathered copy.
   const Buffer& begin_use(Unit& unit);
@@ -89,12 +93,16 @@ class Engine final : public std::enable_shared_from_this<Engine>, private Coordi
 
   /// Serves the other ranks until they leave too. Returns false if they didn't all get that far.
   bool leave() noexcept;
+  /// The ranks have agreed to stop, so they leave together whatever their exit status.
+  std::atomic<bool> is_stopping = false;
+
   /// Set if this rank has computed with a unit that a peer had dropped.
   [[nodiscard]] const std::optional<std::string>& forgery() const { return forgery_; }
 
   void close_groups(bool gracefully) { groups_.close(gracefully); }
 
  private:
+  friend class Joining;
   friend class Meeting;
 
   // Holds the lock and puts the current stream in order, in a scope fit for our own operators.
@@ -111,6 +119,7 @@ class Engine final : public std::enable_shared_from_this<Engine>, private Coordi
   template <typename Function>
   auto communicate(const Function& function) {
     try {
+      const Watch::Wait waiting(progress_.watch().get());
       return function();
     } catch (const std::exception& error) {
       give_up(error);
@@ -119,7 +128,11 @@ class Engine final : public std::enable_shared_from_this<Engine>, private Coordi
   [[noreturn]] void give_up(const std::exception& error);
 
   void require(Unit& unit, Need need);
-  std::vector<Message> meet(const std::string& purpose, const Message& payload = {});
+  std::vector<Message> meet(const std::string& purpose, const Message& payload = {},
+                            Summons summons = Summons::Step);
+  Coordinator::Outcome attend(const std::string& purpose, const Message& payload);
+  // Every rank throws, so all can start again from nothing.
+  [[noreturn]] void start_again(const std::string& complaint);
   void report_forgery();
   enum class Occasion : std::uint8_t { Write, EndOfBackward, Reset };
   void release_copies(Occasion occasion);
@@ -130,18 +143,22 @@ class Engine final : public std::enable_shared_from_this<Engine>, private Coordi
   void begin_backward();
   void end_backward(const std::shared_ptr<int>& pass);
   std::vector<HookedGradient> close_pass(const std::shared_ptr<int>& pass);
+  std::vector<HookedGradient> finish_pass();
   void abandon_failed_backward();
+  void recover();
 
   // For work that may run a comm hook, which must not come back into the engine.
   void perform_hooked(const std::function<void()>& work);
 
   void perform(Action action) override;
   [[nodiscard]] std::uint64_t mode() const override;
+  [[nodiscard]] std::string whereabouts() const override { return progress_.describe_with_unit(); }
   bool note_dropped(UnitId id, int rank, std::int64_t gathers) override;
   void retire(UnitId id) override;
 
   HostMutex mutex_;
   ThreadRule threads_;
+  Progress progress_;
   Groups groups_;
   Memory memory_;
   std::map<UnitId, std::shared_ptr<Unit>> units_;
@@ -149,6 +166,8 @@ class Engine final : public std::enable_shared_from_this<Engine>, private Coordi
   Gatherer gatherer_;
   Reducer reducer_;
   Coordinator coordinator_;
+  Joining joining_;
+  std::int64_t meetings_ = 0;
   std::deque<std::shared_ptr<Deferred>> deferred_;
   std::set<UnitId> lent_;
   bool performing_ = false;
@@ -156,11 +175,6 @@ class Engine final : public std::enable_shared_from_this<Engine>, private Coordi
   // The backward pass under way. Its end-of-backward callback owns the token, so the token expires
   // when backward throws.
   std::optional<std::weak_ptr<int>> pass_;
-
-  // What this rank is in the middle of, for the message if that fails.
-  const char* doing_ = "";
-  const Unit* doing_to_ = nullptr;
-  std::string purpose_;
 
   std::optional<std::string> forgery_;
   std::optional<std::string> failure_;

@@ -60,7 +60,7 @@ at::Tensor UnitGradients::new_gradient(std::size_t index) {
   return make_gradient_(index, memory_->allocate(bytes, Use::Gradients, place), 0);
 }
 
-bool UnitGradients::take(std::size_t index, const at::Tensor& gradient) {
+bool UnitGradients::take(std::size_t index, const at::Tensor& gradient, double divisor) {
   const Unit& unit = *unit_;
   Slot& slot = slots_[index];
   if (graph_task_ != compat::graph_task_id()) {
@@ -76,7 +76,7 @@ bool UnitGradients::take(std::size_t index, const at::Tensor& gradient) {
     target = slot.whole = new_gradient(index);
   }
   // Dividing first costs nothing beyond the copy, and keeps a half-precision sum in range.
-  const double scale = 1 / unit.settings.divide_factor;
+  const double scale = 1 / divisor;
   if (adds || gradient.is_sparse()) {
     (adds ? target : target.zero_()).add_(gradient, scale);
   } else if (target.dtype() != gradient.dtype()) {  // A product would round in the gradient's.
@@ -257,6 +257,18 @@ void UnitGradients::follow_zero_grad() {
     if (shard.defined() && (!unreduced.defined() || !shard.grad().is_same(unreduced))) {
       forget_unreduced(i);
     }
+  }
+}
+
+void UnitGradients::clear(std::size_t index, bool set_to_none) {
+  if (const at::Tensor shard = (*unit_)[index].shard.lock(); shard.defined()) {
+    at::Tensor& grad = shard.mutable_grad();
+    if (set_to_none) {
+      grad.reset();
+    } else {
+      grad = (grad.defined() ? grad : new_gradient(index)).zero_();
+    }
+    forget_unreduced(index);
   }
 }
 

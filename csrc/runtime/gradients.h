@@ -43,7 +43,7 @@ class UnitGradients {
   [[nodiscard]] const Unit& unit() const { return *unit_; }
 
   /// Returns true if the gradient is the last that the current graph task brings the unit.
-  bool take(std::size_t index, const at::Tensor& gradient);
+  bool take(std::size_t index, const at::Tensor& gradient, double divisor);
 
   /// Hands over the inbox, with zeros for the gradients that this rank lacks. Outside its own
   /// backward a rank hands over only zeros, since `zero_grad` may yet clear what it has.
@@ -79,6 +79,9 @@ class UnitGradients {
   /// Forgets the unreduced sums of parameters whose `.grad` the program has reset or replaced.
   void follow_zero_grad();
   void forget_unreduced(std::size_t index);
+
+  /// Does what `zero_grad` does to one parameter.
+  void clear(std::size_t index, bool set_to_none);
 
   /// Throws if a backward that threw took such sums with it.
   void check_nothing_lost() const;

@@ -13,9 +13,10 @@ constexpr std::size_t kMaxDeferred = 16;
 
 }  // namespace
 
-Meeting::Meeting(Engine& engine, const std::string& purpose) : engine_(&engine), entry_(engine) {
+Meeting::Meeting(Engine& engine, const std::string& purpose, const Message& payload)
+    : engine_(&engine), entry_(engine) {
   engine.abandon_failed_backward();
-  engine.meet(purpose);
+  payloads_ = engine.meet(purpose, payload);
 }
 
 void Meeting::all_reduce(const at::Tensor& tensor, c10d::ReduceOp::RedOpType op) {

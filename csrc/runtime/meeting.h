@@ -13,7 +13,10 @@ namespace fsdp::detail {
 class Meeting {
  public:
   /// Throws on every rank if the purposes differ. See `Coordinator::meet` for their form.
-  Meeting(Engine& engine, const std::string& purpose);
+  Meeting(Engine& engine, const std::string& purpose, const Message& payload = {});
+
+  /// Every rank's, by rank.
+  [[nodiscard]] const std::vector<Message>& payloads() const { return payloads_; }
 
   [[nodiscard]] Memory& memory() const { return engine_->memory_; }
 
@@ -57,6 +60,7 @@ class Meeting {
  private:
   Engine* engine_;
   Engine::Entry entry_;
+  std::vector<Message> payloads_;
 };
 
 }  // namespace fsdp::detail

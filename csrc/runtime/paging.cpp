@@ -65,6 +65,12 @@ class Pins {
   c10::SmallVector<Engine*, 1> local_;  // The operands keep them alive.
 };
 
+bool zeroes_all(const TrappedCall& call, const Operand& operand) {
+  const Managed& managed = *operand.managed;
+  return call.name().ends_with("zero_") &&
+         operand.tensor.numel() == c10::multiply_integers(managed.unit->shard_sizes(managed.index));
+}
+
 // Under `no_sync` a `.grad` lacks part of its sum. It may be zeroed, and nothing else.
 void check_reduced(const TrappedCall& call, const Operand& operand) {
   const Managed& managed = *operand.managed;
@@ -73,7 +79,7 @@ void check_reduced(const TrappedCall& call, const Operand& operand) {
   if (!grad.defined() || !grad.is_alias_of(operand.tensor)) {
     return;
   }
-  if (!call.name().ends_with("zero_") || operand.tensor.numel() != grad.numel()) {
+  if (!zeroes_all(call, operand)) {
     call.refuse(managed,
                 "would miss what is not reduced yet. The last backward before this must run "
                 "outside no_sync, with gradient sync and the all-reduce on.");
@@ -131,6 +137,9 @@ void run_on_data(const TrappedCall& call) {
   // After the pins: a gather that began later would race with a write to a shard.
   for (const Operand& operand : call.operands()) {
     if (operand.managed && !operand.has_role(Role::Handle) && !operand.has_role(Role::Derived)) {
+      if (operand.written) {
+        operand.managed->engine->joining().note_write(*operand.managed, zeroes_all(call, operand));
+      }
       use.touch(*operand.managed, operand.written);
     }
   }

@@ -44,6 +44,7 @@ Unit::Unit(UnitId id, std::string type, std::vector<Parameter> parameters, const
     : settings{.divide_factor = static_cast<double>(groups.world->size())},
       id_(id),
       type_(std::move(type)),
+      label_("unit " + type_),
       parameters_(std::move(parameters)),
       groups_(groups),
       forms_(make_forms(std::vector<Outline>(parameters_.begin(), parameters_.end()),
@@ -79,11 +80,6 @@ std::optional<Need> Unit::reduction() const {
   return put_off ? Need::Scatter : Need::Reduce;
 }
 
-std::string Unit::label() const {
-  return path_.empty() ? fmt::format("unit {}", type_)
-                       : fmt::format("unit '{}' ({})", path_, type_);
-}
-
 void Unit::rename(const std::vector<std::string>& names) {
   for (std::size_t index = 0; index < names.size(); ++index) {
     parameters_[index].name = exact()[index].name = names[index];
@@ -92,6 +88,8 @@ void Unit::rename(const std::vector<std::string>& names) {
 
 void Unit::set_path(const std::string& path) {
   path_ = exact().path_ = path;
+  label_ = exact().label_ =
+      path.empty() ? "unit " + type_ : fmt::format("unit '{}' ({})", path, type_);
 }
 
 void Unit::explain_absence() const {

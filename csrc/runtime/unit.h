@@ -114,7 +114,7 @@ class Unit {
   [[nodiscard]] Parameter& operator[](std::size_t index) { return parameters_[index]; }
 
   /// For messages. Names grow as `fully_shard` reaches the unit's ancestors.
-  [[nodiscard]] std::string label() const;
+  [[nodiscard]] const std::string& label() const { return label_; }
   [[nodiscard]] const std::string& name_of(std::size_t index) const {
     return parameters_[index].name;
   }
@@ -155,6 +155,7 @@ class Unit {
   UnitId id_;
   std::string type_;
   std::string path_;
+  std::string label_;
   std::vector<Parameter> parameters_;
   UnitGroups groups_;
   Forms forms_;

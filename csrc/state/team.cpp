@@ -21,24 +21,24 @@ std::string report_of(char kind, const std::exception& error) {
 }
 
 template <typename Function>
-auto reaching_peers(int rank, const Function& function) {
+auto reaching_peers(const ControlChannel& channel, const Function& function) {
   try {
     return function();
   } catch (const std::exception& error) {
-    fail_on<CommError>(rank, "lost the other ranks while saving or loading state: {}",
-                       reason_of(error));
+    fail_on<CommError>(channel.rank(), "failed while saving or loading state: {}",
+                       channel.explain(error));
   }
 }
 
 }  // namespace
 
 std::vector<std::string> Team::exchange(const std::string& own) {
-  return reaching_peers(rank(), [&] { return channel_.exchange_text(own); });
+  return reaching_peers(channel_, [&] { return channel_.exchange_text(own); });
 }
 
 std::vector<Message> Team::exchange_digests(const std::string& own) {
   const Message digest{static_cast<std::int64_t>(digest_of(own))};
-  return reaching_peers(rank(), [&] { return channel_.exchange(digest); });
+  return reaching_peers(channel_, [&] { return channel_.exchange(digest); });
 }
 
 void Team::together(const std::function<void()>& work) {

@@ -31,6 +31,9 @@ class Host {
   /// May wrap a send or a receive, so that the user can interrupt the wait for it.
   [[nodiscard]] virtual Work interruptible(const Work& work, c10d::Backend& backend) const;
 
+  /// In a long wait. Throws if the user has asked to stop.
+  virtual void check_interrupt() const {}
+
   /// Puts the names in a message into the program's language.
   [[nodiscard]] virtual std::string reword(std::string message) const { return message; }
 

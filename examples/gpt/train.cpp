@@ -24,6 +24,7 @@ using fsdp::collectives::all_reduce;
 using fsdp::collectives::ReduceOp;
 
 constexpr double kMebibyte = 1024.0 * 1024.0;
+constexpr int kStoppedBySigterm = 128 + SIGTERM;
 
 void say(const fsdp::World& world, const std::string& line) {
   if (world.rank() == 0) {
@@ -95,13 +96,15 @@ torch::Tensor own_loss(gpt::Gpt& model, const torch::Tensor& windows, const at::
   return model.loss(windows.index({picks}).to(world.device(), torch::kLong)) * weight;
 }
 
-void train(gpt::Gpt& model, const torch::Tensor& text, const gpt::Options& options,
+// Returns false if a signal has ended it early.
+bool train(gpt::Gpt& model, const torch::Tensor& text, const gpt::Options& options,
            const fsdp::World& world) {
   torch::optim::AdamW optimizer = make_optimizer(model);
   const torch::Tensor windows = text.unfold(0, options.context + 1, 1);
   const auto draws = at::detail::createCPUGenerator(options.seed);
   const fsdp::TrainingState state{
       .models = {{"", model}}, .optimizers = {{"", optimizer}}, .generators = {{"batches", draws}}};
+  const fsdp::StopSignal sigterm;
   const std::int64_t done = resume(state, options, world);
   const std::int64_t report_every = std::clamp<std::int64_t>(options.steps / 14, 1, 100);
 
@@ -118,10 +121,16 @@ void train(gpt::Gpt& model, const torch::Tensor& text, const gpt::Options& optio
     fsdp::clip_grad_norm(model, 1.0);
     optimizer.step();
 
+    const bool stops = sigterm.requested();
     if (!options.checkpoint_dir.empty() &&
-        (step % options.checkpoint_every == 0 || step == options.steps)) {
+        (stops || step % options.checkpoint_every == 0 || step == options.steps)) {
       saving = fsdp::save_checkpoint_async(options.checkpoint_dir / fmt::format("step-{}", step),
                                            state, {.step = step, .keep_last = 3});
+    }
+    if (stops) {
+      saving.wait();
+      say(world, fmt::format("stopped by SIGTERM after step {}", step));
+      return false;
     }
     losses.push_back(loss.detach());
     if (step % report_every == 0 || step == options.steps) {
@@ -135,6 +144,7 @@ void train(gpt::Gpt& model, const torch::Tensor& text, const gpt::Options& optio
       since = Clock::now();
     }
   }
+  return true;
 }
 
 // Each rank takes every Nth window, so some may have a batch more than others.
@@ -171,7 +181,7 @@ std::string sample(gpt::Gpt& model, const gpt::Options& options, const fsdp::Wor
   return text;
 }
 
-void run(const gpt::Options& options) {
+int run(const gpt::Options& options) {
   const gpt::Text text = gpt::read_text(options.text, options.context + 1);
   const fsdp::World world = fsdp::init();
   if (options.batch < world.size()) {
@@ -196,12 +206,15 @@ void run(const gpt::Options& options) {
   say(world,
       fmt::format("model: {} parameters over {} rank(s) on {}, backend {}", count, world.size(),
                   c10::DeviceTypeName(world.device().type()), world.backend()));
-  train(model, bytes_of(text.training), options, world);
+  if (!train(model, bytes_of(text.training), options, world)) {
+    return kStoppedBySigterm;
+  }
 
   const double loss = held_out_loss(model, bytes_of(text.held_out), options, world);
   say(world,
       fmt::format("held-out loss {:.3f} ({:.2f} bits a byte)", loss, loss / std::numbers::ln2));
   say(world, "sample:\n" + sample(model, options, world));
+  return 0;
 }
 
 }  // namespace
@@ -211,8 +224,7 @@ int main(int argc, char** argv) try {
   if (const auto status = gpt::parse_options(argc, argv, options)) {
     return *status;
   }
-  run(options);
-  return 0;
+  return run(options);
 } catch (const std::exception& error) {
   std::cerr << std::string("train-gpt: ") + error.what() + "\n";
   return 1;

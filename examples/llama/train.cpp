@@ -69,15 +69,23 @@ class Trainer {
         optimizer_(make_adamw(model, options)),
         scaler_({.enabled = options.dtype == "fp16"}) {}
 
-  void run() {
-    for (std::int64_t step = load() + 1; step <= options_.steps; ++step) {
+  // Returns the status to exit with.
+  int run() {
+    const std::int64_t done = load();
+    const fsdp::StopSignal sigterm;
+    for (std::int64_t step = done + 1; step <= options_.steps; ++step) {
       take_step(step);
+      const bool stops = sigterm.requested();
       if (!options_.checkpoint_dir.empty() &&
-          (step % options_.checkpoint_every == 0 || step == options_.steps)) {
+          (stops || step % options_.checkpoint_every == 0 || step == options_.steps)) {
         fsdp::Values values = scaler_.state_dict();
         values.insert({{"windows", windows_taken_}, {"dtype", options_.dtype}});
         fsdp::save_checkpoint(options_.checkpoint_dir / fmt::format("step-{}", step), *model_,
                               optimizer_, {.step = step, .values = values, .keep_last = 2});
+      }
+      if (stops) {
+        say(fmt::format("stopped by SIGTERM after step {}", step));
+        return 128 + SIGTERM;
       }
     }
     say(c10::str(fsdp::memory_report(*model_, optimizer_)));
@@ -88,6 +96,7 @@ class Trainer {
       }
       say("exported to " + options_.export_dir.string());
     }
+    return 0;
   }
 
  private:
@@ -175,14 +184,14 @@ class Trainer {
   std::int64_t windows_taken_ = 0;
 };
 
-void fine_tune(const Options& options) {
+int fine_tune(const Options& options) {
   const Config config = read_config(options.model);
   torch::manual_seed(options.seed);
   Llama model = fsdp::deferred_init([&] { return Llama(config, options.recompute); });
   if (options.estimate > 0) {
     std::cout << fsdp::estimate_memory(
         model, {.ranks = options.estimate, .shard = sharding(options), .through_call = true});
-    return;
+    return 0;
   }
   if (options.context > config.sliding_window.value_or(options.context)) {
     throw std::runtime_error(
@@ -196,7 +205,7 @@ void fine_tune(const Options& options) {
         options.export_dir);  // Before the work that a failure would lose.
   }
   fsdp::fully_shard(model, sharding(options));
-  Trainer(model, tokens, options).run();
+  return Trainer(model, tokens, options).run();
 }
 
 }  // namespace
@@ -207,8 +216,7 @@ int main(int argc, char** argv) try {
   if (const auto status = llama::parse_options(argc, argv, options)) {
     return *status;
   }
-  llama::fine_tune(options);
-  return 0;
+  return llama::fine_tune(options);
 } catch (const std::exception& error) {
   std::cerr << std::string("train-llama: ") + error.what() + "\n";
   return 1;

@@ -15,6 +15,7 @@
 #include <fsdp/fully_shard.h>
 #include <fsdp/grad_scaler.h>
 #include <fsdp/hooks.h>
+#include <fsdp/join.h>
 #include <fsdp/local_scope.h>
 #include <fsdp/memory.h>
 #include <fsdp/named_tensors.h>
@@ -31,6 +32,7 @@
 #include <fsdp/sharded_module.h>
 #include <fsdp/state_dict.h>
 #include <fsdp/stats.h>
+#include <fsdp/stop_signal.h>
 #include <fsdp/values.h>
 #include <fsdp/world.h>
 #include <fsdp/wrap.h>

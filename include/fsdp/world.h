@@ -23,8 +23,9 @@ struct InitOptions {
   /// By default the GPU of the local rank, or the CPU where there is none.
   std::optional<c10::Device> device = std::nullopt;
 
-  /// How long a rank waits for the others before it throws. A caller's own groups keep their own.
-  std::chrono::milliseconds timeout = std::chrono::minutes(10);
+  /// How long a rank waits for the others before it throws. By default FSDP_TIMEOUT, in seconds, or
+  /// else 10 minutes. With a caller's own groups, theirs is the default and the limit.
+  std::optional<std::chrono::milliseconds> timeout = std::nullopt;
 
   /// A c10d group of the caller's own, in place of one made from the launcher's environment.
   c10::intrusive_ptr<c10d::Backend> group = {};

@@ -24,6 +24,7 @@ from ._checkpoint import (
     save_checkpoint,
     save_checkpoint_async,
 )
+from ._loops import StopSignal, join
 from ._memory import estimate_memory, memory_report
 from ._module import FSDPModule, UnshardHandle
 from ._optimizer_state import (
@@ -80,6 +81,7 @@ __all__ = [
     "PendingSave",
     "Placement",
     "ShardedStateDict",
+    "StopSignal",
     "UnshardHandle",
     "UsageError",
     "World",
@@ -93,6 +95,7 @@ __all__ = [
     "fully_shard",
     "grad",
     "init",
+    "join",
     "keep_last_checkpoints",
     "latest_checkpoint",
     "load_checkpoint",

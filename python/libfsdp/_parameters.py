@@ -9,6 +9,7 @@ from torch import nn
 from ._engine import _C
 from ._mirror import Mirror
 from ._records import controls_of
+from ._scope import closing
 
 
 def clip_grad_norm(module: nn.Module, max_norm: float, norm_type: float = 2.0) -> torch.Tensor:
@@ -48,26 +49,16 @@ def shard_tensor(whole: torch.Tensor, parameter: torch.Tensor) -> torch.Tensor:
 
 
 @contextmanager
-def _closing(scope: _C.LocalScope | _C.NoSync | _C.FullParameters) -> Iterator[None]:
-    try:
-        yield
-    except BaseException:
-        scope.close(True)
-        raise
-    scope.close(False)
-
-
-@contextmanager
 def LocalScope() -> Iterator[None]:
     """Operators on shards and their gradients act on this rank's rows, and give plain tensors."""
-    with _closing(_C.LocalScope()):
+    with closing(_C.LocalScope()):
         yield
 
 
 @contextmanager
 def no_sync(module: nn.Module) -> Iterator[None]:
     """`set_requires_gradient_sync(False)` for a scope, which should cover forward and backward."""
-    with _closing(_C.NoSync(controls_of(module))):
+    with closing(_C.NoSync(controls_of(module))):
         yield
 
 
@@ -88,7 +79,7 @@ def FullParameters(
             dict.update(each._parameters, mirrored.parameters())
 
     try:
-        with _closing(_C.FullParameters(node, recurse, writeback)):
+        with closing(_C.FullParameters(node, recurse, writeback)):
             follow_mirror()
             yield
     finally:

@@ -57,12 +57,15 @@ TEST_CASE("the innermost launcher decides") {
   REQUIRE(launch_of(srun("OMPI_COMM_WORLD_RANK=0 OMPI_COMM_WORLD_SIZE=3" + store)).size == 3);
   REQUIRE(launch_of(srun("PMI_RANK=5 PMI_SIZE=8" + store)).local_rank == 1);
   REQUIRE(launch_of(srun("WORLD_SIZE=8" + store)).rank == 5);
-  const Launch agent = launch_of(
-      "RANK=0 WORLD_SIZE=2 TORCHELASTIC_USE_AGENT_STORE=True "
-      "TORCHELASTIC_RESTART_COUNT=2" +
-      store);
-  REQUIRE(agent.agent_owns_store);
-  REQUIRE(agent.attempt == 2);
+  REQUIRE(
+      launch_of("RANK=0 WORLD_SIZE=2 TORCHELASTIC_USE_AGENT_STORE=True" + store).agent_owns_store);
+}
+
+TEST_CASE("the timeout comes in seconds") {
+  REQUIRE(read_timeout([](const char*) { return "90"; }) == std::chrono::seconds(90));
+  REQUIRE_FALSE(read_timeout([](const char*) { return std::nullopt; }));
+  REQUIRE_THROWS_WITH(read_timeout([](const char*) { return "5m"; }),
+                      Catch::Matchers::ContainsSubstring("FSDP_TIMEOUT is \"5m\""));
 }
 
 TEST_CASE("a malformed or missing variable is named") {

@@ -3,6 +3,7 @@
 #include <torch/torch.h>
 
 #include <array>
+#include <catch2/matchers/catch_matchers_predicate.hpp>
 
 #include "compat/autograd.h"
 #include "compat/dispatch.h"
@@ -128,6 +129,22 @@ TEST_CASE("a backward that throws destroys its callback without a call", "[compa
   REQUIRE_THROWS(leaf.sum().backward());
   REQUIRE(*calls == 0);
   REQUIRE(calls.use_count() == 1);
+}
+
+TEST_CASE("severing a Gloo group ends its waits, with an error that we know", "[compat]") {
+  const compat::Backend group = new_gloo_group();
+  std::vector<Tensor> tensors{torch::zeros({1})};
+  const auto work = ranks() > 1 ? group->recv(tensors, (rank() + 1) % ranks(), 0) : nullptr;
+  collectives::barrier(world());
+  compat::sever(*group);
+  if (work) {
+    const auto is_known = [](const std::exception& error) {
+      return compat::is_lost_peer(error) && !std::string(error.what()).ends_with("to complete");
+    };
+    REQUIRE_THROWS_MATCHES(work->wait(), std::exception,
+                           Catch::Matchers::Predicate<std::exception>(is_known));
+  }
+  REQUIRE_FALSE(compat::is_lost_peer(std::runtime_error("out of memory")));
 }
 
 TEST_CASE("parameters() reads the table that we write", "[compat]") {

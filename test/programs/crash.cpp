@@ -108,7 +108,8 @@ pid_t start_rank(const fs::path& folder, int round, bool victim,
     }
     try {
       be_rank(folder, round, victim);
-    } catch (const fsdp::CommError&) {  // NOLINT(bugprone-empty-catch): the victim has gone.
+    } catch (const fsdp::CommError& error) {
+      std::cerr << (victim ? c10::str(error.what(), "\n") : "");  // The others expect one.
     } catch (const std::exception& error) {
       std::cerr << error.what() << '\n';
       std::_Exit(1);
@@ -143,12 +144,15 @@ void run_round(const fs::path& folder, int round, std::mt19937& random) {
     ::kill(ranks[victim], SIGKILL);
   }
   bool as_planned = true;
+  std::string statuses;
   for (int rank = 0; rank < size; ++rank) {  // The others must stop by themselves.
     int status = 0;
     ::waitpid(ranks[rank], &status, 0);
     as_planned &= status == (rank == victim ? SIGKILL : 0);
+    statuses += c10::str(" ", status);
   }
-  require(as_planned && shared->verified, c10::str("round ", round, " ended with its kill"));
+  require(as_planned && shared->verified, c10::str("round ", round, " ended with the kill of rank ",
+                                                   victim, "; the wait statuses are", statuses));
 }
 
 }  // namespace

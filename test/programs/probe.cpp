@@ -1,71 +1,132 @@
-// A small training program for the tests of whole jobs.   probe [FAULT]
+// A small training program for the tests of whole jobs.   probe [FAULT RANK]
 //
-// The last rank commits the fault in its third step: kill, throw, freeze, leave or drop. With
-// "short", it cuts a last evaluation short.
+// That rank commits the fault in the middle of its third forward. "absent"
+// never joins the job, and "short" cuts a last evaluation short. "long" is no fault: it trains on
+// random paths for 10,000 steps, and prints what the process holds.
 
+#include <c10/util/env.h>
 #include <fsdp/fsdp.h>
+#include <malloc.h>
+#include <sys/socket.h>
 #include <torch/torch.h>
+#include <unistd.h>
 
 #include <csignal>
+#include <fstream>
 #include <iostream>
+#include <random>
 
 namespace {
 
-// Returns false if the rank should leave the loop.
-bool commit(const std::string& fault, torch::nn::Sequential& model, const fsdp::World& world) {
+using Layers = std::vector<torch::nn::Linear>;
+
+void write_to_a_broken_socket() {
+  std::array<int, 2> ends{};
+  ::socketpair(AF_UNIX, SOCK_STREAM, 0, ends.data());
+  ::close(ends[1]);
+  TORCH_CHECK(::write(ends[0], "x", 1) < 0 && errno == EPIPE);
+}
+
+// Returns false if the rank should leave.
+bool commit(const std::string& fault) {
   if (fault == "throw") {
     throw std::runtime_error("on purpose");
   }
-  if (fault == "kill" || fault == "freeze") {
-    return std::raise(fault == "kill" ? SIGKILL : SIGSTOP) == 0;
+  if (fault == "orphan" && ::fork() == 0) {  // Like a data loader's worker, it has the sockets too.
+    ::close(STDOUT_FILENO);
+    ::close(STDERR_FILENO);
+    std::cin.get();
+    std::_Exit(0);
   }
-  if (fault == "drop") {  // In the middle of the route, whose gathers it then has to play.
-    model[0]->as<torch::nn::Linear>()->forward(torch::ones({4}, world.device()));
+  if (fault == "kill" || fault == "orphan" || fault == "freeze") {
+    static_cast<void>(std::raise(fault == "freeze" ? SIGSTOP : SIGKILL));
+  } else if (fault == "busy") {
+    std::cout << "busy\n" << std::flush;
+    ::pause();
+  } else if (fault == "pipe") {
+    write_to_a_broken_socket();
   }
-  return fault.empty() || fault == "short";
+  return fault != "drop";
 }
 
-// The second pass follows a learned route, so no vote tells the others that a rank has gone.
-void evaluate(torch::nn::Sequential& model, const fsdp::World& world) {
-  const torch::NoGradGuard no_grad;
-  model->forward(torch::ones({4}, world.device()));
-  if (world.rank() == world.size() - 1) {
-    commit("drop", model, world);
-  } else {
-    model->forward(torch::ones({4}, world.device()));
+torch::Tensor forward(Layers& layers, const std::vector<int>& path, torch::Tensor x) {
+  for (const int layer : path) {
+    x = layers[layer](x);
   }
+  return x;
+}
+
+void print_holdings() {
+  std::int64_t pages = 0;
+  std::ifstream("/proc/self/statm") >> pages >> pages;
+  const std::filesystem::directory_iterator descriptors("/proc/self/fd");
+  std::cout << c10::str("holds ", ::mallinfo2().uordblks, " ", pages * ::getpagesize(), " ",
+                        std::distance(descriptors, {}), "\n")
+            << std::flush;
+}
+
+void train_long(Layers& layers, torch::optim::SGD& optimizer, const fsdp::World& world) {
+  std::mt19937 random(world.rank());
+  for (int step = 1; step <= 10'000; ++step) {
+    const std::vector path{static_cast<int>(random() % 4), static_cast<int>(random() % 4)};
+    optimizer.zero_grad();
+    forward(layers, path, torch::ones({4}, world.device())).tanh().sum().backward();
+    optimizer.step();
+    if (step % 100 == 0 && world.rank() == 0) {
+      print_holdings();
+    }
+  }
+}
+
+void run(const std::string& fault, bool at_fault) {
+  const fsdp::World world = fsdp::init();
+  torch::manual_seed(0);
+  Layers layers;
+  torch::nn::Sequential model;
+  for (int i = 0; i < 4; ++i) {
+    model->push_back(layers.emplace_back(4, 4));
+  }
+  fsdp::fully_shard(model, {.auto_wrap = fsdp::wrap::by_type<torch::nn::Linear>()});
+  torch::optim::SGD optimizer(model->parameters(), 0.1);
+  const torch::Tensor input = torch::ones({4}, world.device());
+  if (fault == "long") {
+    train_long(layers, optimizer, world);
+    return;
+  }
+  for (int step = 1; step <= 4; ++step) {
+    const bool now = step == 3 && at_fault;
+    if (now && fault == "leave") {
+      return;
+    }
+    optimizer.zero_grad();
+    const torch::Tensor hidden = forward(layers, {0, 1}, input);
+    if (now && !commit(fault)) {
+      return;
+    }
+    forward(layers, {2, 3}, hidden).square().sum().backward();
+    optimizer.step();
+  }
+  if (fault == "short") {  // The second pass follows a learned route, with no vote to tell of it.
+    const torch::NoGradGuard no_grad;
+    model->forward(input);
+    at_fault ? forward(layers, {0}, input) : model->forward(input);
+    return;
+  }
+  const auto sum = fsdp::full_state_dict(model)["0.weight"].sum().item<double>();
+  fsdp::collectives::all_gather(torch::ones({1 << 20}));  // Dropped, and still under way at exit.
+  std::cout << c10::str("rank ", world.rank(), " of ", world.size(), ": ", std::lround(sum * 1e4),
+                        "\n");
 }
 
 }  // namespace
 
 int main(int argc, char** argv) try {
   const std::string fault = argc > 1 ? argv[1] : "";
-  const fsdp::World world =
-      fsdp::init({.timeout = std::chrono::seconds(fault == "freeze" ? 4 : 60)});
-  torch::manual_seed(0);
-  torch::nn::Sequential model;
-  for (int i = 0; i < 4; ++i) {
-    model->push_back(torch::nn::Linear(4, 4));
-    fsdp::fully_shard(model[i]);
+  const bool at_fault = argc > 2 && c10::utils::get_env("RANK") == argv[2];
+  if (fault == "absent" && at_fault) {
+    ::pause();
   }
-  fsdp::fully_shard(model);
-  torch::optim::SGD optimizer(model->parameters(), 0.1);
-  for (int step = 0; step < 4; ++step) {
-    if (step == 2 && world.rank() == world.size() - 1 && !commit(fault, model, world)) {
-      return 0;
-    }
-    optimizer.zero_grad();
-    model->forward(torch::ones({4}, world.device())).square().sum().backward();
-    optimizer.step();
-  }
-  if (fault == "short") {
-    evaluate(model, world);
-    return 0;
-  }
-  const auto sum = fsdp::full_state_dict(model)["0.weight"].sum().item<double>();
-  fsdp::collectives::all_gather(torch::ones({1 << 20}));  // Dropped, and still under way at exit.
-  std::cout << c10::str("rank ", world.rank(), " of ", world.size(), ": ", std::lround(sum * 1e4),
-                        "\n");
+  run(fault, at_fault);
   return 0;
 } catch (const std::exception& error) {
   std::cerr << std::string(error.what()) + "\n";

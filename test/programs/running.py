@@ -1,7 +1,10 @@
 import os
+import re
 import socket
 import subprocess
-from contextlib import ExitStack
+import time
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
 
 TIME_LIMIT = 300
 
@@ -25,13 +28,20 @@ def free_port():
         return str(probe.getsockname()[1])
 
 
-def run_by_hand(command, environments, wait_for=None):
-    """Starts a process for each environment. Returns the first `wait_for`'s status and output."""
+def torchrun_variables(ranks, **more):
+    store = {"WORLD_SIZE": str(ranks), "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port()}
+    return [store | more | {"RANK": str(rank)} for rank in range(ranks)]
+
+
+@contextmanager
+def started(command, environments):
+    """A process for each environment. They are killed at the end, and their input is closed."""
     with ExitStack() as stack:
         processes = []
         for variables in environments:
             process = subprocess.Popen(
-                command,
+                list(map(str, command)),
+                stdin=subprocess.PIPE,
                 env=os.environ | variables,
                 text=True,
                 stdout=subprocess.PIPE,
@@ -40,5 +50,46 @@ def run_by_hand(command, environments, wait_for=None):
             stack.enter_context(process)
             stack.callback(process.kill)
             processes.append(process)
-        outputs = [process.communicate(timeout=TIME_LIMIT)[0] for process in processes[:wait_for]]
-        return [(p.returncode, output) for p, output in zip(processes, outputs, strict=False)]
+        yield processes
+
+
+def outcomes(processes):
+    outputs = [process.communicate(timeout=TIME_LIMIT)[0] for process in processes]
+    return [(p.returncode, output) for p, output in zip(processes, outputs, strict=True)]
+
+
+def run_by_hand(command, environments, wait_for=None):
+    """Returns the status and output of the first `wait_for` processes."""
+    with started(command, environments) as processes:
+        return outcomes(processes[:wait_for])
+
+
+def read_until(process, words):
+    """Reads no further than the line that has them."""
+    output = b""
+    while words.encode() not in output or not output.endswith(b"\n"):
+        output += (letter := os.read(process.stdout.fileno(), 1))
+        assert letter, output.decode()
+    return output.decode()
+
+
+def wait_until(condition, what):
+    deadline = time.monotonic() + TIME_LIMIT
+    while not (result := condition()):
+        assert time.monotonic() < deadline, f"waited in vain until {what}"
+        time.sleep(0.005)
+    return result
+
+
+def latest_step(folder):
+    """Of the checkpoints that an example trainer has committed there, or 0."""
+    names = os.listdir(folder) if folder.exists() else []
+    return max((int(name[5:]) for name in names if re.fullmatch(r"step-\d+", name)), default=0)
+
+
+def children_of(pid):
+    found = []
+    for path in Path(f"/proc/{pid}/task").glob("*/children"):
+        with suppress(OSError):
+            found += map(int, path.read_text().split())
+    return found

@@ -59,4 +59,6 @@ def test_the_gpt_explains_its_arguments_once():
 
 def test_the_benchmark_agrees_with_fsdp2():
     output = run(os.environ["FSDP_PYTHON"], ROOT / "tools/bench/compare.py", "smoke").stdout
-    assert re.findall(r"\| smoke \| ([^|]+) \|", output) == ["FSDP2", "libfsdp", "libfsdp, Python"]
+    *libraries, votes = re.findall(r"\| smoke \| ([^|]+) \|", output)
+    assert libraries == ["FSDP2", "libfsdp", "libfsdp, Python"]
+    assert votes == "2"

@@ -49,6 +49,20 @@ def test_stops_the_rest_and_names_the_rank_that_failed(fault, status, message):
     assert [is_gone(pid) for pid in result.stdout.split()] == [True] * 3
 
 
+@pytest.mark.parametrize(("allowed", "status"), [(1, 7), (5, 0)])
+def test_restarts_until_the_job_succeeds_or_none_are_left(allowed, status):
+    script = 'echo "$TORCHELASTIC_RESTART_COUNT"; [ "$TORCHELASTIC_RESTART_COUNT" = 2 ] || exit 7'
+    result = run("fsdp-run", "-n", 2, "--max-restarts", allowed, "sh", "-c", script, status=status)
+    assert result.stdout.split() == ["0", "0", "1", "1", "2", "2"][: 2 * (allowed + 1)]
+
+
+def test_kills_a_rank_that_is_frozen_and_deaf_after_the_grace():
+    script = 'trap "" TERM; [ "$RANK" = 0 ] || exit 7; echo $$; kill -STOP $$; sleep 600'
+    result = run("fsdp-run", "-n", 2, "--grace", 1, "sh", "-c", script, status=7)
+    assert "killing the ranks that did not stop" in result.stderr
+    assert is_gone(result.stdout.strip())
+
+
 @pytest.mark.parametrize("sent", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
 def test_passes_on_a_signal_and_leaves_nothing_behind(sent):
     script = 'trap "echo caught; exit 0" INT TERM; echo $$; while :; do sleep 0.1; done'
@@ -66,6 +80,7 @@ def test_passes_on_a_signal_and_leaves_nothing_behind(sent):
     ("arguments", "status", "message"),
     [
         (["-n", 2, "no-such-program"], 127, "can't run no-such-program"),
+        (["-n", 2, "--max-restarts", -1, "true"], 2, "--max-restarts"),
         (["-n", 2], 2, "no program"),
         (["-n", 0, "true"], 2, "--ranks"),
         (["true"], 2, "--ranks is required"),

@@ -1,20 +1,16 @@
-"""One binary under each launcher, and the survivors of a rank that fails."""
+"""One binary under each launcher."""
 
 import os
 import socket
+from pathlib import Path
 
 import pytest
-from running import free_port, run, run_by_hand
+from running import free_port, run, run_by_hand, started, torchrun_variables
 
 
 def expected_lines(ranks):
     result = run("probe").stdout.split()[-1]
     return [f"rank {rank} of {ranks}: {result}" for rank in range(ranks)]
-
-
-def torchrun_variables(ranks):
-    store = {"WORLD_SIZE": str(ranks), "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port()}
-    return [store | {"RANK": str(rank)} for rank in range(ranks)]
 
 
 def test_fsdp_run():
@@ -55,18 +51,23 @@ def test_a_port_in_use_is_named():
         assert "set MASTER_PORT to a free port" in run("probe", status=1, **variables).stderr
 
 
-@pytest.mark.parametrize(
-    ("fault", "message"),
-    [
-        ("kill", "failed while"),
-        ("throw", "failed while"),
-        ("freeze", "failed while"),
-        ("leave", "rank 2 has destroyed its part"),
-        ("drop", "after rank 2 had destroyed its part"),
-        ("short", "after rank 2 had destroyed its part"),
-    ],
-)
-def test_the_survivors_stop_without_a_launcher(fault, message):
-    for status, output in run_by_hand(["probe", fault], torchrun_variables(3), wait_for=2):
-        assert status == 1
-        assert message in output
+def test_a_job_on_one_host_stays_on_loopback():
+    with started(["probe", "busy", 0], torchrun_variables(3)) as ranks:
+        assert ranks[0].stdout.readline() == "busy\n"
+        files = {os.readlink(path) for r in ranks for path in Path(f"/proc/{r.pid}/fd").iterdir()}
+        tables = [path.read_text() for path in Path("/proc/net").glob("tcp*")]
+    rows = [line.split() for table in tables for line in table.splitlines()[1:]]
+    ours = [row[1].split(":")[0] for row in rows if f"socket:[{row[9]}]" in files]
+    assert len(ours) > 12
+    assert {address.removeprefix("0" * 16 + "FFFF0000") for address in ours} == {"0100007F"}
+
+
+def test_ten_thousand_steps_leave_nothing_more():
+    output = run("fsdp-run", "-n", 2, "probe", "long").stdout
+    rows = [list(map(int, line.split()[1:])) for line in output.splitlines()]
+    heap, resident, descriptors = zip(*rows, strict=True)
+    assert len(rows) == 100
+    # The book of routes fills and starts again. A leak of one allocation a step would be 128 KB.
+    assert max(heap[60:]) < max(heap[20:60]) + 50_000
+    assert max(resident[60:]) < max(resident[20:60]) + 500_000
+    assert len(set(descriptors)) == 1

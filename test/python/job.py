@@ -13,15 +13,20 @@ import torch.distributed as dist
 from torch import nn
 
 
-def join(seconds=100):
+def join_group():
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     dist.init_process_group(
         "gloo",
         f"file://{sys.argv[2]}/store",
         rank=int(os.environ["RANK"]),
         world_size=2,
-        timeout=datetime.timedelta(seconds=seconds),
+        timeout=datetime.timedelta(seconds=1000),
     )
+
+
+def join(timeout=None):
+    join_group()
+    libfsdp.init(timeout=timeout)
     return trained_model()
 
 
@@ -58,10 +63,34 @@ def own_handler():
 
 
 def frozen_peer():
-    model = join(seconds=8)
+    model = join(timeout=6)
     if dist.get_rank() == 1:
-        time.sleep(200)
+        os.kill(os.getpid(), signal.SIGSTOP)
     model[0].unshard()
+
+
+def absent_peer():
+    join_group()
+    if dist.get_rank() == 1:
+        signal.pause()
+    libfsdp.init(timeout=1)
+
+
+def killed_peer():
+    """Its worker keeps its sockets open, and the survivor is in a collective of its own."""
+    join()
+    if dist.get_rank() == 1:
+        if os.fork() == 0:
+            os._exit(len(sys.stdin.read()))
+        os.kill(os.getpid(), signal.SIGKILL)
+    dist.all_reduce(torch.ones(1))
+
+
+def own_collective():
+    model = join(timeout=6)
+    if dist.get_rank() == 1:
+        dist.all_reduce(torch.ones(1))
+    model(torch.ones(4))
 
 
 def failing_peer():
@@ -89,7 +118,7 @@ def clean_exit():
 
 def no_process_group():
     trained_model()
-    print(libfsdp.init().size())
+    os.write(1, f"{libfsdp.init().size()}\n".encode())  # One write, which no other splits.
 
 
 def between_languages():

@@ -1,3 +1,6 @@
+import os
+import re
+import signal
 import sys
 from pathlib import Path
 
@@ -5,12 +8,13 @@ import pytest
 import tokenizers
 import torch
 import transformers
-from running import free_port, run
+from running import children_of, free_port, outcomes, read_until, run, started
 
 EXAMPLE = Path(__file__).parents[2] / "examples/finetune.py"
+LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo"}
 
 
-def test_the_example_follows_fsdp2_and_exports(tmp_path):
+def test_the_example_follows_fsdp2_through_a_restart_and_exports(tmp_path):
     text = "the mill by the river opens at nine . " * 30
     words = {word: i for i, word in enumerate(sorted(set(text.split())))}
     tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel(words, "."))
@@ -24,16 +28,27 @@ def test_the_example_follows_fsdp2_and_exports(tmp_path):
     transformers.GPT2LMHeadModel(config).save_pretrained(tmp_path / "base")
     (tmp_path / "text").write_text(text)
 
-    def losses(*options):
+    def command(*options):
         torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
-        place = ["--master-addr=127.0.0.1", f"--master-port={free_port()}"]
+        place = ["--master-addr=127.0.0.1", f"--master-port={free_port()}", "--max-restarts=1"]
         common = [tmp_path / "text", "--model", tmp_path / "base", "--context", 12, "--lr", 0.01]
-        output = run(*torchrun, *place, EXAMPLE, *common, *options, GLOO_SOCKET_IFNAME="lo").stdout
-        return [float(line.split()[-1]) for line in output.splitlines()]
+        return [*torchrun, *place, EXAMPLE, *common, *options]
 
-    ours = losses("--output", tmp_path / "tuned")
+    def losses_in(output):
+        return [float(loss) for loss in re.findall(r"step \d+ loss (\S+)", output)]
+
+    saving = ["--output", tmp_path / "tuned", "--checkpoint-dir", tmp_path / "run"]
+    with started(command(*saving), [LOOPBACK]) as (agent,):
+        output = read_until(agent, "step 1 loss")
+        os.kill(children_of(agent.pid)[0], signal.SIGTERM)
+        output += outcomes([agent])[0][1]
+    assert agent.returncode == 0, output
+    assert re.search(
+        r"(?s)stopped by SIGTERM after step (\d+)\n.*resuming from \S+step-\1\n", output
+    )
+    ours = losses_in(output)
     assert len(ours) == 30
-    assert ours == pytest.approx(losses("--fsdp2"), abs=1e-4)
+    assert ours == pytest.approx(losses_in(run(*command("--fsdp2"), **LOOPBACK).stdout), abs=1e-4)
     tuned = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "tuned")
     tokens = transformers.AutoTokenizer.from_pretrained(tmp_path / "tuned").encode(text)[:12]
     assert tuned(torch.tensor([tokens]), labels=torch.tensor([tokens])).loss < ours[0] / 2

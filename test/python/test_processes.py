@@ -1,6 +1,5 @@
 import signal
 import sys
-import time
 from pathlib import Path
 
 import pytest
@@ -29,19 +28,32 @@ def test_a_job_ends_without_a_word(tmp_path, scenario):
         run("fsdp-ckpt", "verify", tmp_path / "saved")
 
 
-def test_a_frozen_peer_meets_the_groups_timeout(tmp_path):
-    ((status, output),) = run_by_hand([*JOB, "frozen_peer", tmp_path], RANKS, wait_for=1)
+@pytest.mark.parametrize(
+    ("scenario", "words"),
+    [
+        ("frozen_peer", ["libfsdp.CommError", "after 6000 ms: rank 1 has been silent for"]),
+        ("absent_peer", ["libfsdp.CommError", "rank 1 did not arrive"]),
+        ("killed_peer", ["rank 1 has died; it was last in step 1, finishing backward"]),
+    ],
+)
+def test_the_survivor_names_its_peer(tmp_path, scenario, words):
+    ((status, output),) = run_by_hand([*JOB, scenario, tmp_path], RANKS, wait_for=1)
     assert status == 1
-    assert "libfsdp.CommError" in output
-    assert "timed out after 8000 ms" in output
+    assert all(phrase in output for phrase in words), output
+
+
+def test_paths_that_differ_around_a_collective_of_the_programs_own(tmp_path):
+    results = run_by_hand([*JOB, "own_collective", tmp_path], RANKS)
+    assert [status for status, _ in results] == [1, 1]
+    assert "rank 1 has been busy elsewhere for" in results[0][1]
+    assert "rank 0 is in step 2, asking the others for unit '0'" in results[1][1]
 
 
 def test_a_rank_that_raises_does_not_wait_for_the_others(tmp_path):
-    start = time.monotonic()
     results = run_by_hand([*JOB, "failing_peer", tmp_path], RANKS)
     assert [status for status, _ in results] == [1, 1]
     assert results[0][1].splitlines()[-1].endswith("ValueError: as planned")
-    assert time.monotonic() - start < 100  # The group's timeout.
+    assert "rank 0 has exited with status 1" in results[1][1]
 
 
 def test_without_a_process_group_it_joins_the_launchers_job():

@@ -8,6 +8,8 @@
 #include <random>
 #include <ranges>
 
+#include "support/scale.h"
+
 namespace fsdp::detail {
 namespace {
 
@@ -169,8 +171,8 @@ Trace random_trace(std::mt19937& random, std::size_t units) {
   return trace;
 }
 
-TEST_CASE("random programs give every rank the same actions, within the budget") {
-  const int seed = GENERATE(range(0, 150));
+TEST_CASE("random programs give every rank the same actions, within the budget", "[random]") {
+  const int seed = GENERATE(range(0, test::seeds_or(150)));
   CAPTURE(seed);
   std::mt19937 random(seed);
   std::vector<UnitPlan> plans(1 + (random() % 9));
@@ -178,7 +180,7 @@ TEST_CASE("random programs give every rank the same actions, within the budget")
     plan = {.bytes = static_cast<std::int64_t>(random() % 100),
             .reshard_after_forward = random() % 5 != 0};
   }
-  std::vector<Trace> traces(seed % 30 == 0 ? 64 : 1 + (random() % 6));
+  std::vector<Trace> traces(seed % 30 == 0 ? 64 : 1 + (random() % (seed % 10 == 0 ? 64 : 6)));
   Job job(traces.size(), plans);
   for (int step = 0; step < 12; ++step) {
     const Trace common = random_trace(random, plans.size());
@@ -226,6 +228,35 @@ TEST_CASE("steps that alternate are each predicted") {
   }
   REQUIRE(job.run_alike(first).reductions == 4);
   REQUIRE(job.run_alike(second).votes == 2);
+}
+
+TEST_CASE("paths that keep changing get a route that holds them all, until they settle") {
+  constexpr int kLayers = 4;
+  constexpr int kExperts = 4;
+  std::mt19937 random(GENERATE(range(0, 5)));
+  std::vector<Trace> traces(3);
+  Job job(traces.size(), std::vector<UnitPlan>(1 + (kLayers * kExperts), {.bytes = 1}));
+  int late_votes = 0;
+  for (int step = 0; step < 30; ++step) {
+    for (Trace& trace : traces) {
+      Path path{0};
+      for (int layer = 0; layer < kLayers; ++layer) {
+        path.push_back(1 + (layer * kExperts) + static_cast<int>(random() % kExperts));
+      }
+      trace = training_step(path);
+    }
+    const int votes = job.run(traces).votes;
+    late_votes += step < 20 ? 0 : votes;
+  }
+  REQUIRE(late_votes <= 10 * 4);
+
+  std::ranges::fill(traces, traces[0]);
+  for (int step = 0; step < 4; ++step) {
+    job.run(traces);
+  }
+  const Job::Cost settled = job.run(traces);
+  REQUIRE(settled.votes == 2);
+  REQUIRE(settled.reductions == 1 + kLayers);
 }
 
 TEST_CASE("a long inference loop takes a vote a lap and no reductions") {

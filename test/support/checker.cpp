@@ -72,7 +72,12 @@ std::pair<const char*, const char*> span_of(const at::Tensor& tensor) {
 }
 
 void merge(Checker::Clock& into, const Checker::Clock& other) {
-  std::ranges::transform(into, other, into.begin(), std::ranges::max);
+  // Unoptimized, the standard algorithms would take most of the checker's time here.
+  const std::uint64_t* theirs = other.data();
+  for (std::uint64_t& ours : into) {
+    ours = *theirs > ours ? *theirs : ours;  // NOLINT(readability-use-std-min-max)
+    ++theirs;
+  }
 }
 
 class CheckedMark final : public detail::Mark {

@@ -44,6 +44,7 @@ World checked_world() {
                              [=](const std::vector<int>& members) {
                                return late_backend(gloo_group("checked", members), null_work);
                              },
+                         .timeout = kTimeout,
                          .stock_collectives = true,
                          .on_pool_return = poison}));
 }
@@ -82,7 +83,7 @@ compat::Backend gloo_group(const std::string& name, const std::vector<int>& memb
                               .rank = static_cast<int>(own),
                               .size = static_cast<int>(members.size()),
                               .timeout = kTimeout},
-                             /*loopback=*/true);
+                             "127.0.0.1");
 }
 
 ShardedModule shard(ModuleRef module, ShardOptions options) {

@@ -31,11 +31,17 @@ class Run:
     contender: Contender
     seconds: list[float] = field(default_factory=list)
     losses: list[float] = field(default_factory=list)
+    vote_seconds: list[float] = field(default_factory=list)
+    votes: int = 0
 
     def step(self) -> None:
         seconds, losses = self.contender.ask("step")
         self.seconds.append(seconds)
         self.losses.append(statistics.fmean(losses))
+        if self.contender.name == "libfsdp":
+            seconds, (votes, *_) = self.contender.ask("vote")
+            self.vote_seconds.append(seconds)
+            self.votes = int(votes)
 
     @property
     def median(self) -> float:
@@ -80,9 +86,16 @@ def compare_steps(names: list[str], arguments: argparse.Namespace) -> None:
         "| Shape | Library | Step, ms: median (quartiles) | Speed | Peak MiB a rank"
         " | Of that, after start-up | Largest loss gap |\n" + "|---" * 7 + "|"
     )
+    ours = {}
     for name in names:
-        if not report(name, measure(SHAPES[name], arguments)):
+        runs = measure(SHAPES[name], arguments)
+        if not report(name, runs):
             sys.exit(f"bench: on {name}, the losses differ by more than {LOSS_TOLERANCE}")
+        ours[name] = next(run for run in runs if run.vote_seconds)
+    print("\n| Shape | Votes a step | A vote, ms | Share of the step |\n" + "|---" * 4 + "|")
+    for name, run in ours.items():
+        vote = statistics.median(run.vote_seconds)
+        print(f"| {name} | {run.votes} | {vote * 1e3:.2f} | {run.votes * vote / run.median:.2%} |")
 
 
 def main() -> None:

@@ -4,6 +4,7 @@ A worker first prints its peak memory before any model exists. Then it obeys eac
 standard input, and prints the seconds that took, a figure, and its peak memory in bytes:
 
   step          trains on one batch; the figure is the loss
+  vote          C++ only: times one vote; the figure is the number of votes in the last step
   save FOLDER   saves the model and the optimizer; the figure is the sum of the weights' squares
   load FOLDER   loads them; the same figure
   export FOLDER saves the model as a Hugging Face folder; the figure is the extra bytes at the peak

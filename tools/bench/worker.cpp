@@ -77,6 +77,18 @@ Outcome export_model(const std::string& folder, gpt::Gpt& model, c10::Device dev
   return {.seconds = seconds, .figure = static_cast<double>(high_water() - before)};
 }
 
+double seconds_a_vote() {
+  constexpr int kVotes = 200;
+  const fsdp::StopSignal signal({});  // Asking it is one vote and nothing else.
+  static_cast<void>(signal.requested());
+  return timed([&] {
+           for (int i = 0; i < kVotes; ++i) {
+             static_cast<void>(signal.requested());
+           }
+         }) /
+         kVotes;
+}
+
 void run(const std::vector<std::string>& arguments) {
   const fsdp::World world = fsdp::init({.device = c10::Device(arguments.at(1))});
   const c10::Device device = world.device();
@@ -100,6 +112,7 @@ void run(const std::vector<std::string>& arguments) {
   torch::optim::AdamW optimizer(model.parameters(), 1e-4);
   const auto draws = at::detail::createCPUGenerator(world.rank());
 
+  std::int64_t votes_in_step = 0;
   for (std::string line; std::getline(std::cin, line);) {
     const std::string verb = line.substr(0, line.find(' '));
     const std::string folder = line.substr(line.find(' ') + 1);
@@ -108,6 +121,7 @@ void run(const std::vector<std::string>& arguments) {
       const torch::Tensor windows =
           torch::randint(gpt::kVocabulary, {batch, config.context + 1}, draws, torch::kLong)
               .to(device);
+      const std::int64_t votes_before = world.stats().votes;
       outcome.seconds = timed([&] {
         optimizer.zero_grad();
         const torch::Tensor loss = model.loss(windows);
@@ -115,6 +129,9 @@ void run(const std::vector<std::string>& arguments) {
         optimizer.step();
         outcome.figure = loss.item<double>();  // On a GPU this waits for the step to end.
       });
+      votes_in_step = world.stats().votes - votes_before;
+    } else if (verb == "vote") {
+      outcome = {.seconds = seconds_a_vote(), .figure = static_cast<double>(votes_in_step)};
     } else {
       outcome = verb == "export" ? export_model(folder, model, device)
                                  : transfer(verb, folder, model, optimizer);

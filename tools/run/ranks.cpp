@@ -20,6 +20,7 @@
 #include <map>
 #include <optional>
 #include <system_error>
+#include <utility>
 
 // NOLINTBEGIN(concurrency-mt-unsafe, cppcoreguidelines-pro-type-vararg): one thread, POSIX calls.
 namespace fsdp::run {
@@ -28,8 +29,7 @@ namespace {
 using Clock = std::chrono::steady_clock;
 
 // After a failure the other ranks get a moment to print their own errors.
-constexpr std::chrono::seconds kTimeToReport{1};
-constexpr std::chrono::seconds kTimeToStop{10};
+constexpr std::chrono::seconds kTimeToReport{3};
 constexpr int kSignalBase = 128;
 constexpr int kCannotRun = 127;
 
@@ -77,7 +77,7 @@ void describe_job(int count) {
 
 class Job {
  public:
-  Job() {
+  explicit Job(std::chrono::seconds grace) : grace_(grace) {
     ::sigemptyset(&signals_);
     for (const int signal : {SIGCHLD, SIGINT, SIGTERM, SIGHUP, SIGQUIT}) {
       ::sigaddset(&signals_, signal);
@@ -85,6 +85,11 @@ class Job {
     check(std::signal(SIGCHLD, SIG_DFL) != SIG_ERR, "can't watch the ranks");
     ::sigprocmask(SIG_BLOCK, &signals_, &old_mask_);
   }
+  ~Job() { ::sigprocmask(SIG_SETMASK, &old_mask_, nullptr); }
+  Job(const Job&) = delete;
+  Job& operator=(const Job&) = delete;
+
+  [[nodiscard]] bool may_restart() const { return may_restart_; }
 
   // Returns false if the program could not be run.
   bool start(int rank, std::vector<std::string> command, int store_socket) {
@@ -105,6 +110,7 @@ class Job {
     if (failed) {
       say("can't run " + command.front() + ": " + std::strerror(error));
       status_ = kCannotRun;
+      may_restart_ = false;
       send(SIGKILL);
     }
     return !failed;
@@ -117,7 +123,9 @@ class Job {
         reap();
       } else if (signal > 0) {
         status_ = status_ == 0 ? kSignalBase + signal : status_;
-        send(signalled_ ? SIGKILL : signal);  // A second Ctrl-C doesn't wait.
+        // A second Ctrl-C doesn't wait. A scheduler may send SIGTERM twice while the ranks save.
+        send(signalled_ && signal != SIGTERM ? SIGKILL : signal);
+        may_restart_ = false;
       } else if (deadline_ && Clock::now() >= *deadline_) {
         say(signalled_ ? "killing the ranks that did not stop" : "stopping the other ranks");
         send(signalled_ ? SIGKILL : SIGTERM);
@@ -162,20 +170,22 @@ class Job {
   void send(int signal) {
     for (const auto& [pid, rank] : running_) {
       ::kill(-pid, signal);
+      ::kill(-pid, SIGCONT);  // A stopped rank hears nothing else.
     }
-    signalled_ = true;
-    deadline_ = Clock::now() + kTimeToStop;
+    if (!std::exchange(signalled_, true) || signal == SIGKILL) {
+      deadline_ = Clock::now() + grace_;
+    }
   }
 
   void reap() {
     int status = 0;
     for (pid_t pid = 0; (pid = ::waitpid(-1, &status, WNOHANG)) > 0;) {
       const auto ended = running_.extract(pid);
-      if (ended.empty() || status == 0) {
+      if (ended.empty() || (status == 0 && status_ == 0)) {
         continue;
       }
       ::kill(-pid, SIGKILL);  // Whatever the rank had started.
-      if (signalled_) {
+      if (signalled_ || status == 0) {
         continue;
       }
       const bool killed = WIFSIGNALED(status);
@@ -192,25 +202,34 @@ class Job {
     }
   }
 
+  std::chrono::seconds grace_;
   sigset_t signals_{};
   sigset_t old_mask_{};
   std::map<pid_t, int> running_;
   std::optional<Clock::time_point> deadline_;
   bool signalled_ = false;
+  bool may_restart_ = true;
   int status_ = 0;
 };
 
 }  // namespace
 
-int run_ranks(int count, const std::vector<std::string>& command) {
-  describe_job(count);
-  const int store_socket = open_store_socket();
-  Job job;
-  for (int rank = 0; rank < count && job.start(rank, command, store_socket);) {
-    ++rank;
+int run_ranks(const Options& options) {
+  describe_job(options.ranks);
+  for (int restarts = 0;; ++restarts) {
+    set("TORCHELASTIC_RESTART_COUNT", restarts);
+    const int store_socket = open_store_socket();
+    Job job(options.grace);
+    for (int rank = 0; rank < options.ranks && job.start(rank, options.command, store_socket);) {
+      ++rank;
+    }
+    ::close(store_socket);
+    const int status = job.wait();
+    if (status == 0 || !job.may_restart() || restarts == options.max_restarts) {
+      return status;
+    }
+    say("restart " + std::to_string(restarts + 1) + " of " + std::to_string(options.max_restarts));
   }
-  ::close(store_socket);
-  return job.wait();
 }
 
 }  // namespace fsdp::run

@@ -1,5 +1,11 @@
 # The checks that need another build or another machine. Sourced by tools/dev.
 
+# Runs a command whose threads don't preempt one another on waking. With more ranks than cores,
+# Gloo's thread would otherwise spin on a lock whose holder it has just displaced.
+unhurried() {
+  if chrt --batch 0 true 2>/dev/null; then chrt --batch 0 "$@"; else "$@"; fi
+}
+
 # The newest LibTorch that we support and the oldest, as CMake has them.
 supported_torch() { sed -n "s/^set(FSDP_TORCH_$1 \(.*\))/\1.0/p" "$root/cmake/FindLibTorch.cmake"; }
 
@@ -29,6 +35,22 @@ fuzz() {
   export FSDP_FUZZ_ROUNDS FSDP_FUZZ_SEED
   note "$FSDP_FUZZ_ROUNDS rounds on each of 2 ranks, with the seed $FSDP_FUZZ_SEED"
   sanitize --tests-regex fuzz
+}
+
+# soak [SEED]: the long runs of what the tests do briefly. The seed is for the faults.
+soak() {
+  provide_python_packages
+  need_python
+  build all
+  export FSDP_BACKEND=gloo FSDP_PYTHON=$python PYTHONDONTWRITEBYTECODE=1
+  note "the scheduler alone, on 100,008 steps of up to 64 ranks"
+  FSDP_TEST_SEEDS=8334 logic-tests '[random]'
+  for ranks in 3 4; do
+    note "1,000 random programs on $ranks ranks"
+    FSDP_TEST_SEEDS=1000 unhurried fsdp-run -n "$ranks" rank-tests '[generated]'
+  done
+  note "50 faults in a job on two hosts"
+  "$python" "$root/test/programs/soak.py" 50 "${1:-$RANDOM}"
 }
 
 # Copies the small libraries to build/carry, for a machine with no network.

@@ -255,18 +255,6 @@ def test_every_rank_raises_and_retries(where):
     check_same(program)
 
 
-@same
-def test_ranks_take_different_paths(run):
-    model = run.shard(Net(3))
-
-    def loss(step):
-        return run.mean(
-            lambda r: model.head(model.blocks[(r + step) % 3](batch(r))).square().mean()
-        )
-
-    return run.train(model, loss=loss, steps=4)
-
-
 def test_a_dropped_model_frees_everything_without_the_collector():
     def live_bytes():
         libfsdp.collectives.barrier()

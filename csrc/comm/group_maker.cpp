@@ -1,0 +1,59 @@
+#include "comm/group_maker.h"
+
+#include <fmt/format.h>
+#include <torch/csrc/distributed/c10d/PrefixStore.hpp>
+
+#include <algorithm>
+#include <numeric>
+
+#include "comm/broken_pipe.h"
+#include "compat/backends.h"
+#include "watch/address.h"
+
+namespace fsdp::detail {
+
+GroupMaker::GroupMaker(Job job, const std::function<Store()>& open_store) : job_(std::move(job)) {
+  if (job_.size > 1) {
+    survive_broken_sockets();
+  }
+  const auto assembly = std::make_shared<Assembly>();
+  const Deadline end = deadline();
+  within(end, job_.store_server, [assembly, open_store, end, job = job_] {
+    *assembly = assemble(c10::make_intrusive<c10d::PrefixStore>(job.name, open_store()), job.rank,
+                         job.size, end);
+  });
+  store_ = assembly->store;
+  address_ = assembly->single_host ? kLoopback : outward_address(job_.store_host);
+}
+
+Deadline GroupMaker::deadline() const {
+  return std::chrono::steady_clock::now() + job_.timeout;
+}
+
+Backend GroupMaker::make(bool nccl, const std::vector<int>& ranks) const {
+  // NCCL's watchdog ends the process, so our own message must come first.
+  constexpr std::chrono::seconds kNcclMargin(10);
+  const std::string name = fmt::format("{}/{}-{}-{}-{}", job_.name, nccl ? "nccl" : "gloo",
+                                       ranks.front(), ranks.back(), ranks.size());
+  const compat::GroupSpec spec{
+      .store = c10::make_intrusive<c10d::PrefixStore>(name, store_),
+      .name = name,
+      .rank = static_cast<int>(std::ranges::find(ranks, job_.rank) - ranks.begin()),
+      .size = static_cast<int>(ranks.size()),
+      .timeout = nccl ? job_.timeout + kNcclMargin : job_.timeout};
+  if (nccl) {
+    return compat::create_nccl(spec, job_.device);
+  }
+  const auto group = std::make_shared<Backend>();
+  within(deadline(), job_.store_server,
+         [group, spec, address = address_] { *group = compat::create_gloo(spec, address); });
+  return std::move(*group);
+}
+
+Backend GroupMaker::make_for_all(bool nccl) const {
+  std::vector<int> all(job_.size);
+  std::iota(all.begin(), all.end(), 0);
+  return make(nccl, all);
+}
+
+}  // namespace fsdp::detail

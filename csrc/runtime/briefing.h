@@ -1,0 +1,41 @@
+#pragma once
+
+// What the ranks inside `fsdp::join` tell those that have joined, so that these can keep up.
+
+#include <cstdint>
+#include <string>
+
+namespace fsdp::detail {
+
+/// What a meeting asks of a rank that has joined.
+enum class Summons : char {
+  StartBackward = 's',
+  FinishBackward = 'f',
+  Recover = 'r',  ///< From a backward that threw.
+  Step = 'c',     ///< Any other meeting: the callback must answer it.
+  End = 'e',      ///< Nothing: the rank has joined itself.
+  Outside = 'o',  ///< The rank has left the scope by an exception.
+};
+
+enum class GradientState : char {
+  Absent = 'a',
+  Zeroed = 'z',
+  Live = 'l',
+  Foreign = 'f',  ///< The program has assigned a tensor of its own.
+};
+
+struct Briefing {
+  bool follows = false;  ///< The rank has joined, and has been summoned now or before.
+  Summons summons = Summons::Step;
+  std::uint64_t writes = 0;  ///< A digest of those to shards and gradients since the last backward.
+
+  // Letters, in the order of the units. Left empty for the end of a backward.
+  std::string reductions{};  ///< A unit's `sync` and `all_reduce`, as two bits of a digit.
+  std::string gradients{};   ///< A GradientState for each parameter.
+  std::string trains{};      ///< Its `requires_grad`, as a digit.
+
+  [[nodiscard]] std::string encode() const;
+  static Briefing decode(const std::string& text);
+};
+
+}  // namespace fsdp::detail

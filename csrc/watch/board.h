@@ -1,0 +1,35 @@
+#pragma once
+
+#include <memory>
+#include <string>
+
+#include "watch/descriptor.h"
+#include "watch/report.h"
+
+namespace fsdp::detail {
+
+/// A rank's own report, in memory that the other ranks on its host can map. So they know what it
+/// was doing at the moment when it died or froze. The memory has no name, and goes with the last
+/// of them.
+class Board {
+ public:
+  Board();
+
+  [[nodiscard]] Report& report() const { return *report_; }
+
+  /// In a forked child, which goes on with a copy of its own.
+  void disown() { report_ = std::make_shared<Report>(*report_); }
+
+  /// Two words for `view_of`.
+  [[nodiscard]] std::string locator() const;
+
+  /// Null if this process can't map it, as from another container.
+  static std::shared_ptr<const Report> view_of(const std::string& path, const std::string& name);
+
+ private:
+  std::string name_;
+  Descriptor file_;
+  std::shared_ptr<Report> report_;
+};
+
+}  // namespace fsdp::detail

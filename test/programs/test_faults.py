@@ -1,0 +1,61 @@
+"""The survivors of a rank that fails. Most have no launcher to stop them."""
+
+import os
+import signal
+import subprocess
+
+import pytest
+from running import TIME_LIMIT, outcomes, run, started, torchrun_variables
+
+LAST_SEEN = "it was last in step 3, computing with unit '1'"
+BEYOND_PATIENCE = str(10 * TIME_LIMIT)
+
+
+def survivors(fault, victim, timeout):
+    with started(["probe", fault, victim], torchrun_variables(3, FSDP_TIMEOUT=timeout)) as ranks:
+        results = outcomes(ranks[:victim] + ranks[victim + 1 :])
+    assert [status for status, _ in results] == [1, 1], results
+    return [output for _, output in results]
+
+
+@pytest.mark.parametrize(
+    ("fault", "victim", "words"),
+    [
+        ("kill", 0, f"rank 0 has died; {LAST_SEEN}"),
+        ("orphan", 1, f"rank 1 has died; {LAST_SEEN}"),
+        ("throw", 2, "rank 2 has exited with status 1; it was last in step 3"),
+        ("leave", 2, "rank 2 has destroyed its part"),
+        ("drop", 2, "after rank 2 had destroyed its part"),
+        ("short", 2, "after rank 2 had destroyed its part"),
+    ],
+)
+def test_a_rank_that_is_gone_is_named_without_the_timeout(fault, victim, words):
+    for output in survivors(fault, victim, BEYOND_PATIENCE):
+        assert words in output
+
+
+@pytest.mark.parametrize(
+    ("fault", "victim", "words"),
+    [
+        ("freeze", 0, ["rank 0 has been silent for", LAST_SEEN]),
+        ("busy", 1, ["rank 1 has been busy elsewhere for", LAST_SEEN]),
+        ("absent", 1, ["rank 1 did not arrive"]),
+    ],
+)
+def test_a_rank_that_stays_away_is_named_at_the_timeout(fault, victim, words):
+    for output in survivors(fault, victim, "6"):
+        assert all(phrase in output for phrase in words), output
+
+
+def test_rank_0_is_named_though_the_launcher_listens_for_it():
+    result = run("fsdp-run", "-n", 2, "probe", "absent", 0, status=1, FSDP_TIMEOUT="1")
+    assert "rank 0, which serves the store, did not answer" in result.stderr
+
+
+def test_a_broken_socket_does_not_kill_but_a_broken_output_does():
+    assert "rank 1 of 2" in run("fsdp-run", "-n", 2, "probe", "pipe", 1).stdout
+    reader, writer = os.pipe()
+    os.close(reader)
+    job = subprocess.run(["fsdp-run", "-n", "2", "probe"], stdout=writer, timeout=TIME_LIMIT)
+    os.close(writer)
+    assert job.returncode == 128 + signal.SIGPIPE
