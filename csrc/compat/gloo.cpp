@@ -39,10 +39,14 @@ void sever(c10d::Backend& backend) noexcept {
   }
 }
 
-// Gloo's errors have no type that we can name, but begin with their place in its source.
+// Gloo's errors have no type that we can name. All begin with their place in its source, except the
+// one for the other waits on a group after a timeout.
 bool is_lost_peer(const std::exception& error) {
-  return dynamic_cast<const c10::DistError*>(&error) != nullptr ||
-         std::string_view(error.what()).find("gloo/transport/") != std::string_view::npos;
+  const auto says = [&](std::string_view words) {
+    return std::string_view(error.what()).find(words) != std::string_view::npos;
+  };
+  return dynamic_cast<const c10::DistError*>(&error) != nullptr || says("gloo/transport/") ||
+         says("timeout caused pair closure");
 }
 
 }  // namespace fsdp::compat

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cstdint>
 #include <iterator>
+#include <tuple>
 #include <utility>
 
 namespace fsdp::detail {
@@ -19,6 +20,16 @@ bool is_subsequence(const Trace& part, const Trace& whole) {
     }
   }
   return next == part.end();
+}
+
+// Units are mostly numbered as forward meets them. Where the traces leave the order open, this one
+// gives the best chance that the result also holds a path which mixes theirs.
+bool usually_precedes(Event a, Event b) {
+  const auto place = [](Event event) {
+    const bool backward = event.need > Need::Forward;
+    return std::tuple(backward, backward ? -event.unit : event.unit, event.need);
+  };
+  return place(a) <= place(b);
 }
 
 // Appends a shortest common supersequence, found from the longest common subsequence.
@@ -40,8 +51,10 @@ void append_aligned(std::span<const Event> a, std::span<const Event> b, Trace& o
       if (a[i] == b[j]) {
         out.push_back(a[i++]);
         ++j;
+      } else if (common(i + 1, j) == common(i, j + 1)) {
+        out.push_back(usually_precedes(a[i], b[j]) ? a[i++] : b[j++]);
       } else {
-        out.push_back(common(i + 1, j) >= common(i, j + 1) ? a[i++] : b[j++]);
+        out.push_back(common(i + 1, j) > common(i, j + 1) ? a[i++] : b[j++]);
       }
     }
   }

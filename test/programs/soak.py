@@ -69,7 +69,7 @@ def live_ranks(agents):
     for pid in (child for agent in agents for child in children_of(agent.pid)):
         with suppress(OSError):
             variables = Path(f"/proc/{pid}/environ").read_text().split("\0")
-            ranks |= {pid: int(each[5:]) for each in variables if each.startswith("RANK=")}
+            ranks.update((pid, int(each[5:])) for each in variables if each.startswith("RANK="))
     return ranks
 
 

@@ -54,6 +54,7 @@ class RandomProgram {
       blocks_.back()->register_module("shared",
                                       blocks_.back()->experts.emplace_back(blocks_[0]->experts[0]));
     }
+    model_.register_parameter("replicated", torch::ones({kRandomWidth}));  // No member holds it.
     shard();
   }
 
@@ -78,12 +79,13 @@ class RandomProgram {
  private:
   void loop(torch::optim::SGD& optimizer, const std::function<void()>& step) {
     for (int pass = 0; pass < (run_->sharded() ? passes_of(rank()) : passes_); ++pass) {
+      Dice dice{seed_, pass, 0, 0};
       if (pass % microbatches_ == 0) {
-        optimizer.zero_grad(sets_to_none_);
+        optimizer.zero_grad(!dice.one_in(3));
       }
       const bool last = (pass + 1) % microbatches_ == 0;
-      root_.set_requires_gradient_sync(last || saving_ != 1);
-      root_.set_requires_all_reduce(last || saving_ != 2);
+      root_.set_requires_gradient_sync(last || dice.one_in(2));
+      root_.set_requires_all_reduce(last || dice.one_in(2));
       backward(pass);
       if (last) {
         step();
@@ -117,7 +119,10 @@ class RandomProgram {
     }
     root_ = run_->shard(model_, draw_options());
     root_.set_reshard_after_backward(!dice_.one_in(5));
+    const std::array<CommHook, 5> hooks{default_comm_hooks::reduce_scatter_hook,
+                                        default_comm_hooks::all_reduce_hook};
     for (const auto& [block, unit] : units) {
+      unit.register_comm_hook(hooks.at(dice_.below(hooks.size())));
       const ModuleRef& other = units[dice_.below(units.size())].first;
       if (const int kind = dice_.below(8); run_->sharded() && kind < 2) {
         kind == 0 ? unit.set_modules_to_forward_prefetch({other})
@@ -171,7 +176,7 @@ class RandomProgram {
           x = apply(x);
       }
     }
-    return x.square().sum();
+    return (dice.one_in(2) ? x : x * model_.named_parameters(false)["replicated"]).square().sum();
   }
 
   int seed_;
@@ -181,9 +186,7 @@ class RandomProgram {
   int passes_ = microbatches_ * (2 + dice_.below(microbatches_ == 1 ? 6 : 2));
   int passes_a_path_ = 1 + dice_.below(3);
   int distinct_paths_ = dice_.one_in(4) ? 2 : ranks();
-  int saving_ = dice_.below(3);  // On early microbatches: nothing, all reductions, the all-reduce.
   bool clips_ = dice_.one_in(3);
-  bool sets_to_none_ = !dice_.one_in(4);
   bool joins_ = dice_.one_in(3);
   JoinDivisor divisor_ = dice_.one_in(3) ? JoinDivisor::AllRanks : JoinDivisor::ActiveRanks;
   nn::Module model_;
@@ -192,7 +195,7 @@ class RandomProgram {
 };
 
 TEST_CASE("a random program trains as in one process", "[generated]") {
-  const int seed = GENERATE(range(0, seeds_or(12)));
+  const int seed = GENERATE(range(0, seeds_or(16)));
   CAPTURE(seed);
   check_parity([&](Run& run) { RandomProgram(seed, run).train(); });
 }

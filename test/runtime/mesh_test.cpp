@@ -1,6 +1,5 @@
 #include <catch2/generators/catch_generators.hpp>
 #include <catch2/generators/catch_generators_range.hpp>
-#include <random>
 
 #include "support/models.h"
 
@@ -118,80 +117,6 @@ TEST_CASE("a mesh that doesn't fit is refused", "[mesh]") {
     require_refusal([&] { shard(model, {.mesh = {.shard = 2}, .world = own}); }, {"make_subgroup"});
     collectives::barrier(world());
   }
-}
-
-// Draws the same on every rank, and in the plain run.
-class Dice {
- public:
-  explicit Dice(int seed) : random_(seed) {}
-  int below(std::size_t count) { return static_cast<int>(random_() % count); }
-  bool toss() { return below(2) == 0; }
-
- private:
-  std::mt19937 random_;
-};
-
-void choose_controls(Dice& dice, Run& run, Stack& model) {
-  const std::vector<Mesh> meshes = all_meshes();
-  for (std::size_t i = 0; i < model.layers.size(); ++i) {
-    const Mesh mesh = meshes[dice.below(meshes.size())];
-    const std::array<std::variant<bool, int>, 3> reshards{
-        true, false, mesh.shard == 4 ? 2 : mesh.shard.value_or(1)};
-    const ShardOptions options{.mesh = mesh, .reshard_after_forward = reshards.at(dice.below(3))};
-    const std::array<CommHook, 4> hooks{nullptr, nullptr, default_comm_hooks::reduce_scatter_hook,
-                                        default_comm_hooks::all_reduce_hook};
-    // Some layers are left to the root.
-    const bool own_unit = i < 2 || dice.below(4) > 0;
-    const ShardedModule unit = own_unit ? run.shard(model.layers[i], options) : ShardedModule();
-    unit.register_comm_hook(hooks.at(dice.below(4)));
-    unit.set_reshard_after_backward(dice.below(4) > 0);
-    if (dice.toss() && own_unit && i > 0 && run.sharded()) {
-      unit.set_modules_to_forward_prefetch({model.layers[0]});
-      unit.set_modules_to_backward_prefetch({model.layers[0], model.layers[1]});
-    }
-  }
-}
-
-Tensor wander(Stack& model, const Tensor& input, Dice path, bool with_boundaries) {
-  Tensor x = input * model.named_parameters()["gain"];
-  for (int i = 0; i < 4; ++i) {
-    auto& layer = model.layers[path.below(model.layers.size())];
-    x = (with_boundaries ? call(layer, x) : layer(x)).tanh();
-  }
-  return x.sum();
-}
-
-TEST_CASE("random combinations of all controls", "[mesh]") {
-  const int seed = GENERATE(range(0, 16));
-  CAPTURE(seed);
-  check_parity([&](Run& run) {
-    Dice dice(seed);
-    Stack model(5);
-    model.register_parameter("gain", torch::ones({6}));
-    model.layers[dice.below(5)]->weight.set_requires_grad(dice.toss());
-    choose_controls(dice, run, model);
-    const ShardedModule root = run.shard(model);
-    torch::optim::SGD optimizer = make_sgd(model);
-    const int variation = dice.below(2);  // With 0, all take one path at every step.
-    for (int step = 0; step < 3; ++step) {
-      optimizer.zero_grad(dice.toss());
-      for (int part = dice.below(3); part >= 0; --part) {
-        root.set_requires_gradient_sync(dice.toss() || part == 0);
-        root.set_requires_all_reduce(dice.toss() || part == 0);
-        const bool with_boundaries = dice.toss();
-        run.mean([&](int r) {
-             const Dice path((seed * 1000) + (variation * ((step * 100) + (part * 10) + r)));
-             return wander(model, model.input(r, (10 * step) + part), path, with_boundaries);
-           })
-            .backward();
-      }
-      if (dice.toss()) {
-        run.clip(model, 0.5);
-      }
-      optimizer.step();
-      run.observe(model);
-    }
-  });
 }
 
 }  // namespace

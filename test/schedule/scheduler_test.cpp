@@ -248,7 +248,7 @@ TEST_CASE("paths that keep changing get a route that holds them all, until they 
     const int votes = job.run(traces).votes;
     late_votes += step < 20 ? 0 : votes;
   }
-  REQUIRE(late_votes <= 10 * 4);
+  REQUIRE(late_votes == 10 * 2);
 
   std::ranges::fill(traces, traces[0]);
   for (int step = 0; step < 4; ++step) {

@@ -79,7 +79,7 @@ Outcome export_model(const std::string& folder, gpt::Gpt& model, c10::Device dev
 
 double seconds_a_vote() {
   constexpr int kVotes = 200;
-  const fsdp::StopSignal signal({});  // Asking it is one vote and nothing else.
+  const fsdp::StopSignal signal(std::vector<int>{});  // Asking it is one vote and nothing else.
   static_cast<void>(signal.requested());
   return timed([&] {
            for (int i = 0; i < kVotes; ++i) {
