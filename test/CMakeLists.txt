@@ -90,6 +90,11 @@ if(FSDP_BUILD_PYTHON)
 endif()
 
 
+# Two tests run at a time, so the longest start first.
+set_tests_properties(programs checked-4 PROPERTIES COST 2)
+if(FSDP_BUILD_PYTHON)
+  set_tests_properties(python-programs python-3 PROPERTIES COST 1)
+endif()
 get_directory_property(tests TESTS)
 list(REMOVE_ITEM tests fuzz) # A long run of it is asked for.
-set_tests_properties(${tests} PROPERTIES TIMEOUT 900)
+set_tests_properties(${tests} PROPERTIES TIMEOUT 1500)

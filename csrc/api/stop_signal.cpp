@@ -1,4 +1,5 @@
 #include <fsdp/stop_signal.h>
+#include <unistd.h>
 
 #include <algorithm>
 #include <array>
@@ -11,11 +12,17 @@
 namespace fsdp {
 namespace {
 
-// NOLINTNEXTLINE(*-avoid-non-const-global-variables): a handler can reach nothing else.
+// NOLINTBEGIN(*-avoid-non-const-global-variables): a handler can reach nothing else.
 std::array<std::atomic<int>, NSIG> signals_received;
+std::atomic<pid_t> counting_process;
+// NOLINTEND(*-avoid-non-const-global-variables)
 
 void count_signal(int signal) {
   ++signals_received[signal];
+  if (::getpid() != counting_process) {  // A forked worker has inherited the handler.
+    static_cast<void>(std::signal(signal, SIG_DFL));
+    static_cast<void>(std::raise(signal));
+  }
 }
 
 }  // namespace
@@ -26,6 +33,7 @@ class StopSignal::Handler {
     struct sigaction action{};
     action.sa_handler = count_signal;
     action.sa_flags = SA_RESTART;
+    counting_process = ::getpid();
     count_before_ = signal > 0 && signal < NSIG ? signals_received.at(signal).load() : 0;
     if (::sigaction(signal, &action, &before_) != 0) {
       detail::fail("StopSignal can't catch signal {}", signal);

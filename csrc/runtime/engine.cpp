@@ -491,6 +491,7 @@ bool Engine::leave() noexcept {
   try {
     const Entry entry(*this);
     abandon_failed_backward();
+    progress_.watch()->note_finished();
     meet("exiting");
     await_all_but(0);
     release_copies(Occasion::Reset);

@@ -85,35 +85,36 @@ void Joining::finish_backward() {
   }
 }
 
-// A factor of the program's own stands.
 double Joining::divisor_of(const Unit& unit) const {
-  const double factor = unit.settings.divide_factor;
-  return scope_ && scope_->divides_by_active && factor == engine_->size() ? scope_->active : factor;
+  return unit.settings.divide_factor.value_or(
+      scope_ && scope_->divides_by_active ? scope_->active : engine_->size());
 }
 
-void Joining::note_write(const Managed& managed, bool zeroes) {
+void Joining::note_write(const Managed& managed, bool zeroes,
+                         c10::function_ref<std::uint64_t()> numbers) {
   const std::scoped_lock lock(engine_->mutex_);
   if (!scope_) {
     return;
   }
   const Unit& unit = managed.unit->primary();
   const bool to_gradient = managed.role == Role::Gradient;
-  if (to_gradient && zeroes) {
+  const bool to_weight = !to_gradient && managed.role != Role::Derived;
+  if (zeroes) {
     scope_->zeroed.emplace(unit.id(), managed.index);
     return;
   }
   if (to_gradient) {
     scope_->zeroed.erase({unit.id(), managed.index});
-  } else if (scope_->step_is_due && engine_->lent_.empty()) {
+  } else if (to_weight && scope_->step_is_due && engine_->lent_.empty()) {
     const Engine::Entry entry(*engine_);
     engine_->abandon_failed_backward();
     engine_->meet("updating the weights");
     scope_->step_is_due = false;
   }
   if (!LocalScope::is_active()) {  // What it writes there may depend on the rank's rows.
-    scope_->writes += stable_hash(std::array<std::int64_t, 3>{
-        unit.id(), static_cast<std::int64_t>(managed.index),
-        to_gradient ? 0 : static_cast<char>(state_of(unit, managed.index))});
+    scope_->writes += stable_hash(std::array<std::uint64_t, 4>{
+        static_cast<std::uint64_t>(unit.id()), managed.index, numbers(),
+        to_weight ? static_cast<std::uint64_t>(state_of(unit, managed.index)) : 0});
   }
 }
 
@@ -163,7 +164,7 @@ Briefing Joining::brief(Summons summons) const {
 // What another rank has done otherwise than the lead, and can't make up for.
 std::optional<std::string> Joining::lag_of(const Briefing& other, const Briefing& lead) const {
   if (other.writes != lead.writes) {
-    return "has not made the same writes to weights and gradients since the last backward";
+    return "has not made the same writes since the last backward, or with another learning rate";
   }
   if (lead.summons != Summons::StartBackward) {
     return std::nullopt;
@@ -227,7 +228,7 @@ Summons Joining::confer(Summons own) {
     if (const auto lag = checks ? lag_of(all[rank], lead) : std::nullopt) {
       engine_->start_again(fmt::format(
           "rank {} came to the end of fsdp::join before rank {}, and {}. The step callback must do "
-          "all that the loop does to weights, gradients and the optimizer.",
+          "all that the loop does to weights, their averages, gradients and the optimizer.",
           rank, &lead - all.data(), *lag));
     }
   }

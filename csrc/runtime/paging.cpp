@@ -4,6 +4,7 @@
 #include <c10/util/accumulate.h>
 
 #include <algorithm>
+#include <bit>
 #include <utility>
 #include <vector>
 
@@ -12,6 +13,7 @@
 #include "runtime/engine.h"
 #include "runtime/handle_write.h"
 #include "runtime/shard_ops/rows.h"
+#include "support/hash.h"
 
 namespace fsdp::detail {
 namespace {
@@ -67,7 +69,7 @@ class Pins {
 
 bool zeroes_all(const TrappedCall& call, const Operand& operand) {
   const Managed& managed = *operand.managed;
-  return call.name().ends_with("zero_") &&
+  return operand.has_role(Role::Gradient) && call.name().ends_with("zero_") &&
          operand.tensor.numel() == c10::multiply_integers(managed.unit->shard_sizes(managed.index));
 }
 
@@ -113,6 +115,39 @@ void check_values(const TrappedCall& call, const Operand& operand) {
   }
 }
 
+// Whole numbers are left out, since they may count this rank's rows.
+std::uint64_t digest_of_numbers(const TrappedCall& call) {
+  std::vector<std::uint64_t> bits;
+  for (const c10::IValue& argument : call.arguments()) {
+    for (const c10::IValue& value :
+         argument.isList() ? argument.toListRef() : c10::ArrayRef(argument)) {
+      if (value.isDouble()) {
+        bits.push_back(std::bit_cast<std::uint64_t>(value.toDouble()));
+      }
+    }
+  }
+  return stable_hash(bits);
+}
+
+// Under `fsdp::join` the ranks compare these. A derived tensor counts where it follows a shard or a
+// gradient, as an average or a moment does, and not where it is a temporary.
+void report_writes(const TrappedCall& call) {
+  const auto is_source = [](const Operand& operand) {
+    return operand.managed && !operand.has_role(Role::Handle) && !operand.has_role(Role::Derived);
+  };
+  if (!call.traits().writes || std::ranges::none_of(call.operands(), is_source)) {
+    return;
+  }
+  std::optional<std::uint64_t> digest;
+  const auto numbers = [&] { return digest ? *digest : digest.emplace(digest_of_numbers(call)); };
+  for (const Operand& operand : call.operands()) {
+    if (operand.written && operand.managed && !operand.has_role(Role::Handle)) {
+      operand.managed->engine->joining().note_write(*operand.managed, zeroes_all(call, operand),
+                                                    numbers);
+    }
+  }
+}
+
 void run_on_data(const TrappedCall& call) {
   for (const Operand& operand : call.operands()) {
     if (operand.has_role(Role::Handle) || operand.has_role(Role::Shard)) {
@@ -134,12 +169,10 @@ void run_on_data(const TrappedCall& call) {
       }
     }
   }
+  report_writes(call);
   // After the pins: a gather that began later would race with a write to a shard.
   for (const Operand& operand : call.operands()) {
     if (operand.managed && !operand.has_role(Role::Handle) && !operand.has_role(Role::Derived)) {
-      if (operand.written) {
-        operand.managed->engine->joining().note_write(*operand.managed, zeroes_all(call, operand));
-      }
       use.touch(*operand.managed, operand.written);
     }
   }

@@ -41,8 +41,7 @@ std::string UnitOptions::describe() const {
 
 Unit::Unit(UnitId id, std::string type, std::vector<Parameter> parameters, const UnitGroups& groups,
            const UnitOptions& options)
-    : settings{.divide_factor = static_cast<double>(groups.world->size())},
-      id_(id),
+    : id_(id),
       type_(std::move(type)),
       label_("unit " + type_),
       parameters_(std::move(parameters)),

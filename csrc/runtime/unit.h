@@ -82,7 +82,7 @@ struct UnitOptions {
 struct ReduceSettings {
   bool sync = true;
   bool all_reduce = true;
-  double divide_factor = 1;
+  std::optional<double> divide_factor{};  ///< By default the number of ranks.
   CommHook hook{};
 };
 

@@ -105,6 +105,11 @@ void Watch::stop(Fate fate, const std::string& reason) {
   thread_.join();
 }
 
+void Watch::note_finished() {
+  const std::scoped_lock lock(mutex_);
+  finished_ = true;
+}
+
 void Watch::dismiss() {
   if (Watches::remove(*this)) {
     stop(Fate::Left, "has left the world");
@@ -175,8 +180,9 @@ std::string Watch::explain(const std::string& reason, bool for_want_of_peers) {
 
 void Watch::announce(Fate fate, const std::string& reason) {
   if (Report& own = board_.report(); own.fate == Fate::Alive) {
-    own.reason.assign(reason);
-    own.fate = fate;
+    const bool tired = finished_ && fate == Fate::GaveUp;
+    own.reason.assign(tired ? "has finished, and no longer waits" : reason);
+    own.fate = tired ? Fate::Left : fate;
     links_->send(own, /*vital=*/true);
   }
 }

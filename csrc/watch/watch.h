@@ -55,6 +55,9 @@ class Watch {
     Watch* watch_;
   };
 
+  /// This rank has finished, so it is no bad news if it tires of waiting for the others.
+  void note_finished();
+
   /// All ranks are done with one another, so this one's exit is no news, whatever its status.
   void dismiss();
 
@@ -97,6 +100,7 @@ class Watch {
   std::condition_variable news_;
   std::thread thread_;
   bool stopping_ = false;
+  bool finished_ = false;
   int waits_ = 0;
   bool moved_ = true;  // Since the last tick.
 

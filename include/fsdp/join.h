@@ -24,9 +24,10 @@ struct JoinOptions {
 /// rank serves the others until they get there too, unless an exception is on its way.
 ///
 /// Meanwhile it takes part in their backwards, and follows their `zero_grad` and `no_sync`. When
-/// they update the weights, or make any other call that needs every rank, it runs `step`. So that
-/// must do all that the loop does from there to its next forward: clipping, the optimizer's step,
-/// the learning rate, averaging metrics, saving. A loop that only evaluates needs none.
+/// they update the weights, or make any other call of libfsdp's that needs every rank, it runs
+/// `step`. So that must do all that the loop does from there to its next forward: clipping, the
+/// optimizer's step, the learning rate, averaging metrics, saving. A loop that only evaluates needs
+/// none.
 class Join {
  public:
   explicit Join(std::function<void()> step = {}, const JoinOptions& options = {});

@@ -21,8 +21,9 @@ def join(
 
     At its end a rank serves the others until they get there too. It takes part in their backwards,
     and follows their `zero_grad` and `no_sync`. When they update the weights, or make any other
-    call that needs every rank, it runs `step`. So that must do all that the loop does from there
-    to its next forward. Gradients are divided by the ranks that run the backward, or by all.
+    call of libfsdp's that needs every rank, it runs `step`. So that must do all that the loop does
+    from there to its next forward. Gradients are divided by the ranks that run the backward, or by
+    all.
     """
     if step is not None and (not callable(step) or hasattr(step, "parameters")):
         raise refuse(f"join takes a function that steps the optimizer, and got a {type(step)}")

@@ -82,6 +82,21 @@ TEST_CASE("a rank that has joined follows zero_grad wherever the loop calls it",
   });
 }
 
+TEST_CASE("a unit's own divide factor stands, also if it is the world's size", "[join]") {
+  check_parity([&](Run& run) {
+    Stack model(1);
+    run.shard(model).set_gradient_divide_factor(ranks());
+    run_uneven(run, {}, [&](int i) {
+      for (int r = 0; r < ranks(); ++r) {
+        if (run.sharded() ? r == rank() : i < batches_of(r)) {
+          (model.loss(r, i) / (run.sharded() ? 1 : ranks())).backward();
+        }
+      }
+    });
+    run.observe(model);
+  });
+}
+
 TEST_CASE("a backward that throws on all active ranks can be tried again", "[join]") {
   check_parity([&](Run& run) {
     Stack model(3);
@@ -179,6 +194,23 @@ TEST_CASE("a callback that does less than the loop is refused on every rank", "[
         optimizer.zero_grad();
       },
       step, "has cleared the gradient of 'layer0.weight'");
+  const Tensor average = bias.detach().clone();
+  refuses(
+      step,
+      [&] {
+        step();
+        average.lerp_(bias.detach(), 0.5);
+      },
+      "has not made the same writes");
+  torch::optim::StepLR schedule(optimizer, 1, 0.5);
+  refuses(
+      step,
+      [&] {
+        step();
+        schedule.step();
+      },
+      "another learning rate");
+  optimizer.param_groups()[0].options().set_lr(0.05);
   bias.set_requires_grad(false);
   refuses(
       step,

@@ -1,8 +1,8 @@
 // A small training program for the tests of whole jobs.   probe [FAULT RANK]
 //
 // That rank commits the fault in the middle of its third forward. "absent"
-// never joins the job, and "short" cuts a last evaluation short. "long" is no fault: it trains on
-// random paths for 10,000 steps, and prints what the process holds.
+// never joins the job, "short" cuts a last evaluation short, and "linger" sleeps at the end. "long"
+// is no fault: it trains on random paths for 10,000 steps, and prints what the process holds.
 
 #include <c10/util/env.h>
 #include <fsdp/fsdp.h>
@@ -127,6 +127,7 @@ int main(int argc, char** argv) try {
     ::pause();
   }
   run(fault, at_fault);
+  ::sleep(fault == "linger" && at_fault ? 10 : 0);
   return 0;
 } catch (const std::exception& error) {
   std::cerr << std::string(error.what()) + "\n";

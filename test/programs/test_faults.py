@@ -47,6 +47,10 @@ def test_a_rank_that_stays_away_is_named_at_the_timeout(fault, victim, words):
         assert all(phrase in output for phrase in words), output
 
 
+def test_a_rank_that_works_on_alone_after_the_others_is_no_fault():
+    assert run("fsdp-run", "-n", 2, "probe", "linger", 0, FSDP_TIMEOUT="4").stderr == ""
+
+
 def test_rank_0_is_named_though_the_launcher_listens_for_it():
     result = run("fsdp-run", "-n", 2, "probe", "absent", 0, status=1, FSDP_TIMEOUT="1")
     assert "rank 0, which serves the store, did not answer" in result.stderr

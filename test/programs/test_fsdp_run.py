@@ -5,7 +5,7 @@ import time
 from pathlib import Path
 
 import pytest
-from running import TIME_LIMIT, run
+from running import TIME_LIMIT, outcomes, read_until, run, started
 
 
 def is_gone(pid):
@@ -61,6 +61,16 @@ def test_kills_a_rank_that_is_frozen_and_deaf_after_the_grace():
     result = run("fsdp-run", "-n", 2, "--grace", 1, "sh", "-c", script, status=7)
     assert "killing the ranks that did not stop" in result.stderr
     assert is_gone(result.stdout.strip())
+
+
+def test_an_ignored_signal_stays_so_and_sigterm_spares_a_ranks_workers():
+    worker = "(trap 'echo worker stopped' TERM; echo ready; sleep 600 & wait) &"
+    script = f"trap 'sleep 0.5; echo saved; exit' TERM; {worker} wait"
+    with started(["nohup", "fsdp-run", "-n", 1, "sh", "-c", script], [{}]) as (launcher,):
+        read_until(launcher, "ready")
+        launcher.send_signal(signal.SIGHUP)
+        launcher.terminate()
+        assert outcomes([launcher]) == [(128 + signal.SIGTERM, "saved\n")]
 
 
 @pytest.mark.parametrize("sent", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])

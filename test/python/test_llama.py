@@ -14,7 +14,7 @@ import pytest
 import tokenizers
 import torch
 import transformers
-from running import run
+from running import latest_step, outcomes, read_until, run, started
 
 ROOT = Path(__file__).parents[2]
 TEXT = ROOT / "docs/architecture.md"
@@ -132,6 +132,16 @@ def test_a_run_with_every_saving_resumes_on_other_ranks(base, tmp_path):
     assert losses_in(train(base, base / "tokens", *options, ranks=3)) == pytest.approx(
         whole[6:], abs=2e-3
     )
+
+
+def test_the_trainer_saves_on_sigterm(base, tmp_path):
+    options = ["--context", CONTEXT, "--steps", 10**6, "--checkpoint-dir", tmp_path]
+    command = ["fsdp-run", "-n", 2, "train-llama", base, base / "tokens", *options]
+    with started(command, [{}]) as (launcher,):
+        read_until(launcher, "loss")
+        launcher.terminate()
+        ((_, output),) = outcomes([launcher])
+    assert output.endswith(f"stopped by SIGTERM after step {latest_step(tmp_path)}\n")
 
 
 @pytest.mark.parametrize(

@@ -79,8 +79,13 @@ class Job {
  public:
   explicit Job(std::chrono::seconds grace) : grace_(grace) {
     ::sigemptyset(&signals_);
-    for (const int signal : {SIGCHLD, SIGINT, SIGTERM, SIGHUP, SIGQUIT}) {
-      ::sigaddset(&signals_, signal);
+    ::sigaddset(&signals_, SIGCHLD);
+    for (const int signal : {SIGINT, SIGTERM, SIGHUP, SIGQUIT}) {
+      // One that is ignored, as under nohup, would be heard again if we blocked it.
+      if (struct sigaction action{};
+          ::sigaction(signal, nullptr, &action) == 0 && action.sa_handler != SIG_IGN) {
+        ::sigaddset(&signals_, signal);
+      }
     }
     check(std::signal(SIGCHLD, SIG_DFL) != SIG_ERR, "can't watch the ranks");
     ::sigprocmask(SIG_BLOCK, &signals_, &old_mask_);
@@ -169,7 +174,8 @@ class Job {
 
   void send(int signal) {
     for (const auto& [pid, rank] : running_) {
-      ::kill(-pid, signal);
+      // A rank that saves on SIGTERM still needs its data loader's workers. They go when it has.
+      ::kill(signal == SIGTERM ? pid : -pid, signal);
       ::kill(-pid, SIGCONT);  // A stopped rank hears nothing else.
     }
     if (!std::exchange(signalled_, true) || signal == SIGKILL) {

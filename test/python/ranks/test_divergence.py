@@ -1,8 +1,10 @@
 """Ranks that take different paths. On four ranks, the mesh is 2 x 2."""
 
+import multiprocessing
 import os
 import random
 import signal
+import time
 from contextlib import nullcontext
 
 import libfsdp
@@ -121,6 +123,11 @@ def test_a_signal_to_one_rank_stops_all():
     heard = []
     before = signal.signal(signal.SIGTERM, lambda *_: heard.append(True))
     with libfsdp.StopSignal() as stop:
+        worker = multiprocessing.get_context("fork").Process(target=time.sleep, args=[60])
+        worker.start()
+        worker.terminate()
+        worker.join()
+        assert worker.exitcode == -signal.SIGTERM
         assert not stop.requested()
         if RANK == LAST:
             signal.raise_signal(signal.SIGTERM)
