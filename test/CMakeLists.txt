@@ -16,6 +16,7 @@ file(GLOB logic_tests CONFIGURE_DEPENDS layout/*.cpp schedule/*.cpp watch/*.cpp
 add_executable(logic-tests ${logic_tests})
 fsdp_set_options(logic-tests)
 target_link_libraries(logic-tests PRIVATE test_options Catch2::Catch2WithMain)
+set_source_files_properties(schedule/scheduler_test.cpp PROPERTIES COMPILE_OPTIONS -O2) # It simulates.
 add_test(NAME logic COMMAND logic-tests)
 
 

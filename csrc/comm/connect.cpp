@@ -33,7 +33,7 @@ int socket_for_store(const Launch& launch) {
   return socket.release();
 }
 
-std::string store_server(const Launch& launch) {
+const char* store_server(const Launch& launch) {
   return launch.agent_owns_store ? "torchrun's store" : "rank 0, which serves the store,";
 }
 

@@ -22,14 +22,15 @@ bool is_subsequence(const Trace& part, const Trace& whole) {
   return next == part.end();
 }
 
-// Units are mostly numbered as forward meets them. Where the traces leave the order open, this one
-// gives the best chance that the result also holds a path which mixes theirs.
-bool usually_precedes(Event a, Event b) {
+// `gain` is how many more events the traces can share if `a` goes first. Where that leaves the
+// order open, the units' numbers decide, which mostly follow the forward. So the result is likely
+// to also hold a path that mixes the two.
+bool goes_first(Event a, Event b, int gain) {
   const auto place = [](Event event) {
     const bool backward = event.need > Need::Forward;
     return std::tuple(backward, backward ? -event.unit : event.unit, event.need);
   };
-  return place(a) <= place(b);
+  return gain == 0 ? place(a) <= place(b) : gain > 0;
 }
 
 // Appends a shortest common supersequence, found from the longest common subsequence.
@@ -51,10 +52,9 @@ void append_aligned(std::span<const Event> a, std::span<const Event> b, Trace& o
       if (a[i] == b[j]) {
         out.push_back(a[i++]);
         ++j;
-      } else if (common(i + 1, j) == common(i, j + 1)) {
-        out.push_back(usually_precedes(a[i], b[j]) ? a[i++] : b[j++]);
       } else {
-        out.push_back(common(i + 1, j) > common(i, j + 1) ? a[i++] : b[j++]);
+        const int gain = common(i + 1, j) - common(i, j + 1);
+        out.push_back(goes_first(a[i], b[j], gain) ? a[i++] : b[j++]);
       }
     }
   }

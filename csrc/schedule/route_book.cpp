@@ -68,11 +68,9 @@ void RouteBook::widen(std::uint64_t opening, const std::shared_ptr<const Route>&
   }
   Doubt& doubt = doubts_[opening];
   doubt.misses = std::min(doubt.misses + 1, kMaxMisses);
-  Trace wide =
-      merge_traces(std::array{doubt.wide ? doubt.wide->events() : Trace(), taken->events()});
-  doubt.wide = wide.size() <= kMaxWidth * taken->events().size()
-                   ? std::make_shared<const Route>(std::move(wide))
-                   : taken;
+  const auto wide = std::make_shared<const Route>(
+      merge_traces(std::array{doubt.wide ? doubt.wide->events() : Trace(), taken->events()}));
+  doubt.wide = wide->events().size() <= kMaxWidth * taken->events().size() ? wide : taken;
 }
 
 }  // namespace fsdp::detail

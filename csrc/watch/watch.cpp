@@ -95,14 +95,18 @@ void Watch::stop(Fate fate, const std::string& reason) {
   if (std::exchange(stopping_, true)) {
     return;
   }
-  // The program's error may be that of a collective of its own, which names nobody.
-  if (fate == Fate::Exited && (bad_news_at_ || verdict_)) {
-    print_verdict();
-  }
   announce(fate, reason);
   links_->wake();
   lock.unlock();
   thread_.join();
+}
+
+void Watch::note_exit(int status) {
+  // The program's error may be that of a collective of its own, which names nobody.
+  if (const std::scoped_lock lock(mutex_); status != 0 && (bad_news_at_ || verdict_)) {
+    print_verdict();
+  }
+  stop(status == 0 ? Fate::Left : Fate::Exited, "has exited with status " + std::to_string(status));
 }
 
 void Watch::note_finished() {

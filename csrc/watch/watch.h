@@ -77,6 +77,7 @@ class Watch {
   void meet_peers(const std::string& remote, const Exchange& exchange);
   void run();
   void stop(Fate fate, const std::string& reason);
+  void note_exit(int status);
   void count_wait(int change);
 
   // These need the lock.

@@ -41,8 +41,7 @@ bool Watches::remove(Watch& watch) {
 void Watches::at_exit(int status, void* /*argument*/) {
   const std::scoped_lock lock(running().mutex);
   for (Watch* const watch : running().watches) {
-    watch->stop(status == 0 ? Fate::Left : Fate::Exited,
-                "has exited with status " + std::to_string(status));
+    watch->note_exit(status);
   }
 }
 

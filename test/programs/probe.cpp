@@ -15,6 +15,7 @@
 #include <fstream>
 #include <iostream>
 #include <random>
+#include <thread>
 
 namespace {
 
@@ -127,7 +128,7 @@ int main(int argc, char** argv) try {
     ::pause();
   }
   run(fault, at_fault);
-  ::sleep(fault == "linger" && at_fault ? 10 : 0);
+  std::this_thread::sleep_for(std::chrono::seconds(fault == "linger" && at_fault ? 10 : 0));
   return 0;
 } catch (const std::exception& error) {
   std::cerr << std::string(error.what()) + "\n";

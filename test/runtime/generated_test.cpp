@@ -29,7 +29,7 @@ struct Experts : nn::Module {
   explicit Experts(Dice& dice) : gain(register_parameter("gain", torch::ones({}))) {
     for (int i = dice.below(3); i >= 0; --i) {
       const auto options = nn::LinearOptions(kRandomWidth, kRandomWidth).bias(!dice.one_in(3));
-      experts.push_back(register_module(std::to_string(i), nn::Linear(options)));
+      experts.emplace_back(register_module(std::to_string(i), nn::Linear(options)));
       experts.back()->weight.set_requires_grad(!dice.one_in(6));
     }
   }

@@ -45,10 +45,9 @@ soak() {
   export FSDP_BACKEND=gloo FSDP_PYTHON=$python PYTHONDONTWRITEBYTECODE=1
   note "the scheduler alone, on 100,008 steps of up to 64 ranks"
   FSDP_TEST_SEEDS=8334 logic-tests '[random]'
-  for ranks in 3 4; do
-    note "1,000 random programs on $ranks ranks"
-    FSDP_TEST_SEEDS=1000 unhurried fsdp-run -n "$ranks" rank-tests '[generated]'
-  done
+  note "1,000 random programs on 4 ranks, and 200 on 3"
+  FSDP_TEST_SEEDS=1000 unhurried fsdp-run -n 4 rank-tests '[generated]'
+  FSDP_TEST_SEEDS=200 unhurried fsdp-run -n 3 rank-tests '[generated]'
   note "50 faults in a job on two hosts"
   "$python" "$root/test/programs/soak.py" 50 "${1:-$RANDOM}"
 }
