@@ -42,9 +42,10 @@ get_target_property(precompiled fsdp PRECOMPILE_HEADERS)
 file(TIMESTAMP ${Torch_DIR} installed)
 file(CONFIGURE OUTPUT CMakeFiles/fsdp.dir/cmake_pch.hxx.gch.sum
      CONTENT "${FSDP_TORCH_PREFIX} ${installed} ${precompiled}")
-file(GLOB without_torch layout/*.cpp schedule/*.cpp comm/launch_env.cpp)
+file(GLOB without_torch layout/*.cpp schedule/*.cpp comm/launch_env.cpp shm/sum.cpp)
 set_source_files_properties(${without_torch} compat/leaves.cpp
                             PROPERTIES SKIP_PRECOMPILE_HEADERS ON)
+set_source_files_properties(shm/sum.cpp PROPERTIES COMPILE_OPTIONS -O3)
 fsdp_compile_by_folder(fsdp)
 
 install(TARGETS fsdp EXPORT fsdpTargets)

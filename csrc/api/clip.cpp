@@ -10,6 +10,7 @@
 #include <map>
 #include <set>
 
+#include "runtime/flat_runs.h"
 #include "runtime/meeting.h"
 #include "runtime/shard_ops/rows.h"
 #include "runtime/sharded_parameters.h"
@@ -25,13 +26,36 @@ constexpr double kEpsilon = 1e-6;
 // An offloaded unit's gradients are on the CPU.
 using ByDtype = std::map<std::pair<at::ScalarType, c10::DeviceType>, detail::Tensors>;
 
+// A longer sum would lose digits in single precision.
+constexpr std::int64_t kLongestNormRun = 262'144;
+
+detail::Tensors as_runs(const detail::Tensors& gradients) {
+  detail::Tensors runs;
+  for (auto first = gradients.begin(), end = first; first != gradients.end(); first = end) {
+    std::int64_t count = first->numel();
+    const auto continues = [&](const at::Tensor& last, const at::Tensor& next) {
+      const detail::Managed* const before = detail::find_by_storage(last);
+      const detail::Managed* const after = detail::find_by_storage(next);
+      return before != nullptr && after != nullptr && before->role == detail::Role::Gradient &&
+             before->keep_alive == after->keep_alive && count + next.numel() <= kLongestNormRun &&
+             detail::is_followed_by(last, next);
+    };
+    for (++end; end != gradients.end() && continues(*(end - 1), *end); ++end) {
+      count += end->numel();
+    }
+    runs.push_back(end - first == 1 ? *first : detail::run_from(*first, count));
+  }
+  return runs;
+}
+
 // The norms of this rank's gradients, in one vector of doubles that is never empty.
 at::Tensor local_norms(const ByDtype& gradients, double norm_type, c10::Device device) {
   detail::Tensors norms{at::zeros({1}, at::TensorOptions(device).dtype(at::kDouble))};
   for (const auto& [kind, tensors] : gradients) {
     const auto wide =
         c10::isReducedFloatingType(kind.first) ? std::optional(at::kFloat) : std::nullopt;
-    norms.push_back(at::stack(at::_foreach_norm(tensors, norm_type, wide)).to(device, at::kDouble));
+    norms.push_back(
+        at::stack(at::_foreach_norm(as_runs(tensors), norm_type, wide)).to(device, at::kDouble));
   }
   return at::cat(norms);
 }
@@ -99,9 +123,14 @@ at::Tensor clip_grad_norm(ModuleRef module, double max_norm, double norm_type) {
   const at::Tensor norm =
       total_norm(meeting, local_norms(counted, norm_type, engine.device()), norm_type);
   const at::Tensor scale = norm.add(kEpsilon).reciprocal().mul(max_norm).clamp_max(1.0);
+  // On a GPU, the host would have to wait to know.
+  if (scale.is_cpu() && *scale.const_data_ptr<double>() == 1) {
+    scaled.clear();
+  }
   for (const auto& [kind, tensors] : scaled) {
-    at::_foreach_mul_(tensors, scale.to(tensors.front().device(),
-                                        kind.first == at::kFloat ? at::kFloat : at::kDouble));
+    at::_foreach_mul_(
+        as_runs(tensors),
+        scale.to(tensors.front().device(), kind.first == at::kFloat ? at::kFloat : at::kDouble));
   }
   return norm.to(result_dtype);
 }

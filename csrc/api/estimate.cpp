@@ -1,4 +1,4 @@
-#include <ATen/Context.h>
+#include <c10/util/env.h>
 #include <fsdp/memory.h>
 
 #include <unordered_map>
@@ -18,10 +18,12 @@ class Planner {
   Planner(const EstimateOptions& options, Ignored ignored)
       : through_call_(options.through_call),
         unavailable_(std::move(ignored)),
-        forecast_{.units = {},
-                  .forward = {},
-                  .optimizer_states = options.optimizer_states,
-                  .needs_scratch = !options.on_gpu.value_or(at::hasCUDA())} {}
+        forecast_{
+            .units = {},
+            .forward = {},
+            .optimizer_states = options.optimizer_states,
+            .needs_scratch = options.backend.value_or(read_backend(c10::utils::get_env)) == "gloo",
+            .resident_budget = options.resident_budget} {}
 
   void add_unit(const PlannedUnit& planned) {
     const Survey found = survey({planned.root}, unavailable_, /*rank=*/0);
@@ -89,6 +91,14 @@ MemoryUse estimate_memory(ModuleRef module, const EstimateOptions& options) {
     detail::fail(
         "estimate_memory got {} ranks and {} optimizer_states; expected 1 to {}, and 0 or more",
         options.ranks, options.optimizer_states, kMostRanks);
+  }
+  const std::string backend = options.backend.value_or("shm");
+  if (options.resident_budget < 0 || (backend != "nccl" && backend != "gloo" && backend != "shm")) {
+    detail::fail(
+        "estimate_memory got the backend \"{}\" and a resident_budget of {}; expected nccl, gloo "
+        "or "
+        "shm, and 0 or more",
+        backend, options.resident_budget);
   }
   const detail::WorldOutline world{
       .rank = 0, .size = options.ranks, .can_make = [](const detail::MeshShape&) { return true; }};

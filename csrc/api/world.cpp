@@ -2,6 +2,7 @@
 #include <fsdp/world.h>
 #include <unistd.h>
 
+#include <atomic>
 #include <cstdio>
 #include <cstdlib>
 #include <iostream>
@@ -39,6 +40,7 @@ void leave_at_exit(int status, void* /*argument*/) {
   std::thread([status] {
     detail::Engine& engine = *default_world().engine;
     const bool together = (status == 0 || engine.is_stopping) && engine.leave();
+    engine.finish_trace();
     try {
       if (default_world().owns_groups && engine.device().is_cuda()) {
         engine.close_groups(together);
@@ -65,6 +67,15 @@ std::optional<std::chrono::milliseconds> timeout_of(const InitOptions& options) 
                          : detail::read_timeout(c10::utils::get_env);
 }
 
+std::shared_ptr<detail::Engine> make_engine(detail::Connection connection,
+                                            const InitOptions& options) {
+  static std::atomic_flag is_taken;  // A second world would write to the same files.
+  const auto by_default =
+      is_taken.test_and_set() ? std::nullopt : c10::utils::get_env("FSDP_TRACE");
+  connection.trace = options.trace.value_or(by_default.value_or(""));
+  return std::make_shared<detail::Engine>(connection);
+}
+
 std::shared_ptr<detail::Engine> engine_on_own_group(const InitOptions& options) {
   if (!options.group) {
     detail::fail("a further World needs InitOptions::group. For the default one, call init().");
@@ -72,15 +83,17 @@ std::shared_ptr<detail::Engine> engine_on_own_group(const InitOptions& options) 
   detail::Connection connection = detail::adopt_groups(options.group, options.control_group,
                                                        options.device, timeout_of(options));
   connection.make_subgroup = options.make_subgroup;
-  return std::make_shared<detail::Engine>(connection);
+  return make_engine(std::move(connection), options);
 }
 
 void make_default(DefaultWorld& world, const InitOptions& options) {
   world.owns_groups = !options.group && !options.control_group;
-  world.engine = world.owns_groups ? std::make_shared<detail::Engine>(detail::connect(
-                                         detail::read_launch(c10::utils::get_env), options.device,
-                                         timeout_of(options).value_or(detail::kDefaultTimeout)))
-                                   : engine_on_own_group(options);
+  world.engine =
+      world.owns_groups
+          ? make_engine(detail::connect(detail::read_launch(c10::utils::get_env), options.device,
+                                        timeout_of(options).value_or(detail::kDefaultTimeout)),
+                        options)
+          : engine_on_own_group(options);
   world.process = ::getpid();
   ::on_exit(leave_at_exit, nullptr);
 }
@@ -124,6 +137,10 @@ void World::move_to_this_thread() const {
 
 Stats World::stats() const {
   return engine_->stats();
+}
+
+std::string World::summary() const {
+  return engine_->summary();
 }
 
 void World::reset_peak_stats() const {

@@ -12,6 +12,7 @@
 
 #include "comm/broken_pipe.h"
 #include "comm/group_maker.h"
+#include "comm/shared_memory.h"
 #include "compat/backends.h"
 #include "support/fail.h"
 #include "watch/address.h"
@@ -79,6 +80,9 @@ c10::Device choose_device(const Launch& launch, std::optional<c10::Device> wante
     }
     return c10::kCPU;
   }
+  if (launch.backend == "shm") {
+    fail_on(launch.rank, "FSDP_BACKEND is shm, which can't run on the GPU that init was given");
+  }
   if (gpus == 0) {
     fail_on(launch.rank, "{}, but LibTorch sees no GPU or was built without NCCL",
             wanted ? "init was given a CUDA device" : "FSDP_BACKEND is nccl");
@@ -124,15 +128,18 @@ Connection connect(const Launch& launch, std::optional<c10::Device> device,
                             .timeout = timeout,
                             .name = "libfsdp",
                             .store_host = launch.host,
-                            .store_server = store_server(launch)},
+                            .store_server = store_server(launch),
+                            .choice = launch.backend},
                            [=] { return open_store(launch, timeout); });
     if (launch.size > 1 || (launch.stock_collectives && !nccl)) {
       connection.control = maker.make_for_all(/*nccl=*/false);
     }
-    connection.group = nccl ? maker.make_for_all(/*nccl=*/true) : connection.control;
-    connection.make_subgroup = [=](const std::vector<int>& ranks) {
-      return maker.make(nccl, ranks);
-    };
+    connection.group =
+        nccl ? maker.make_for_all(/*nccl=*/true) : maker.fastest_beside(connection.control);
+    if (is_shared_memory(connection.group)) {  // Votes don't queue behind data.
+      connection.control = maker.fastest_beside(connection.control);
+    }
+    connection.make_subgroup = maker.subgroups_like(connection.group);
   } catch (const std::exception& error) {
     fail_on<CommError>(launch.rank, "could not join the {} ranks that meet at {}:{}: {}",
                        launch.size, launch.host, launch.port, reason_of(error));
@@ -158,7 +165,7 @@ Connection adopt_groups(Backend group, Backend control, std::optional<c10::Devic
     fail_on(rank, "this is rank {} of {} in the group, but rank {} of {} in the control_group",
             rank, group->getSize(), control->getRank(), control->getSize());
   }
-  if (!timeout && control && control->getBackendName() == "gloo") {
+  if (!timeout && control && (control->getBackendName() == "gloo" || is_shared_memory(control))) {
     timeout = control->getBackendOptions()->timeout;
   }
   const c10::Device indexed = with_index(*device);

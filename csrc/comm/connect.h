@@ -3,6 +3,7 @@
 #include <c10/core/Device.h>
 
 #include <chrono>
+#include <filesystem>
 #include <functional>
 #include <memory>
 #include <optional>
@@ -28,6 +29,8 @@ struct Connection {
 
   std::chrono::milliseconds timeout = kDefaultTimeout;
   std::string store_host{};  ///< Empty if it isn't known.
+
+  std::filesystem::path trace{};  ///< A folder, or empty for no trace.
 
   bool stock_collectives = false;  ///< Always call the backend's own, even where we know better.
 

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <cstring>
 
+#include "comm/shared_memory.h"
 #include "compat/backends.h"
 #include "support/fail.h"
 #include "support/host.h"
@@ -16,14 +17,31 @@ constexpr std::int64_t kMaxKeptWidth = 1024;
 
 }  // namespace
 
-// Bruck's all-gather: the rows in hand double in each round. Row i belongs to rank + i.
+// A background thread's messages have no place in the order of shared memory's collectives.
+ControlChannel::ControlChannel(Backend backend, std::shared_ptr<Watch> watch, int tag)
+    : backend_(std::move(backend)),
+      watch_(std::move(watch)),
+      tag_(tag),
+      gathers_(tag == kControlTag && is_shared_memory(backend_)),
+      is_fake_(backend_ && backend_->getBackendName() == "fake") {}
+
+int ControlChannel::row_of(int rank) const {
+  return gathers_ ? rank : (rank + size() - this->rank()) % size();
+}
+
 at::Tensor ControlChannel::gather_rows(const Message& own, std::int64_t width) {
   const int rank = backend_->getRank();
   const int size = backend_->getSize();
   at::Tensor rows = at::zeros({size, width}, at::kLong);
-  auto* const first = rows.data_ptr<std::int64_t>();
+  auto* const first = rows.data_ptr<std::int64_t>() + (row_of(rank) * width);
   first[0] = std::ssize(own);
   std::copy_n(own.begin(), std::min(first[0], width - 1), first + 1);
+  if (gathers_) {
+    at::Tensor row = rows.select(0, rank);
+    backend_->_allgather_base(rows, row)->wait();
+    return rows;
+  }
+  // Bruck's all-gather: the rows in hand double in each round.
   for (int have = 1; have < size; have *= 2) {
     const int count = std::min(have, size - have);
     Tensors incoming{rows.narrow(0, have, count)};
@@ -37,19 +55,20 @@ at::Tensor ControlChannel::gather_rows(const Message& own, std::int64_t width) {
 }
 
 std::vector<Message> ControlChannel::exchange(const Message& own) {
-  if (!backend_ || backend_->getSize() == 1) {
-    return {own};
+  const int size = this->size();
+  if (size == 1 || is_fake_) {
+    std::vector<Message> echoes(size, own);
+    return echoes;
   }
-  const int size = backend_->getSize();
   const Watch::Wait waiting(tag_ == kControlTag ? watch_.get() : nullptr);
   for (std::int64_t width = width_;;) {
     const at::Tensor rows = gather_rows(own, width);
     std::vector<Message> messages(size);
     std::int64_t needed = 0;
     for (int i = 0; i < size; ++i) {
-      const std::int64_t* const row = rows.const_data_ptr<std::int64_t>() + (i * width);
+      const std::int64_t* const row = rows.const_data_ptr<std::int64_t>() + (row_of(i) * width);
       needed = std::max(needed, row[0] + 1);
-      messages[(backend_->getRank() + i) % size].assign(row + 1, row + std::min(row[0] + 1, width));
+      messages[i].assign(row + 1, row + std::min(row[0] + 1, width));
     }
     if (needed <= width) {
       return messages;

@@ -18,8 +18,7 @@ class ControlChannel {
  public:
   /// The backend needs `send` and `recv` for CPU tensors. It may be null for a lone rank.
   explicit ControlChannel(Backend backend, std::shared_ptr<Watch> watch = nullptr,
-                          int tag = kControlTag)
-      : backend_(std::move(backend)), watch_(std::move(watch)), tag_(tag) {}
+                          int tag = kControlTag);
 
   /// Another channel on the same group. With another tag, another thread may use it meanwhile.
   [[nodiscard]] ControlChannel sibling(int tag) const {
@@ -28,6 +27,9 @@ class ControlChannel {
 
   [[nodiscard]] int rank() const { return backend_ ? backend_->getRank() : 0; }
   [[nodiscard]] int size() const { return backend_ ? backend_->getSize() : 1; }
+
+  /// On c10d's fake group there are no other ranks, so each is taken to say what this one says.
+  [[nodiscard]] bool is_fake() const { return is_fake_; }
 
   /// Returns every rank's message, by rank. Their lengths may differ.
   std::vector<Message> exchange(const Message& own);
@@ -40,10 +42,13 @@ class ControlChannel {
  private:
   // Each rank's row holds the length of its message and as much of it as fits.
   at::Tensor gather_rows(const Message& own, std::int64_t width);
+  [[nodiscard]] int row_of(int rank) const;
 
   Backend backend_;
   std::shared_ptr<Watch> watch_;
   int tag_;
+  bool gathers_;  // By the backend's own all-gather.
+  bool is_fake_;
   // Follows the longest message seen, so that a steady step's messages take one round.
   std::int64_t width_ = 16;
 };

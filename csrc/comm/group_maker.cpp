@@ -7,6 +7,7 @@
 #include <numeric>
 
 #include "comm/broken_pipe.h"
+#include "comm/shared_memory.h"
 #include "compat/backends.h"
 #include "watch/address.h"
 
@@ -54,6 +55,19 @@ Backend GroupMaker::make_for_all(bool nccl) const {
   std::vector<int> all(job_.size);
   std::iota(all.begin(), all.end(), 0);
   return make(nccl, all);
+}
+
+Backend GroupMaker::fastest_beside(const Backend& gloo) const {
+  return job_.device.is_cpu() ? share_memory(gloo, job_.choice, job_.timeout) : gloo;
+}
+
+std::function<Backend(const std::vector<int>&)> GroupMaker::subgroups_like(
+    const Backend& world) const {
+  const bool nccl = world && world->getBackendName().starts_with("nccl");
+  return [maker = *this, nccl, shares = is_shared_memory(world)](const std::vector<int>& ranks) {
+    const Backend group = maker.make(nccl, ranks);
+    return shares ? maker.fastest_beside(group) : group;
+  };
 }
 
 }  // namespace fsdp::detail

@@ -23,6 +23,7 @@ class GroupMaker {
     std::string name;          ///< Tells it from other jobs in the same store.
     std::string store_host;    ///< May be empty.
     std::string store_server;  ///< For messages.
+    std::string choice;        ///< FSDP_BACKEND, or empty.
   };
 
   /// Every rank makes one at the same time. `open_store` must own all that it uses.
@@ -31,6 +32,13 @@ class GroupMaker {
   /// Called on the members alone, once for each list.
   [[nodiscard]] Backend make(bool nccl, const std::vector<int>& ranks) const;
   [[nodiscard]] Backend make_for_all(bool nccl) const;
+
+  /// For a Gloo group that is to carry parameters: see `share_memory`. All its ranks call it.
+  [[nodiscard]] Backend fastest_beside(const Backend& gloo) const;
+
+  /// A group of these ranks that is of the same kind as the world's.
+  [[nodiscard]] std::function<Backend(const std::vector<int>&)> subgroups_like(
+      const Backend& world) const;
 
  private:
   [[nodiscard]] Deadline deadline() const;

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 
+#include "comm/shared_memory.h"
 #include "compat/backends.h"
 
 namespace fsdp::detail {
@@ -19,7 +20,9 @@ Groups::Groups(const Connection& connection, Watch& watch)
 }
 
 void Groups::watch_over(const Backend& backend) const {
-  if (backend) {
+  if (is_shared_memory(backend)) {
+    watch_->on_trip([backend] { backend->abort(); });
+  } else if (backend) {
     watch_->on_trip([backend] { compat::sever(*backend); });
   }
 }

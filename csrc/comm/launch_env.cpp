@@ -152,10 +152,7 @@ void read_store(const Reader& env, const Dialect& dialect, Launch& launch) {
 Launch read_launch(const Environment& environment) {
   const Reader env(environment);
   Launch launch;
-  launch.backend = env.text("FSDP_BACKEND").value_or("");
-  if (!launch.backend.empty() && launch.backend != "nccl" && launch.backend != "gloo") {
-    fail("FSDP_BACKEND is \"{}\"; expected nccl or gloo", launch.backend);
-  }
+  launch.backend = read_backend(environment);
   launch.stock_collectives = env.number("FSDP_STOCK_COLLECTIVES", 0, 1) == 1;
   if (const Dialect* const dialect = find_dialect(env)) {
     read_place(env, *dialect, launch);
@@ -167,6 +164,14 @@ Launch read_launch(const Environment& environment) {
     }
   }
   return launch;
+}
+
+std::string read_backend(const Environment& environment) {
+  std::string backend = environment("FSDP_BACKEND").value_or("");
+  if (!backend.empty() && backend != "nccl" && backend != "gloo" && backend != "shm") {
+    fail("FSDP_BACKEND is \"{}\"; expected nccl, gloo or shm", backend);
+  }
+  return backend;
 }
 
 std::optional<std::chrono::milliseconds> read_timeout(const Environment& environment) {

@@ -28,7 +28,8 @@ using Environment = std::function<std::optional<std::string>(const char* name)>;
 /// Throws a UsageError that names any malformed or missing variable.
 Launch read_launch(const Environment& environment);
 
-/// FSDP_TIMEOUT, which throws in the same way.
+// FSDP_BACKEND, or empty, and FSDP_TIMEOUT. They throw in the same way.
+std::string read_backend(const Environment& environment);
 std::optional<std::chrono::milliseconds> read_timeout(const Environment& environment);
 
 }  // namespace fsdp::detail

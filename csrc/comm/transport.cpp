@@ -4,7 +4,9 @@
 
 #include <utility>
 
+#include "comm/shared_memory.h"
 #include "compat/dispatch.h"
+#include "shm/sum.h"
 
 namespace fsdp::detail {
 namespace {
@@ -14,7 +16,9 @@ at::Tensor as_real(const at::Tensor& tensor) {
 }
 
 at::Tensor as_bytes(const at::Tensor& tensor) {
-  return tensor.view({-1}).view(at::kByte);
+  TORCH_INTERNAL_ASSERT(tensor.is_contiguous());
+  return compat::tensor_over(tensor.storage(), tensor.storage_offset() * tensor.element_size(),
+                             at::kByte, {static_cast<std::int64_t>(tensor.nbytes())});
 }
 
 // A backend's own thread may drop its tensors last, under a lock that the next collective needs. A
@@ -101,6 +105,10 @@ std::int64_t Transport::bytes_sent(const Tensors& tensors) const {
     bytes += is_local() ? 0 : static_cast<std::int64_t>(tensor.nbytes());
   }
   return bytes;
+}
+
+bool Transport::can_cast(at::ScalarType from, at::ScalarType to) const {
+  return from == to || (is_shared_memory(backend_) && shm::can_sum(from, to));
 }
 
 void Transport::count_into(Stats& stats) const {

@@ -54,6 +54,9 @@ class Transport {
   Pending reduce_scatter(Tensors pieces, Tensors full, const at::Tensor& scratch);
   [[nodiscard]] virtual std::int64_t scratch_bytes(std::int64_t piece_bytes) const = 0;
 
+  /// Whether a reduce-scatter can write the sum of one dtype as another.
+  [[nodiscard]] bool can_cast(at::ScalarType from, at::ScalarType to) const;
+
   // These two work in place, on contiguous tensors.
   Pending all_reduce(const Tensors& tensors, c10d::ReduceOp::RedOpType op);
   Pending broadcast(const at::Tensor& tensor, int root);

@@ -54,4 +54,11 @@ at::Tensor tensor_over(c10::Storage storage, std::int64_t byte_offset, at::Scala
   return tensor;
 }
 
+at::Tensor tensor_at(const void* data, c10::Device device, at::ScalarType dtype,
+                     std::int64_t count) {
+  return tensor_over(c10::Storage(c10::Storage::use_byte_size_t(), count * c10::elementSize(dtype),
+                                  c10::DataPtr(const_cast<void*>(data), device)),
+                     0, dtype, {count});
+}
+
 }  // namespace fsdp::compat

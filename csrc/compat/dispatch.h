@@ -29,12 +29,25 @@ inline bool is_keyed(const at::TensorBase& tensor) {
   return tensor.key_set().has(kTrapKey);
 }
 
+/// Whether it is a contiguous CPU tensor whose bytes are its values: no subclass, lazy negation or
+/// trap stands between.
+inline bool is_plain_memory(const at::TensorBase& tensor) {
+  constexpr c10::DispatchKeySet kPlain =
+      c10::DispatchKeySet({c10::DispatchKey::CPU, c10::DispatchKey::ADInplaceOrView,
+                           c10::DispatchKey::AutogradCPU, c10::DispatchKey::AutocastCPU});
+  return kPlain.isSupersetOf(tensor.key_set()) && tensor.is_contiguous();
+}
+
 void add_key(const at::TensorBase& tensor);
 void remove_key(const at::TensorBase& tensor);
 
 /// A contiguous tensor over the storage. It is not a view in autograd's eyes.
 at::Tensor tensor_over(c10::Storage storage, std::int64_t byte_offset, at::ScalarType dtype,
                        at::IntArrayRef sizes, bool keyed = false);
+
+/// A flat tensor over memory that it doesn't own.
+at::Tensor tensor_at(const void* data, c10::Device device, at::ScalarType dtype,
+                     std::int64_t count);
 
 /// The scope for the engine's own operators, whatever modes the caller has set. A buffer made in
 /// inference mode could never be written outside it.

@@ -1,5 +1,10 @@
 #include "compat/storage.h"
 
+#include <torch/csrc/profiler/orchestration/observer.h>
+
+#include <atomic>
+#include <mutex>
+#include <unordered_set>
 #include <utility>
 
 namespace fsdp::compat {
@@ -16,7 +21,43 @@ struct PointerCheckAccess {
 
 template struct PointerCheckAccess<&c10::StorageImpl::throw_on_immutable_data_ptr_>;
 
+// The storages that may be absent.
+struct Absentees {
+  std::mutex mutex;
+  std::unordered_set<BorrowedStorage*> all;
+  std::atomic<bool> are_profiled = false;
+};
+
+Absentees& absentees() {
+  static auto* const instance = new Absentees;  // A static model may outlive a static.
+  return *instance;
+}
+
+const void* unchecked_pointer(c10::StorageImpl& storage) {
+  return storage._mutable_data_ptr_no_checks().get();
+}
+
 }  // namespace
+
+void follow_profiler() {
+  namespace profiler = torch::profiler::impl;
+  const bool on = profiler::profilerEnabled() && profiler::getProfilerConfig().report_input_shapes;
+  const std::scoped_lock lock(absentees().mutex);
+  if (absentees().are_profiled.exchange(on) != on) {
+    for (BorrowedStorage* const storage : absentees().all) {
+      if (unchecked_pointer(*storage) == nullptr) {
+        storage->point_at(nullptr);
+      }
+    }
+  }
+}
+
+BorrowedStorage::~BorrowedStorage() {
+  if (comes_and_goes_) {
+    const std::scoped_lock lock(absentees().mutex);
+    absentees().all.erase(this);
+  }
+}
 
 BorrowedStorage::BorrowedStorage(void* data, std::int64_t bytes, c10::Device device)
     : StorageImpl(use_byte_size_t(), bytes, c10::DataPtr(data, device), /*allocator=*/nullptr,
@@ -28,7 +69,12 @@ void BorrowedStorage::set_absence_message(std::string message) {
 }
 
 void BorrowedStorage::point_at(void* data) {
-  pointer_check(*this) = data == nullptr && nbytes() > 0;
+  const bool is_absent = data == nullptr && nbytes() > 0;
+  if (is_absent && !std::exchange(comes_and_goes_, true)) {
+    const std::scoped_lock lock(absentees().mutex);
+    absentees().all.insert(this);
+  }
+  pointer_check(*this) = is_absent && !absentees().are_profiled;
   set_data_ptr_noswap(c10::DataPtr(data, device_));  // This also refreshes the cached checks.
 }
 
@@ -48,7 +94,13 @@ void restore(c10::StorageImpl& storage, const c10::Storage& from) {
 }
 
 bool is_absent(const at::TensorBase& tensor) {
-  return tensor.has_storage() && pointer_check(*tensor.storage().unsafeGetStorageImpl());
+  if (!tensor.has_storage()) {
+    return false;
+  }
+  c10::StorageImpl& storage = *tensor.storage().unsafeGetStorageImpl();
+  return pointer_check(storage) ||
+         (absentees().are_profiled && dynamic_cast<BorrowedStorage*>(&storage) != nullptr &&
+          storage.nbytes() > 0 && unchecked_pointer(storage) == nullptr);
 }
 
 void rebind(const at::Tensor& tensor, const at::Tensor& data) {

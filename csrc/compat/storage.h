@@ -13,6 +13,9 @@ namespace fsdp::compat {
 class BorrowedStorage : public c10::StorageImpl {
  public:
   BorrowedStorage(void* data, std::int64_t bytes, c10::Device device);
+  ~BorrowedStorage() override;
+  BorrowedStorage(const BorrowedStorage&) = delete;
+  BorrowedStorage& operator=(const BorrowedStorage&) = delete;
 
   /// Sets what a read of the raw pointer throws while there is no memory.
   void set_absence_message(std::string message);
@@ -23,7 +26,12 @@ class BorrowedStorage : public c10::StorageImpl {
 
  private:
   c10::Device device_;
+  bool comes_and_goes_ = false;
 };
+
+/// The profiler's `record_shapes` reads each operand's raw pointer before the trap can gather it.
+/// So while it runs, an absent one is null and doesn't throw. Call this when it starts or stops.
+void follow_profiler();
 
 /// Hands the memory of the tensor's storage, which nothing else may use, to another.
 void move_into(const at::Tensor& tensor, c10::intrusive_ptr<BorrowedStorage> storage);
@@ -34,7 +42,7 @@ void revoke(c10::StorageImpl& storage, std::string message);
 /// Gives a revoked storage the memory of another, of the same size.
 void restore(c10::StorageImpl& storage, const c10::Storage& from);
 
-/// Whether a read of its raw pointer would throw.
+/// Whether it has a size and no memory.
 bool is_absent(const at::TensorBase& tensor);
 
 /// `set_data`, which also takes a tensor off the meta device.

@@ -6,6 +6,8 @@
 #include <optional>
 #include <utility>
 
+#include "support/align.h"
+
 namespace fsdp::detail {
 namespace {
 
@@ -21,10 +23,6 @@ struct Packing {
   std::int64_t piece_bytes = 0;
   std::vector<std::int64_t> offsets;
 };
-
-std::int64_t round_up(std::int64_t value, std::int64_t step) {
-  return (value + step - 1) / step * step;
-}
 
 // Places the members in order, each pushed back until the cuts through it fall between rows.
 std::optional<Packing> try_pack(std::span<const Extent> extents, const Members& members,

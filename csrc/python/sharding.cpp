@@ -69,14 +69,15 @@ MemoryUse estimate(const Node& root, int ranks, const Shape& shape,
                    const std::optional<wrap::Policy>& auto_wrap,
                    const std::vector<Node>& ignored_modules,
                    const std::vector<at::Tensor>& ignored_params, int optimizer_states,
-                   std::optional<bool> on_gpu) {
+                   const std::optional<std::string>& backend, std::optional<std::int64_t> budget) {
   EstimateOptions options{.ranks = ranks,
                           .shard = {.auto_wrap = auto_wrap,
                                     .ignored_modules = modules_of(ignored_modules),
                                     .ignored_params = ignored_params},
                           .optimizer_states = optimizer_states,
                           .through_call = true,
-                          .on_gpu = on_gpu};
+                          .backend = backend,
+                          .resident_budget = budget.value_or(kDefaultResidentBudget)};
   set_shape(options.shard, shape);
   return estimate_memory(root.module, options);
 }

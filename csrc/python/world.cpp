@@ -8,7 +8,9 @@
 #include <algorithm>
 
 #include "comm/group_maker.h"
+#include "comm/shared_memory.h"
 #include "compat/autograd.h"
+#include "compat/storage.h"
 #include "python/bindings.h"
 #include "runtime/meeting.h"
 #include "support/fail.h"
@@ -45,16 +47,21 @@ InitOptions options_on(c10d::ProcessGroup& group, c10::Device device,
                                     .timeout = job_timeout,
                                     .name = "libfsdp/" + group.getGroupName(),
                                     .store_host = c10::utils::get_env("MASTER_ADDR").value_or(""),
-                                    .store_server = "the process group's store"},
+                                    .store_server = "the process group's store",
+                                    .choice = detail::read_backend(c10::utils::get_env)},
                                    [store = group.getStore()] { return store; });
-    options.make_subgroup = [maker, nccl = kind != "gloo"](const std::vector<int>& ranks) {
-      return maker.make(nccl, ranks);
-    };
     if (has_backend(at::kCPU) && group.getBackend(at::kCPU)->getBackendName() == "gloo") {
       options.control_group = group.getBackend(at::kCPU);
     } else if (group.getSize() > 1) {
       options.control_group = maker.make_for_all(/*nccl=*/false);
     }
+    options.group = maker.fastest_beside(options.group);
+    if (detail::is_shared_memory(options.group)) {
+      options.control_group = maker.fastest_beside(options.control_group);
+    }
+    options.make_subgroup = maker.subgroups_like(options.group);
+  } catch (const UsageError&) {
+    throw;
   } catch (const std::exception& error) {
     detail::fail_on<CommError>(group.getRank(),
                                "every rank of the group must call fully_shard or init, but {}",
@@ -64,8 +71,9 @@ InitOptions options_on(c10d::ProcessGroup& group, c10::Device device,
 }
 
 World world_on(const std::string& group_name, c10::Device device, std::optional<Timeout> timeout,
-               bool as_default) {
-  const InitOptions options = options_on(*c10d::resolve_process_group(group_name), device, timeout);
+               const std::optional<std::string>& trace, bool as_default) {
+  InitOptions options = options_on(*c10d::resolve_process_group(group_name), device, timeout);
+  options.trace = trace;
   return as_default && !detail::has_default_world() ? init(options) : World(options);
 }
 
@@ -85,6 +93,8 @@ py::dict dict_of(const Stats& s) {
            {"all_reduces", s.all_reduces},
            {"votes", s.votes},
            {"allocations", s.allocations},
+           {"prefetch_hits", s.prefetch_hits},
+           {"prefetch_misses", s.prefetch_misses},
            {"all_gather_bytes", s.all_gather_bytes},
            {"reduce_scatter_bytes", s.reduce_scatter_bytes},
            {"all_reduce_bytes", s.all_reduce_bytes},
@@ -94,6 +104,9 @@ py::dict dict_of(const Stats& s) {
            {"peak_resident_bytes", s.peak_resident_bytes}}) {
     result[name] = value;
   }
+  result["gather_wait_seconds"] = s.gather_wait_seconds;
+  result["reduction_wait_seconds"] = s.reduction_wait_seconds;
+  result["vote_seconds"] = s.vote_seconds;
   return result;
 }
 
@@ -108,17 +121,20 @@ void bind_world(py::module_& module) {
       .def("set_resident_budget", &World::set_resident_budget, py::arg("bytes"), Unlocked())
       .def("move_to_this_thread", &World::move_to_this_thread)
       .def("stats", [](const World& world) { return dict_of(world.stats()); })
+      .def("summary", &World::summary)
       .def("reset_peak_stats", &World::reset_peak_stats);
   module.def("world_on", world_on, Unlocked());
   module.def(
       "launched_world",
-      [](std::optional<c10::Device> device, std::optional<Timeout> timeout) {
-        return detail::has_default_world() && !timeout
+      [](std::optional<c10::Device> device, std::optional<Timeout> timeout,
+         const std::optional<std::string>& trace) {
+        return detail::has_default_world() && !timeout && !trace
                    ? init()
-                   : init({.device = device, .timeout = timeout});
+                   : init({.device = device, .timeout = timeout, .trace = trace});
       },
       Unlocked());
   module.def("serve_until_barrier", serve_until_barrier, Unlocked());
+  module.def("follow_profiler", compat::follow_profiler);
   module.def("seed_ranks", seed_ranks, Unlocked());
   module.def("mean_of_number", py::overload_cast<double, double, const World&>(mean_over_ranks),
              Unlocked());

@@ -14,6 +14,7 @@
 #include "runtime/meeting.h"
 #include "runtime/records.h"
 #include "runtime/trap.h"
+#include "support/align.h"
 #include "support/fail.h"
 #include "tape/tape.h"
 
@@ -54,7 +55,7 @@ void broadcast_values(Meeting& meeting, const Unit& unit, const std::vector<Foun
   for (std::size_t index = 0; index < unit.size(); ++index) {
     if (!unit[index].replicated && !unit[index].lacks_values) {
       offsets.emplace_back(index, bytes);
-      bytes += (unit[index].whole_bytes() + kAlignment - 1) / kAlignment * kAlignment;
+      bytes += round_up(unit[index].whole_bytes(), kAlignment);
     }
   }
   const std::shared_ptr<Buffer> all = meeting.memory().allocate(bytes);

@@ -87,7 +87,11 @@ Coordinator::Vote Coordinator::vote(std::optional<Event> want, std::uint64_t pur
   static const auto joined = static_cast<std::int64_t>(stable_hash(std::string_view(kJoined)));
   Vote result;
   std::vector<Ballot> ballots;
-  for (const Message& message : control_.exchange(own)) {
+  const std::vector<Message> messages = [&] {
+    const Tracer::Span span(*tracer_, Tracer::Activity::Vote);
+    return control_.exchange(own);
+  }();
+  for (const Message& message : messages) {
     const auto rank = static_cast<int>(ballots.size());
     const bool wants = message[kWant] != kNoWant;
     ballots.push_back({.want = wants ? std::optional(Event::decode(message[kWant])) : std::nullopt,

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "comm/control.h"
+#include "runtime/tracer.h"
 #include "schedule/scheduler.h"
 
 namespace fsdp::detail {
@@ -43,7 +44,8 @@ class Coordinator {
     bool summons = false;  ///< Some ranks have joined, and the others need them at a meeting.
   };
 
-  Coordinator(Host& host, ControlChannel control) : host_(&host), control_(std::move(control)) {}
+  Coordinator(Host& host, Tracer& tracer, ControlChannel control)
+      : host_(&host), tracer_(&tracer), control_(std::move(control)) {}
 
   /// Returns true when the event has happened, or false if its unit was retired meanwhile.
   bool require(Event event);
@@ -73,6 +75,7 @@ class Coordinator {
   void perform();
 
   Host* host_;
+  Tracer* tracer_;
   ControlChannel control_;
   Scheduler scheduler_;
   Actions actions_;

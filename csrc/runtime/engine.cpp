@@ -24,13 +24,14 @@ Need kind_of_use() {
 
 Engine::Engine(const Connection& connection)
     : progress_(connection),
+      tracer_(connection.trace, connection.group ? connection.group->getRank() : 0),
       groups_(connection, *progress_.watch()),
       memory_(connection),
-      gatherer_(memory_),
+      gatherer_(memory_, tracer_),
       reducer_(
-          memory_,
+          memory_, tracer_,
           [this](const Unit& unit) { progress_.note("reducing the gradients of", unit.label()); }),
-      coordinator_(*this, ControlChannel(connection.control, progress_.watch())),
+      coordinator_(*this, tracer_, ControlChannel(connection.control, progress_.watch())),
       joining_(*this, coordinator_.control().sibling(kControlTag)) {}
 
 Engine::~Engine() {
@@ -53,6 +54,11 @@ void Engine::check_entry(bool trains) {
   if (performing_) {
     throw UsageError("a comm hook may communicate only through its bucket, and not use the model");
   }
+  if (memory_.is_out_of_reach()) {
+    fail_on(rank(),
+            "a sharded model was used in a forked child, but its memory is the parent's. Give the "
+            "child a plain copy, made with fsdp::refresh_copy.");
+  }
   threads_.admit(rank(), trains);
   memory_.ledger().order.enter();
 }
@@ -67,32 +73,6 @@ bool Engine::is_owned_by_this_thread() {
   return threads_.is_the_owner();
 }
 
-Stats Engine::stats() {
-  const std::scoped_lock lock(mutex_);
-  const Ledger& ledger = memory_.ledger();
-  Stats stats{.gathers = gatherer_.count(),
-              .reductions = reducer_.count(),
-              .votes = coordinator_.votes(),
-              .allocations = ledger.allocations,
-              .live_bytes = ledger.live.now(),
-              .peak_live_bytes = ledger.live.peak(),
-              .resident_bytes = ledger.resident.now(),
-              .peak_resident_bytes = ledger.resident.peak()};
-  groups_.count_into(stats);
-  return stats;
-}
-
-MemoryReport Engine::memory_report() {
-  const std::scoped_lock lock(mutex_);
-  return memory_.ledger().report();
-}
-
-void Engine::reset_peak_stats() {
-  const std::scoped_lock lock(mutex_);
-  memory_.ledger().reset_peaks();
-  memory_.ledger().resident.reset_peak();
-}
-
 const Buffer& Engine::begin_use(Unit& unit) {
   const Need need = kind_of_use();
   const Entry entry(*this, /*trains=*/need == Need::Forward);
@@ -100,16 +80,22 @@ const Buffer& Engine::begin_use(Unit& unit) {
   if (need == Need::Backward && compat::accumulates_everywhere()) {
     begin_backward();  // Even if this rank gets no gradient, another may.
   }
+  const std::int64_t gathers_before = gatherer_.count();
   if (!gatherer_.is_held(unit)) {
     require(unit, need);
   }
-  if (gatherer_.bound(unit) == nullptr) {
+  const bool is_new = gatherer_.bound(unit) == nullptr;
+  if (is_new) {
     for (std::size_t index = 0; index < unit.size(); ++index) {
       check_attached(unit, index, rank());
     }
     progress_.note("gathering", unit.label());
   }
   communicate([&] { gatherer_.pin(unit); });
+  if (is_new) {
+    tracer_.note_prefetch(gatherer_.last_read(unit) <= gathers_before);
+  }
+  tracer_.note_use(need == Need::Backward ? "backward" : "forward", unit.label());
   progress_.note(need == Need::Backward ? "running the backward of" : "computing with",
                  unit.label());
   return *gatherer_.bound(unit);
@@ -379,6 +365,7 @@ std::vector<HookedGradient> Engine::finish_pass() {
            reducer_.arrivals(), Summons::FinishBackward);
   pass_.reset();
   progress_.end_pass();
+  tracer_.flush();
   joining_.finish_backward();
   auto hooked = communicate([&] { return reducer_.publish(arrivals); });
   release_copies(Occasion::EndOfBackward);

@@ -24,6 +24,7 @@
 #include "runtime/progress.h"
 #include "runtime/reducer.h"
 #include "runtime/thread_rule.h"
+#include "runtime/tracer.h"
 #include "runtime/unit.h"
 #include "support/host.h"
 
@@ -44,6 +45,7 @@ class Engine final : public std::enable_shared_from_this<Engine>, private Coordi
   [[nodiscard]] std::string backend() const { return groups_.world().name(); }
   [[nodiscard]] bool can_make(const MeshShape& mesh) const { return groups_.can_make(mesh); }
   [[nodiscard]] Stats stats();
+  [[nodiscard]] std::string summary();
   [[nodiscard]] MemoryReport memory_report();
   void reset_peak_stats();
   [[nodiscard]] Joining& joining() { return joining_; }
@@ -98,6 +100,9 @@ class Engine final : public std::enable_shared_from_this<Engine>, private Coordi
 
   /// Set if this rank has computed with a unit that a peer had dropped.
   [[nodiscard]] const std::optional<std::string>& forgery() const { return forgery_; }
+
+  /// Completes the trace, if there is one, and has rank 0 print the summary.
+  void finish_trace();
 
   void close_groups(bool gracefully) { groups_.close(gracefully); }
 
@@ -159,6 +164,7 @@ class Engine final : public std::enable_shared_from_this<Engine>, private Coordi
   HostMutex mutex_;
   ThreadRule threads_;
   Progress progress_;
+  Tracer tracer_;
   Groups groups_;
   Memory memory_;
   std::map<UnitId, std::shared_ptr<Unit>> units_;

@@ -38,6 +38,7 @@ class DryRun {
                                  {.bytes = state.forms.gathered.layout().full_bytes(),
                                   .reshard_after_forward = member.options.reshard_after_forward});
     }
+    scheduler_.residency().set_budget(forecast.resident_budget);
     book_what_stays();
   }
 

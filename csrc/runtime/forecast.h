@@ -36,6 +36,7 @@ struct Forecast {
   std::vector<Moment> forward;
   int optimizer_states = 0;
   bool needs_scratch = false;  ///< For the peers' pieces of a reduction.
+  std::int64_t resident_budget = 0;
 
   [[nodiscard]] MemoryUse peaks() const;
 };

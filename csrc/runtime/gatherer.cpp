@@ -25,6 +25,7 @@ struct Gatherer::Copy {
 };
 
 void Gatherer::gather(const Unit& unit) {
+  const Tracer::Span span(*tracer_, Tracer::Activity::Gather, unit.label());
   State& state = states_[unit.id()];
   auto copy = std::make_shared<Copy>(memory_->ledger().resident,
                                      unit.gathered().layout().full_bytes(), ++count_);
@@ -91,7 +92,10 @@ void Gatherer::release(const Unit& unit) {
 
 void Gatherer::free_latest(const Unit& unit, State& state, bool keep_part) {
   if (state.latest) {
-    state.latest->pending.wait();  // A copy that this rank never read may still be arriving.
+    if (!state.latest->pending.is_done()) {  // This rank never read it.
+      const Tracer::Span span(*tracer_, Tracer::Activity::AwaitGather, unit.label());
+      state.latest->pending.wait();
+    }
     if (keep_part) {
       const Transport& group = *unit.groups().after_forward;
       const std::int64_t bytes = state.latest->bytes / group.size();
@@ -108,6 +112,7 @@ void Gatherer::pin(const Unit& unit) {
   State& state = states_[unit.id()];
   if (!state.bound) {
     TORCH_INTERNAL_ASSERT(state.latest, unit.label(), " is not resident");
+    const Tracer::Span span(*tracer_, Tracer::Activity::AwaitGather, unit.label());
     state.latest->pending.wait();
     state.bound = state.latest;
     state.last_read = state.bound->number;

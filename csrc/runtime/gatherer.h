@@ -8,6 +8,7 @@
 
 #include "comm/transport.h"
 #include "runtime/memory.h"
+#include "runtime/tracer.h"
 #include "runtime/unit.h"
 
 namespace fsdp::detail {
@@ -20,7 +21,7 @@ class Gatherer {
   /// `unshard()` holds a unit once however often it is called. Each `fsdp::call` has its own hold.
   enum class Holder : std::uint8_t { Unshard, Call };
 
-  explicit Gatherer(Memory& memory) : memory_(&memory) {}
+  Gatherer(Memory& memory, Tracer& tracer) : memory_(&memory), tracer_(&tracer) {}
 
   // The scheduler's actions.
   void gather(const Unit& unit);
@@ -87,6 +88,7 @@ class Gatherer {
   [[nodiscard]] const State& state_of(const Unit& unit) const;
 
   Memory* memory_;
+  Tracer* tracer_;
   std::unordered_map<UnitId, State> states_;
   std::vector<UnitId> interrupted_;
   std::int64_t count_ = 0;

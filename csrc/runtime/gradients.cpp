@@ -1,5 +1,6 @@
 #include "runtime/gradients.h"
 
+#include <ATen/Parallel.h>
 #include <ATen/ScalarOps.h>
 #include <ATen/ops/_foreach_add.h>
 #include <ATen/ops/mul.h>
@@ -9,12 +10,19 @@
 #include <utility>
 
 #include "compat/autograd.h"
+#include "compat/dispatch.h"
 #include "compat/leaves.h"
 #include "runtime/engine.h"
 #include "runtime/managed.h"
+#include "shm/sum.h"
 #include "support/fail.h"
 
 namespace fsdp::detail {
+namespace {
+
+constexpr std::int64_t kLargeGradient = 131'072;
+
+}  // namespace
 
 Tensors differentiable(Tensors segments) {
   std::erase_if(segments, [](const at::Tensor& segment) {
@@ -57,7 +65,7 @@ at::Tensor UnitGradients::new_gradient(std::size_t index) {
   const auto element = static_cast<std::int64_t>(c10::elementSize((*unit_)[index].dtype));
   const std::int64_t bytes = c10::multiply_integers(unit_->shard_sizes(index)) * element;
   const Place place = (*unit_)[index].replicated ? Place::Device : unit_->place();
-  return make_gradient_(index, memory_->allocate(bytes, Use::Gradients, place), 0);
+  return make_gradient_(index, memory_->allocate_private({bytes, Use::Gradients, place}), 0);
 }
 
 bool UnitGradients::take(std::size_t index, const at::Tensor& gradient, double divisor) {
@@ -66,6 +74,36 @@ bool UnitGradients::take(std::size_t index, const at::Tensor& gradient, double d
   if (graph_task_ != compat::graph_task_id()) {
     count_awaited();
   }
+  // Dividing first costs nothing beyond the copy, and keeps a half-precision sum in range.
+  const double scale = 1 / divisor;
+  if (!copy_directly(index, gradient, scale)) {
+    add_to_inbox(index, gradient, scale);
+  }
+  slot.arrived = true;
+  return !unit[index].replicated && --awaited_ == 0;
+}
+
+// A peer has just read the inbox, so an operator's stores would be slow, as is setting one up for a
+// small gradient. But it would share a large one among threads.
+bool UnitGradients::copy_directly(std::size_t index, const at::Tensor& gradient, double scale) {
+  const at::ScalarType dtype = unit_->reduced().dtype(index);
+  if (!memory_->is_shared() || slots_[index].in_inbox || (*unit_)[index].replicated ||
+      !compat::is_plain_memory(gradient) || !shm::can_sum(dtype, dtype) ||
+      gradient.scalar_type() != dtype ||
+      (gradient.numel() > kLargeGradient && at::get_num_threads() > 1)) {
+    return false;
+  }
+  open_inbox();
+  void* const place = inbox_->at(unit_->reduced().layout().full_offset(index));
+  shm::sum(std::array{static_cast<const char*>(gradient.const_data_ptr())}, dtype, gradient.numel(),
+           scale, {.data = static_cast<char*>(place), .dtype = dtype, .bypasses_cache = true});
+  slots_[index].in_inbox = true;
+  return true;
+}
+
+void UnitGradients::add_to_inbox(std::size_t index, const at::Tensor& gradient, double scale) {
+  const Unit& unit = *unit_;
+  Slot& slot = slots_[index];
   at::Tensor target = slot.whole;
   const bool adds = slot.in_inbox || target.defined();
   if (!unit[index].replicated) {
@@ -75,8 +113,6 @@ bool UnitGradients::take(std::size_t index, const at::Tensor& gradient, double d
   } else if (!adds) {
     target = slot.whole = new_gradient(index);
   }
-  // Dividing first costs nothing beyond the copy, and keeps a half-precision sum in range.
-  const double scale = 1 / divisor;
   if (adds || gradient.is_sparse()) {
     (adds ? target : target.zero_()).add_(gradient, scale);
   } else if (target.dtype() != gradient.dtype()) {  // A product would round in the gradient's.
@@ -84,8 +120,6 @@ bool UnitGradients::take(std::size_t index, const at::Tensor& gradient, double d
   } else {
     at::mul_out(target, gradient, at::native::wrapped_scalar_tensor(scale));
   }
-  slot.arrived = true;
-  return !unit[index].replicated && --awaited_ == 0;
 }
 
 void UnitGradients::count_awaited() {

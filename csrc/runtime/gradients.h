@@ -99,6 +99,8 @@ class UnitGradients {
   };
 
   void open_inbox();
+  bool copy_directly(std::size_t index, const at::Tensor& gradient, double scale);
+  void add_to_inbox(std::size_t index, const at::Tensor& gradient, double scale);
   void count_awaited();
   at::Tensor new_gradient(std::size_t index);
 

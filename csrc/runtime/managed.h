@@ -40,6 +40,11 @@ struct Managed {
   [[nodiscard]] bool is_split() const {
     return is_partial() && (unit->layout().ranks() > 1 || parameter().sizes.empty());
   }
+  /// Whether what is computed from it must be known as partial. A shard with all rows is the whole,
+  /// but what is written to it must be alike in every copy.
+  [[nodiscard]] bool is_tracked() const {
+    return is_split() || (is_partial() && unit->groups().world->size() > 1);
+  }
   /// Where the parameter's shard and gradient lie.
   [[nodiscard]] c10::Device rows_device() const;
   [[nodiscard]] std::string name() const { return unit->name_of(index); }

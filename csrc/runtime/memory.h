@@ -13,6 +13,7 @@
 #include "comm/streams.h"
 #include "runtime/accounts.h"
 #include "runtime/pool.h"
+#include "shm/arena.h"
 
 namespace fsdp::detail {
 
@@ -27,7 +28,9 @@ struct Ledger : Accounts {
 
 class Buffer {
  public:
-  Buffer(std::shared_ptr<Ledger> ledger, c10::Device device, const Request& request);
+  /// If a group is given, the bytes come from its allocator.
+  Buffer(std::shared_ptr<Ledger> ledger, c10::Device device, const Request& request,
+         c10d::Backend* shared_with);
   ~Buffer();
   Buffer(const Buffer&) = delete;
   Buffer& operator=(const Buffer&) = delete;
@@ -65,6 +68,15 @@ class Memory {
   std::shared_ptr<Buffer> allocate(std::int64_t bytes, Use use = Use::Pool,
                                    Place place = Place::Device);
 
+  /// For a buffer that no collective works on.
+  std::shared_ptr<Buffer> allocate_private(const Request& request);
+
+  /// Whether the other ranks map the buffers. The host then does all work on them itself, at once.
+  [[nodiscard]] bool is_shared() const { return arena_ != nullptr; }
+
+  /// Whether this process is a forked child, to which shared buffers are closed.
+  [[nodiscard]] bool is_out_of_reach() const { return is_shared() && arena_->is_inherited(); }
+
   /// Holds at least `bytes`, and less than twice as many.
   Lease lease(std::int64_t bytes, Use use = Use::Pool, Place place = Place::Device);
 
@@ -73,6 +85,8 @@ class Memory {
 
  private:
   c10::Device device_;
+  Backend shared_with_;
+  const shm::Arena* arena_;
   std::shared_ptr<Ledger> ledger_;
   std::function<void(const at::Tensor&)> on_return_;
   Pool<Buffer> pool_;

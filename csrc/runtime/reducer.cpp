@@ -24,6 +24,7 @@ void Reducer::reduce(const Unit& unit, bool put_off) {
     land();
   }
   working_on_(unit);
+  const Tracer::Span span(*tracer_, Tracer::Activity::Reduce, unit.label());
   flights_.emplace_back(of(unit), *memory_, put_off, in_backward_);
   ++count_;
 }
@@ -31,6 +32,7 @@ void Reducer::reduce(const Unit& unit, bool put_off) {
 void Reducer::advance() {
   for (auto flight = flights_.begin(); flight != flights_.end();) {
     working_on_(flight->unit());
+    const Tracer::Span span(*tracer_, Tracer::Activity::AwaitReduction, flight->unit().label());
     flight = flight->advance(in_backward_) ? flights_.erase(flight) : std::next(flight);
   }
 }

@@ -9,6 +9,7 @@
 #include "comm/control.h"
 #include "runtime/gradients.h"
 #include "runtime/reduction.h"
+#include "runtime/tracer.h"
 
 namespace fsdp::detail {
 
@@ -16,8 +17,8 @@ namespace fsdp::detail {
 class Reducer {
  public:
   /// `working_on` hears of each unit whose reduction is waited for, in case that fails.
-  Reducer(Memory& memory, std::function<void(const Unit&)> working_on)
-      : memory_(&memory), working_on_(std::move(working_on)) {}
+  Reducer(Memory& memory, Tracer& tracer, std::function<void(const Unit&)> working_on)
+      : memory_(&memory), tracer_(&tracer), working_on_(std::move(working_on)) {}
 
   void add(Unit& unit, UnitGradients::MakeGradient make_gradient);
   UnitGradients& of(const Unit& unit) { return units_.at(unit.id()); }
@@ -56,6 +57,7 @@ class Reducer {
   [[nodiscard]] bool is_in_flight(const Unit& unit, bool only_put_off = false) const;
 
   Memory* memory_;
+  Tracer* tracer_;
   std::function<void(const Unit&)> working_on_;
   std::map<UnitId, UnitGradients> units_;
   std::list<Reduction> flights_;  // One in each stage at most, which bounds the memory.

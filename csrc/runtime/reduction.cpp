@@ -21,6 +21,19 @@ auto in_hook(Function function) {
   }
 }
 
+// A hook's result and the sum over a mesh's copies are in the reduced form.
+bool can_write_stored_form(const Unit& unit) {
+  if (!unit.reduced().is_cast()) {
+    return true;
+  }
+  for (std::size_t i = 0; i < unit.size(); ++i) {
+    if (!unit.groups().shards->can_cast(unit.reduced().dtype(i), unit.stored().dtype(i))) {
+      return false;
+    }
+  }
+  return !unit.settings.hook && unit.groups().copies->size() == 1;
+}
+
 }  // namespace
 
 Reduction::Reduction(UnitGradients& gradients, Memory& memory, bool put_off, bool in_backward)
@@ -28,13 +41,14 @@ Reduction::Reduction(UnitGradients& gradients, Memory& memory, bool put_off, boo
       memory_(&memory),
       put_off_(put_off),
       staged_(put_off ? nullptr : gradients.stage_flat()),
-      direct_(staged_ != nullptr && !unit().reduced().is_cast() && !unit().is_offloaded()),
+      direct_(staged_ != nullptr && !unit().is_offloaded() && can_write_stored_form(unit())),
       inbox_(gradients.close_inbox(in_backward)) {
   if (in_backward && !put_off) {
     earlier_ = gradients.take_put_off();
   }
   const Form& form = unit().reduced();
-  results_ = differentiable(direct_ ? form.pieces_in(*staged_) : form.own_pieces_in(*inbox_));
+  results_ =
+      differentiable(direct_ ? unit().stored().pieces_in(*staged_) : form.own_pieces_in(*inbox_));
   const Tensors segments = differentiable(form.segments_in(*inbox_));
   if (unit().settings.hook) {
     start_hooks(segments);

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <functional>
+#include <numeric>
 #include <utility>
 
 namespace fsdp::detail {
@@ -28,10 +29,10 @@ void Residency::remove(UnitId unit, Actions& actions) {
   }
 }
 
-// Room for the unit in use and the next. By default a quarter more, so that a small unit that is
+// At least room for the unit in use and the next, and a quarter more, so that a small unit that is
 // shared between them (a norm, a position table) doesn't stop the prefetch.
 std::int64_t Residency::budget() const {
-  return std::max(2 * largest_, budget_.value_or((2 * largest_) + (largest_ / 4)));
+  return std::max(budget_, (2 * largest_) + (largest_ / 4));
 }
 
 bool Residency::contains(UnitId unit) const {
@@ -45,16 +46,17 @@ std::int64_t Residency::charge(UnitId unit) const {
 
 void Residency::use(const Route& route, std::size_t position, Actions& actions) {
   const Event event = route.events()[position];
+  const UnitPlan& plan = plans_.at(event.unit);
   const bool backward = event.need == Need::Backward;
   const bool absent =
       std::erase_if(resident_, [&](Resident r) { return r.unit == event.unit; }) == 0;
-  resident_.push_back(
-      {.unit = event.unit, .reason = backward ? Reason::Backward : Reason::Forward});
+  resident_.push_back({.unit = event.unit,
+                       .reason = backward ? Reason::Backward : Reason::Forward,
+                       .bytes = plan.bytes});
   make_room(route, position, position, 0, actions);
   if (absent) {
     actions.push_back({.kind = Action::Kind::Gather, .unit = event.unit});
   }
-  const UnitPlan& plan = plans_.at(event.unit);
   const std::vector<UnitId>& listed = backward ? plan.backward_prefetch : plan.forward_prefetch;
   for (const UnitId unit : listed) {
     if (!contains(unit)) {
@@ -68,7 +70,7 @@ void Residency::use(const Route& route, std::size_t position, Actions& actions) 
 }
 
 void Residency::gather(UnitId unit, Reason reason, Actions& actions) {
-  resident_.push_back({.unit = unit, .reason = reason});
+  resident_.push_back({.unit = unit, .reason = reason, .bytes = plans_.at(unit).bytes});
   actions.push_back({.kind = Action::Kind::Gather, .unit = unit});
 }
 
@@ -106,13 +108,17 @@ void Residency::prefetch(const Route& route, std::size_t position, Actions& acti
 bool Residency::make_room(const Route& route, std::size_t position, std::size_t horizon,
                           std::int64_t bytes, Actions& actions) {
   std::int64_t excess = bytes - budget();
+  const auto plus_bytes = [](std::int64_t sum, Resident resident) { return sum + resident.bytes; };
+  if (std::accumulate(resident_.begin(), resident_.end(), excess, plus_bytes) <= 0) {
+    return true;
+  }
   std::vector<std::pair<std::size_t, UnitId>> candidates;
   for (const Resident& resident : resident_) {
     const std::size_t next_use = route.next_use(resident.unit, position);
     if (is_kept(resident, next_use)) {
       continue;
     }
-    excess += plans_.at(resident.unit).bytes;
+    excess += resident.bytes;
     if (next_use > horizon && resident.reason != Reason::Listed) {
       candidates.emplace_back(next_use, resident.unit);
     }
@@ -140,7 +146,8 @@ void Residency::release(UnitId unit, Actions& actions) {
 void Residency::release_all(Actions& actions, bool end_of_backward) {
   for (const Resident& resident : std::exchange(resident_, {})) {
     if (end_of_backward && !plans_.at(resident.unit).reshard_after_backward) {
-      resident_.push_back({.unit = resident.unit, .reason = Reason::Backward});
+      resident_.push_back(
+          {.unit = resident.unit, .reason = Reason::Backward, .bytes = resident.bytes});
     } else {
       actions.push_back({.kind = Action::Kind::Release, .unit = resident.unit});
     }

@@ -1,9 +1,10 @@
 #pragma once
 
+#include <fsdp/stats.h>
+
 #include <cstddef>
 #include <cstdint>
 #include <map>
-#include <optional>
 #include <vector>
 
 #include "schedule/event.h"
@@ -51,6 +52,7 @@ class Residency {
   struct Resident {
     UnitId unit = 0;
     Reason reason = Reason::Forward;
+    std::int64_t bytes = 0;
   };
 
   // Evicts units whose next use lies after `horizon` until `bytes` more fit in the budget. A
@@ -66,7 +68,7 @@ class Residency {
   std::map<UnitId, UnitPlan> plans_;
   std::vector<Resident> resident_;  // Least recently used first.
   std::int64_t largest_ = 0;
-  std::optional<std::int64_t> budget_;
+  std::int64_t budget_ = kDefaultResidentBudget;
 };
 
 }  // namespace fsdp::detail

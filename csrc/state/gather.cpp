@@ -7,6 +7,7 @@
 #include <map>
 
 #include "layout/layout.h"
+#include "support/align.h"
 
 namespace fsdp::detail {
 namespace {
@@ -17,7 +18,7 @@ constexpr std::int64_t kWholeBatchBytes = 16U << 20U;
 using Batch = std::vector<std::size_t>;
 
 std::int64_t aligned_up(std::int64_t bytes) {
-  return (bytes + kAlignment - 1) / kAlignment * kAlignment;
+  return round_up(bytes, kAlignment);
 }
 
 std::vector<Batch> batches_of(std::span<const Item> items) {

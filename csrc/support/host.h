@@ -59,6 +59,7 @@ class HostMutex {
       host().block([this] { mutex_.lock(); });
     }
   }
+  bool try_lock() { return mutex_.try_lock(); }
   void unlock() { mutex_.unlock(); }
 
  private:

@@ -5,7 +5,7 @@
 #include <cstdint>
 #include <string>
 
-#include "watch/descriptor.h"
+#include "support/descriptor.h"
 
 namespace fsdp::detail {
 

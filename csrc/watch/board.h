@@ -1,16 +1,16 @@
 #pragma once
 
 #include <memory>
+#include <optional>
 #include <string>
 
-#include "watch/descriptor.h"
+#include "support/shared_file.h"
 #include "watch/report.h"
 
 namespace fsdp::detail {
 
 /// A rank's own report, in memory that the other ranks on its host can map. So they know what it
-/// was doing at the moment when it died or froze. The memory has no name, and goes with the last
-/// of them.
+/// was doing at the moment when it died or froze.
 class Board {
  public:
   Board();
@@ -20,15 +20,14 @@ class Board {
   /// In a forked child, which goes on with a copy of its own.
   void disown() { report_ = std::make_shared<Report>(*report_); }
 
-  /// Two words for `view_of`.
-  [[nodiscard]] std::string locator() const;
+  /// One word for `view_of`.
+  [[nodiscard]] std::string locator() const { return file_ ? file_->locator() : "none"; }
 
   /// Null if this process can't map it, as from another container.
-  static std::shared_ptr<const Report> view_of(const std::string& path, const std::string& name);
+  static std::shared_ptr<const Report> view_of(const std::string& locator);
 
  private:
-  std::string name_;
-  Descriptor file_;
+  std::optional<SharedFile> file_;
   std::shared_ptr<Report> report_;
 };
 

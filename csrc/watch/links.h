@@ -7,7 +7,7 @@
 #include <string>
 #include <vector>
 
-#include "watch/descriptor.h"
+#include "support/descriptor.h"
 #include "watch/report.h"
 
 namespace fsdp::detail {

@@ -75,9 +75,8 @@ void Watch::meet_peers(const std::string& remote, const Exchange& exchange) {
     std::uint64_t token = 0;
     std::uint16_t port = 0;
     std::string address;
-    std::string path;
-    std::string name;
-    std::istringstream(places[rank]) >> token >> address >> port >> path >> name;
+    std::string locator;
+    std::istringstream(places[rank]) >> token >> address >> port >> locator;
     if (rank == 0) {
       board_.report().token = token;
     }
@@ -85,7 +84,7 @@ void Watch::meet_peers(const std::string& remote, const Exchange& exchange) {
       links_->connect(rank, address, port);
     }
     if (rank != rank_ && networks[rank] == networks[rank_]) {
-      peers_[rank].board = Board::view_of(path, name);
+      peers_[rank].board = Board::view_of(locator);
     }
   }
 }

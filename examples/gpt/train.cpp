@@ -37,7 +37,7 @@ torch::Tensor bytes_of(std::string text) {
 }
 
 // A shard keeps its parameter's number of dimensions, so the usual rule still picks the matrices.
-torch::optim::AdamW make_optimizer(const gpt::Gpt& model) {
+fsdp::optim::AdamW make_optimizer(const gpt::Gpt& model) {
   std::vector<torch::Tensor> matrices;
   std::vector<torch::Tensor> others;
   for (const torch::Tensor& parameter : model.parameters()) {
@@ -47,7 +47,7 @@ torch::optim::AdamW make_optimizer(const gpt::Gpt& model) {
     return std::make_unique<torch::optim::AdamWOptions>(
         torch::optim::AdamWOptions().betas({0.9, 0.95}).weight_decay(decay));
   };
-  return torch::optim::AdamW(std::vector<torch::optim::OptimizerParamGroup>{
+  return fsdp::optim::AdamW(std::vector<torch::optim::OptimizerParamGroup>{
       {matrices, decaying(0.1)}, {others, decaying(0)}});
 }
 
@@ -99,7 +99,7 @@ torch::Tensor own_loss(gpt::Gpt& model, const torch::Tensor& windows, const at::
 // Returns false if a signal has ended it early.
 bool train(gpt::Gpt& model, const torch::Tensor& text, const gpt::Options& options,
            const fsdp::World& world) {
-  torch::optim::AdamW optimizer = make_optimizer(model);
+  fsdp::optim::AdamW optimizer = make_optimizer(model);
   const torch::Tensor windows = text.unfold(0, options.context + 1, 1);
   const auto draws = at::detail::createCPUGenerator(options.seed);
   const fsdp::TrainingState state{

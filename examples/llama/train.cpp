@@ -33,7 +33,7 @@ fsdp::ShardOptions sharding(const Options& options) {
 }
 
 // `parameters()` lists a tied head twice, and an optimizer would step it twice.
-torch::optim::AdamW make_adamw(const Llama& model, const Options& options) {
+fsdp::optim::AdamW make_adamw(const Llama& model, const Options& options) {
   std::vector<torch::Tensor> matrices;
   std::vector<torch::Tensor> others;
   std::unordered_set<const void*> seen;
@@ -46,7 +46,7 @@ torch::optim::AdamW make_adamw(const Llama& model, const Options& options) {
     return std::make_unique<torch::optim::AdamWOptions>(
         torch::optim::AdamWOptions().weight_decay(decay));
   };
-  return torch::optim::AdamW(std::vector<torch::optim::OptimizerParamGroup>{
+  return fsdp::optim::AdamW(std::vector<torch::optim::OptimizerParamGroup>{
       {matrices, decaying(options.weight_decay)}, {others, decaying(0)}});
 }
 
@@ -179,7 +179,7 @@ class Trainer {
   Llama* model_;
   TokenFile* tokens_;
   Options options_;
-  torch::optim::AdamW optimizer_;
+  fsdp::optim::AdamW optimizer_;
   fsdp::GradScaler scaler_;
   std::int64_t windows_taken_ = 0;
 };

@@ -20,6 +20,7 @@
 #include <fsdp/memory.h>
 #include <fsdp/named_tensors.h>
 #include <fsdp/no_sync.h>
+#include <fsdp/optim.h>
 #include <fsdp/optimizer_adapter.h>
 #include <fsdp/optimizer_state.h>
 #include <fsdp/options.h>

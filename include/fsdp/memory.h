@@ -9,6 +9,7 @@
 #include <functional>
 #include <iosfwd>
 #include <optional>
+#include <string>
 #include <vector>
 
 namespace fsdp {
@@ -32,8 +33,11 @@ struct EstimateOptions {
   /// Whether the units are called through `fsdp::call`, which holds each for its whole forward.
   bool through_call = false;
 
-  /// CPU ranks need room for their peers' gradients. By default, whether this machine has a GPU.
-  std::optional<bool> on_gpu = std::nullopt;
+  /// As `World::backend` would say: over "gloo", ranks need room for their peers' gradients. By
+  /// default FSDP_BACKEND.
+  std::optional<std::string> backend = std::nullopt;
+
+  std::int64_t resident_budget = kDefaultResidentBudget;
 };
 
 /// The peaks that `memory_report` would give in training, on the fullest rank. The module is not

@@ -4,6 +4,9 @@
 
 namespace fsdp {
 
+/// For `World::set_resident_budget`. Below it, a second gather costs more than the memory is worth.
+inline constexpr std::int64_t kDefaultResidentBudget = 16'777'216;
+
 /// What one rank has done since it joined its world, and what it holds.
 struct Stats {
   std::int64_t gathers = 0;      ///< All-gathers of a unit's parameters.
@@ -11,6 +14,16 @@ struct Stats {
   std::int64_t all_reduces = 0;  ///< Of any kind, but for those of a lone rank.
   std::int64_t votes = 0;        ///< Times that the ranks stopped to agree.
   std::int64_t allocations = 0;  ///< Buffers taken from the device's allocator.
+
+  // Times that the program came to a unit whose gather was under way already, or was not.
+  std::int64_t prefetch_hits = 0;
+  std::int64_t prefetch_misses = 0;
+
+  // The host's time in waits. Shared memory moves its data then. Under NCCL only a stream waits for
+  // a gather or a reduction, and a profiler shows for how long.
+  double gather_wait_seconds = 0;
+  double reduction_wait_seconds = 0;
+  double vote_seconds = 0;
 
   // The sizes of the full tensors in each kind of collective, summed. A lone rank counts none.
   std::int64_t all_gather_bytes = 0;

@@ -6,6 +6,7 @@
 
 #include <chrono>
 #include <cstdint>
+#include <filesystem>
 #include <functional>
 #include <memory>
 #include <optional>
@@ -38,6 +39,10 @@ struct InitOptions {
   /// group.
   std::function<c10::intrusive_ptr<c10d::Backend>(const std::vector<int>& ranks)> make_subgroup =
       {};
+
+  /// A folder in which each rank writes `rank-N.json`, a trace that Perfetto opens. For the first
+  /// world of a process, by default FSDP_TRACE.
+  std::optional<std::filesystem::path> trace = std::nullopt;
 };
 
 /// The ranks that train together. A cheap handle: copies refer to the same world.
@@ -55,7 +60,8 @@ class World {
   [[nodiscard]] std::string backend() const;
 
   /// Gathered units stay resident while they fit in this many bytes, which saves gathering them
-  /// again. There is always room for the two largest. Every rank must set the same.
+  /// again. There is always room for two of the largest. Every rank must set the same, and the
+  /// default is 16 MiB.
   void set_resident_budget(std::int64_t bytes) const;
 
   /// Only one thread may use a world and its models. This makes it the calling one, so the one
@@ -63,6 +69,9 @@ class World {
   void move_to_this_thread() const;
 
   [[nodiscard]] Stats stats() const;
+
+  /// One line: how long this rank has waited, for what, and how often the prefetch was in time.
+  [[nodiscard]] std::string summary() const;
 
   /// Starts the peaks in `stats()` again from the current figures.
   void reset_peak_stats() const;

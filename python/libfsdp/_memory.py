@@ -41,7 +41,8 @@ def estimate_memory(
     ignored_modules: Iterable[nn.Module] = (),
     ignored_params: Iterable[nn.Parameter] = (),
     optimizer_states: int = 2,
-    on_gpu: bool | None = None,
+    backend: str | None = None,
+    resident_budget: int | None = None,
 ) -> _C.MemoryUse:
     """The peaks of `memory_report` in training, for an unsharded model, best on the meta device."""
     if not isinstance(mesh, Mesh | None):
@@ -58,5 +59,6 @@ def estimate_memory(
         [mirror.add(each) for each in ignored_modules],
         list(ignored_params),
         optimizer_states,
-        on_gpu,
+        backend,
+        resident_budget,
     )

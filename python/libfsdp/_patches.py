@@ -30,9 +30,12 @@ def patch_torch() -> None:
     _wrap(torch.Tensor, "new_tensor", _new)
     _wrap(nn.Module, "to_empty", to_empty)
     _wrap(OutputGraph, "call_user_compiler", _compile)
+    for name in ("_enable_profiler", "_disable_profiler"):
+        _wrap(torch.autograd.profiler, name, _switch_profiler)
+    _C.follow_profiler()
 
 
-def _wrap(owner: type, name: str, wrapper: Callable[..., object]) -> None:
+def _wrap(owner: object, name: str, wrapper: Callable[..., object]) -> None:
     original = getattr(owner, name)
 
     @functools.wraps(original)
@@ -86,3 +89,11 @@ def _compile(
     if any(isinstance(each, torch.Tensor) and _C.is_split(each) for each in inputs):
         return graph.forward
     return original(self, graph, inputs)
+
+
+def _switch_profiler(original: Callable[..., object], *args: object, **kwargs: object) -> object:
+    """With `record_shapes` it reads the pointer of every operand."""
+    try:
+        return original(*args, **kwargs)
+    finally:
+        _C.follow_profiler()

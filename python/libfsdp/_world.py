@@ -1,6 +1,7 @@
 """From `torch.distributed`'s groups and meshes to the engine's worlds."""
 
 import functools
+import os
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any, overload
@@ -28,38 +29,47 @@ def init(
     group: dist.ProcessGroup | None = None,
     device: torch.device | str | None = None,
     timeout: timedelta | float | None = None,
+    trace: str | os.PathLike[str] | None = None,
 ) -> _C.World:
     """Returns the world of a group, by default `torch.distributed`'s. Its ranks all call it.
 
     The device is the current GPU if the group has NCCL, and else the CPU. If there is no process
     group, it joins the launcher's job by itself, and without a launcher there is one rank.
 
-    `timeout`, in seconds if it is a number, is how long a rank waits for the others. It is for the
-    first call alone, and can only shorten a group's own.
+    `timeout`, in seconds if it is a number, is how long a rank waits for the others, and can only
+    shorten a group's own. `trace` is a folder for traces that Perfetto opens. Both are for the first
+    call alone.
     """
     wanted = None if device is None else torch.device(device)
     limit = timedelta(seconds=timeout) if isinstance(timeout, int | float) else timeout
     if limit is not None and not (isinstance(limit, timedelta) and limit > timedelta()):
         raise refuse(f"timeout is {timeout!r}; expected a positive timedelta, or seconds")
+    folder = None if trace is None else os.fspath(trace)
     if group is None and not dist.is_initialized():
-        world = _C.launched_world(wanted, limit)
+        world = _C.launched_world(wanted, limit, folder)
     else:
-        world = _world_on(dist.group.WORLD if group is None else group, wanted, limit)
+        world = _world_on(dist.group.WORLD if group is None else group, wanted, limit, folder)
     if wanted and wanted not in (world.device(), torch.device(world.device().type)):
         raise refuse(f"the group's world is on {world.device()} already, and not on {wanted}")
     return world
 
 
-def _world_on(group: object, device: torch.device | None, timeout: timedelta | None) -> _C.World:
+def _world_on(
+    group: object, device: torch.device | None, timeout: timedelta | None, trace: str | None
+) -> _C.World:
     if not isinstance(group, dist.ProcessGroup):
         raise refuse(f"expected a process group that this rank is in, and got {group!r}")
     if group not in _worlds:
         has_gpu = "nccl" in dist.get_backend_config(group) and torch.cuda.is_available()
         device = device or torch.device("cuda" if has_gpu else "cpu")
-        _worlds[group] = _C.world_on(group.group_name, device, timeout, group is dist.group.WORLD)
+        _worlds[group] = _C.world_on(
+            group.group_name, device, timeout, trace, group is dist.group.WORLD
+        )
         _serve_in_barriers()
-    elif timeout:
-        raise refuse("init was given a timeout, but the world exists already. Call it first.")
+    elif timeout or trace:
+        raise refuse(
+            f"init was given a {'timeout' if timeout else 'trace'}, but the world exists already. Call it first."
+        )
     return _worlds[group]
 
 

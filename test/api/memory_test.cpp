@@ -39,7 +39,8 @@ Forecasted estimate_and_measure(int depth, ShardOptions options, bool through_ca
       estimate_memory(model, {.ranks = ranks(),
                               .shard = options,
                               .through_call = through_call,
-                              .on_gpu = is_checked() || world().device().is_cuda()});
+                              .backend = is_checked() || ranks() == 1 ? "nccl" : world().backend(),
+                              .resident_budget = 0});
   shard(model, options);
   materialize(model);
   world().reset_peak_stats();

@@ -1,6 +1,7 @@
 """Trains a Llama whose weights alone are more than any one process may hold."""
 
 import json
+import os
 import re
 import resource
 import subprocess
@@ -9,7 +10,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from contender import MEBIBYTE
+from contender import GLOO, MEBIBYTE
 
 RANKS = 8
 CAP_BYTES = 2048 * MEBIBYTE
@@ -25,12 +26,16 @@ CONFIG = {
 
 
 def train_llama(folder: Path, ranks: int, *options: object) -> subprocess.CompletedProcess[str]:
-    """The cap is on a process's heap and private mappings, touched or not."""
+    """The cap is on a process's heap and private mappings, touched or not.
+
+    Shared memory would escape it, so the ranks use Gloo.
+    """
     sizes = ["--batch", RANKS, "--context", 16, "--recompute", "--from-scratch"]
     command = ["fsdp-run", "-n", ranks, "train-llama", folder, folder / "tokens", *sizes, *options]
     return subprocess.run(
         [str(word) for word in command],
         preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_DATA, (CAP_BYTES, CAP_BYTES)),
+        env=os.environ | GLOO,
         capture_output=True,
         text=True,
         check=False,

@@ -1,11 +1,13 @@
 // One rank of the benchmark, in C++. contender.py describes the protocol, and worker.py is its
 // twin.
 //
-//   bench-worker libfsdp|plain cpu|cuda WIDTH BLOCKS TOKENS BATCH
+//   bench-worker libfsdp|floor fused|stock|none real|fake|slow cpu|cuda WIDTH BLOCKS TOKENS BATCH
 
 #include <ATen/CPUGeneratorImpl.h>
+#include <ATen/Context.h>
 #include <ATen/DeviceAccelerator.h>
 #include <c10/core/CachingDeviceAllocator.h>
+#include <c10/util/env.h>
 #include <fmt/format.h>
 #include <fsdp/fsdp.h>
 #include <malloc.h>
@@ -20,6 +22,7 @@
 #include <vector>
 
 #include "gpt/model.h"
+#include "link.h"
 
 namespace {
 
@@ -89,19 +92,52 @@ double seconds_a_vote() {
          kVotes;
 }
 
+fsdp::World join_world(const std::string& group, c10::Device device) {
+  if (group == "real") {
+    return fsdp::init({.device = device});
+  }
+  at::Context::setFlushDenormal(true);  // What it computes with is whatever the buffers hold.
+  const int size = std::stoi(c10::utils::get_env("WORLD_SIZE").value_or(""));
+  return fsdp::init({.device = device,
+                     .group = group == "fake" ? bench::fake_group(size) : bench::slow_group(size)});
+}
+
+// The floor's share of the optimizer's work: every Nth block, and on rank 0 the rest.
+std::vector<torch::Tensor> share_of(const gpt::Gpt& model, const fsdp::World& world) {
+  std::vector<torch::Tensor> share;
+  for (const auto& parameter : model.named_parameters()) {
+    const std::string& name = parameter.key();
+    if ((name.starts_with("blocks.") ? std::stoi(name.substr(7)) : 0) % world.size() ==
+        world.rank()) {
+      share.push_back(parameter.value());
+    }
+  }
+  return share;
+}
+
+std::unique_ptr<torch::optim::AdamW> make_optimizer(const std::string& kind,
+                                                    const std::vector<torch::Tensor>& parameters) {
+  if (kind == "stock") {
+    return std::make_unique<torch::optim::AdamW>(parameters, 1e-4);
+  }
+  return std::make_unique<fsdp::optim::AdamW>(
+      kind == "fused" ? parameters : std::vector<torch::Tensor>(), 1e-4);
+}
+
 void run(const std::vector<std::string>& arguments) {
-  const fsdp::World world = fsdp::init({.device = c10::Device(arguments.at(1))});
+  const fsdp::World world = join_world(arguments.at(2), c10::Device(arguments.at(3)));
   const c10::Device device = world.device();
-  const gpt::Config config{.width = std::stoll(arguments.at(2)),
-                           .blocks = std::stoll(arguments.at(3)),
-                           .context = std::stoll(arguments.at(4))};
-  const std::int64_t batch = std::stoll(arguments.at(5));
+  const gpt::Config config{.width = std::stoll(arguments.at(4)),
+                           .blocks = std::stoll(arguments.at(5)),
+                           .context = std::stoll(arguments.at(6))};
+  const std::int64_t batch = std::stoll(arguments.at(7));
   std::cout << peak_bytes(device) << '\n' << std::flush;
 
   gpt::Gpt model(config);
   torch::manual_seed(0);
   model.initialize();
-  if (arguments.at(0) == "plain") {
+  const bool is_floor = arguments.at(0) == "floor";
+  if (is_floor) {
     model.to(device);
   } else {
     for (const auto& block : model.blocks) {
@@ -109,7 +145,10 @@ void run(const std::vector<std::string>& arguments) {
     }
     fsdp::fully_shard(model);
   }
-  torch::optim::AdamW optimizer(model.parameters(), 1e-4);
+  const std::vector<torch::Tensor> parameters = model.parameters();
+  const auto optimizer =
+      make_optimizer(arguments.at(1), is_floor ? share_of(model, world) : parameters);
+  torch::optim::SGD all(parameters, 0);  // For its `zero_grad`.
   const auto draws = at::detail::createCPUGenerator(world.rank());
 
   std::int64_t votes_in_step = 0;
@@ -123,18 +162,21 @@ void run(const std::vector<std::string>& arguments) {
               .to(device);
       const std::int64_t votes_before = world.stats().votes;
       outcome.seconds = timed([&] {
-        optimizer.zero_grad();
+        all.zero_grad();
         const torch::Tensor loss = model.loss(windows);
         loss.backward();
-        optimizer.step();
+        optimizer->step();
         outcome.figure = loss.item<double>();  // On a GPU this waits for the step to end.
       });
       votes_in_step = world.stats().votes - votes_before;
     } else if (verb == "vote") {
       outcome = {.seconds = seconds_a_vote(), .figure = static_cast<double>(votes_in_step)};
+    } else if (verb == "link") {
+      set_link_bandwidth(std::stod(folder));
+      outcome.seconds = take_link_seconds();
     } else {
       outcome = verb == "export" ? export_model(folder, model, device)
-                                 : transfer(verb, folder, model, optimizer);
+                                 : transfer(verb, folder, model, *optimizer);
     }
     std::cout << fmt::format("{} {} {}\n", outcome.seconds, outcome.figure, peak_bytes(device))
               << std::flush;

@@ -1,67 +1,23 @@
 """One rank of the benchmark, in Python. It is the twin of worker.cpp.
 
-worker.py STORE_FILE fsdp2|libfsdp cpu|cuda WIDTH BLOCKS TOKENS BATCH
+worker.py STORE_FILE LIBRARY fused|stock|none real|fake|slow cpu|cuda WIDTH BLOCKS TOKENS BATCH
 """
 
+import ctypes
+import functools
 import importlib
 import os
 import resource
+import shutil
 import sys
 import time
 
 import torch
 import torch.distributed as dist
-from torch import nn
+from gpt import VOCABULARY, Gpt
+from libraries import package_of, prepare
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor
-from torch.nn import functional
-
-VOCABULARY = 256
-HEAD_SIZE = 32
-
-
-class Block(nn.Module):
-    def __init__(self, width: int) -> None:
-        super().__init__()
-        self.attention_norm = nn.LayerNorm(width)
-        self.qkv = nn.Linear(width, 3 * width)
-        self.projection = nn.Linear(width, width)
-        self.mlp_norm = nn.LayerNorm(width)
-        self.up = nn.Linear(width, 4 * width)
-        self.down = nn.Linear(4 * width, width)
-
-    def forward(self, x: torch.Tensor) -> torch.Tensor:
-        heads = self.qkv(self.attention_norm(x)).view(x.size(0), x.size(1), 3, -1, HEAD_SIZE)
-        query, key, value = heads.permute(2, 0, 3, 1, 4).unbind()
-        mixed = functional.scaled_dot_product_attention(query, key, value, is_causal=True)
-        y = x + self.projection(mixed.transpose(1, 2).reshape_as(x))
-        result: torch.Tensor = y + self.down(functional.gelu(self.up(self.mlp_norm(y))))
-        return result
-
-
-class Gpt(nn.Module):
-    def __init__(self, width: int, blocks: int, context: int) -> None:
-        super().__init__()
-        self.tokens = nn.Embedding(VOCABULARY, width)
-        self.positions = nn.Embedding(context, width)
-        self.blocks = nn.ModuleList(Block(width) for _ in range(blocks))
-        self.norm = nn.LayerNorm(width)
-        self.head = nn.Linear(width, VOCABULARY, bias=False)
-
-    def initialize(self) -> None:
-        for name, parameter in self.named_parameters():
-            if parameter.dim() > 1:
-                nn.init.normal_(parameter, 0, 0.02)
-            elif name.endswith("bias"):
-                nn.init.zeros_(parameter)
-
-    def forward(self, windows: torch.Tensor) -> torch.Tensor:
-        inputs = windows[:, :-1]
-        x = self.tokens(inputs) + self.positions(torch.arange(inputs.size(1), device=inputs.device))
-        for block in self.blocks:
-            x = block(x)
-        logits = self.head(self.norm(x))
-        return functional.cross_entropy(logits.flatten(0, 1), windows[:, 1:].flatten())
 
 
 def peak_bytes(device: str) -> int:
@@ -85,46 +41,66 @@ def transfer(verb: str, folder: str, model: Gpt, optimizer: torch.optim.Optimize
         )
 
 
-def main() -> None:
-    store, library, device = sys.argv[1:4]
-    width, blocks, tokens, batch = map(int, sys.argv[4:])
-    package = {"fsdp2": "torch.distributed.fsdp", "libfsdp": "libfsdp"}[library]
-    fully_shard = importlib.import_module(package).fully_shard
+@functools.cache
+def link() -> ctypes.CDLL:
+    """See link.h."""
+    library = ctypes.CDLL(shutil.which("libbench-link.so", os.R_OK))
+    library.set_link_bandwidth.argtypes = [ctypes.c_double]
+    library.take_link_seconds.restype = ctypes.c_double
+    return library
+
+
+def join_world(store: str, group: str, device: str) -> None:
     rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
     if device == "cuda":
         torch.cuda.set_device(rank)
-    backend = "nccl" if device == "cuda" else "gloo"
-    dist.init_process_group(backend, init_method=f"file://{store}", rank=rank, world_size=size)
-    mesh = init_device_mesh(device, (size,))
-    print(peak_bytes(device), flush=True)
+    if group == "real":
+        backend = "nccl" if device == "cuda" else "gloo"
+        dist.init_process_group(backend, init_method=f"file://{store}", rank=rank, world_size=size)
+        return
+    torch.set_flush_denormal(True)  # What it computes with is whatever the buffers hold.
+    importlib.import_module("torch.testing._internal.distributed.fake_pg")
+    if group == "slow":
+        link().register_slow_group(size)
+        slow = torch._C._distributed_c10d._resolve_process_group("slow")  # type: ignore[arg-type]
+        cpu = torch.device("cpu")
+        dist.Backend.register_backend("slow", lambda *_: slow._get_backend(cpu), devices=["cpu"])
+    dist.init_process_group(group, store=dist.HashStore(), rank=rank, world_size=size)
+
+
+def main() -> None:
+    store, library, optimizer, group, device = sys.argv[1:6]
+    width, blocks, tokens, batch = map(int, sys.argv[6:])
+    answers = os.fdopen(os.dup(1), "w", buffering=1)
+    os.dup2(2, 1)  # Some libraries log there.
+    getattr(package_of(library), "fully_shard", None)  # Loads ours before any memory is counted.
+    join_world(store, group, device)
+    mesh = init_device_mesh(device, (dist.get_world_size(),))
+    print(peak_bytes(device), file=answers)
 
     model = Gpt(width, blocks, tokens)
     torch.manual_seed(0)
     model.initialize()
-    for block in model.blocks:
-        fully_shard(block, mesh=mesh)
-    fully_shard(model, mesh=mesh)
-    optimizer = torch.optim.AdamW(model.parameters(), 1e-4)
-    draws = torch.Generator().manual_seed(rank)
+    training = prepare(library, model, mesh, optimizer)
+    draws = torch.Generator().manual_seed(dist.get_rank())
 
     for line in sys.stdin:
-        verb, _, folder = line.strip().partition(" ")
+        verb, _, argument = line.strip().partition(" ")
         if verb == "step":
             windows = torch.randint(VOCABULARY, (batch, tokens + 1), generator=draws).to(device)
             start = time.perf_counter()
-            optimizer.zero_grad()
-            loss = model(windows)
-            loss.backward()
-            optimizer.step()
-            figure = loss.item()
+            figure = training.step(windows).item()
             seconds = time.perf_counter() - start
+        elif verb == "link":
+            link().set_link_bandwidth(float(argument))
+            seconds, figure = link().take_link_seconds(), 0
         else:
             start = time.perf_counter()
-            transfer(verb, folder, model, optimizer)
+            transfer(verb, argument, model, training.optimizer)
             seconds = time.perf_counter() - start
             shards = [p.to_local() for p in model.parameters() if isinstance(p, DTensor)]
             figure = sum(shard.detach().double().square().sum().item() for shard in shards)
-        print(seconds, figure, peak_bytes(device), flush=True)
+        print(seconds, figure, peak_bytes(device), file=answers)
     dist.destroy_process_group()
 
 

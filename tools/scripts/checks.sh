@@ -84,12 +84,12 @@ gpu_suite() {
 gpu_bench() {
   local gpus=$1 compare=("$python" "$root/tools/bench/compare.py")
   if ((gpus == 0)); then
-    "${compare[@]}" --ranks 1 smoke
+    "${compare[@]}" --ranks 1 --few smoke
     return
   fi
   "${compare[@]}" --device cuda --ranks 1 tiny large
   echo "Targets on one GPU: on tiny, libfsdp has 1.5x the speed of FSDP2 or more;"
-  echo "on large, its step takes at most 1.02x the unsharded one."
+  echo "on large, its step takes at most 1.02x the floor, which is then the unsharded model."
   ((gpus == 1)) || "${compare[@]}" --device cuda --ranks "$gpus" tiny large
 }
 

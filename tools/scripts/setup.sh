@@ -93,6 +93,20 @@ provide_python_packages() {
   echo "${packages[*]} ${need_torch[*]}" >"$folder/.packages"
 }
 
+# The rival that PyTorch doesn't ship, and what draws the chart. The benchmark runs without them.
+provide_bench_packages() {
+  local folder=$cache/bench-$flavor install=("$python" -m pip install --quiet --root-user-action ignore)
+  local packages=(matplotlib einops hjson msgpack py-cpuinfo pydantic) rival=deepspeed==0.20.3
+  export PYTHONPATH=$PYTHONPATH:$folder
+  [[ $(cat "$folder/.packages" 2>/dev/null) == "${packages[*]} $rival" ]] && return
+  note "installing ${packages[*]} $rival with pip, in $folder"
+  rm -rf "$folder"
+  if "${install[@]}" --no-warn-conflicts --target "$folder" "${packages[@]}" >&2 &&
+    DS_ACCELERATOR=cpu "${install[@]}" --no-deps --no-build-isolation --upgrade --target "$folder" "$rival" >&2; then
+    echo "${packages[*]} $rival" >"$folder/.packages"
+  fi
+}
+
 # Without conda, CMake looks for the small libraries on the system, and else downloads them.
 find_tools() {
   command -v "${CXX:-c++}" >/dev/null || die "a C++20 compiler is needed: GCC 12 or later, or Clang 16"

@@ -16,10 +16,8 @@
 namespace fsdp::detail {
 namespace {
 
-// A shard with all rows is the whole, but what is written to it must be alike in every copy.
 bool is_tracked(const Operand& operand) {
-  return operand.is_split() ||
-         (operand.is_partial() && operand.managed->unit->groups().world->size() > 1);
+  return operand.managed != nullptr && operand.managed->is_tracked();
 }
 
 // An element-wise operator on lists has a *column* for each position, and any other has one.

@@ -1,6 +1,7 @@
 #include "state/optim/adapters.h"
 
 #include <c10/util/Type.h>
+#include <fsdp/optim.h>
 #include <torch/optim/adagrad.h>
 #include <torch/optim/adam.h>
 #include <torch/optim/adamw.h>
@@ -101,6 +102,7 @@ Adapters stock_adapters() {
       {typeid(optim::AdamW), adam_adapter<optim::AdamWOptions, optim::AdamWParamState>("AdamW")},
       {typeid(optim::RMSprop), rmsprop_adapter()},
       {typeid(optim::Adagrad), adagrad_adapter()}};
+  stock.emplace(typeid(fsdp::optim::AdamW), stock.at(typeid(optim::AdamW)));
   for (auto& [type, adapter] : stock) {
     adapter.is_stock = true;
   }

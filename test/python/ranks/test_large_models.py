@@ -79,7 +79,7 @@ def test_the_estimate_of_a_meta_model_is_within_5_percent():
     }
     with torch.device("meta"):
         model = Net(depth=6)
-    estimate = libfsdp.estimate_memory(model, SIZE, on_gpu=False, **options)
+    estimate = libfsdp.estimate_memory(model, SIZE, backend=world.backend(), **options)
     libfsdp.fully_shard(model, world=world, **options).to_empty(device="cpu")
     for parameter in model.parameters():
         nn.init.constant_(parameter, 0.1)

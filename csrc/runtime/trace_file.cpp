@@ -1,0 +1,96 @@
+#include "runtime/trace_file.h"
+
+#include <fcntl.h>
+
+#include <iostream>
+#include <iterator>
+#include <system_error>
+
+#include "support/fail.h"
+
+namespace fsdp::detail {
+namespace {
+
+constexpr std::size_t kMostUnwritten = 1'048'576;
+
+// Perfetto in a browser opens little more.
+constexpr std::int64_t kLongestTrace = 268'435'456;
+
+constexpr std::string_view kTraceEnd = "\n]}\n";
+
+std::string json_string(std::string_view text) {
+  std::string result = "\"";
+  for (const char letter : text) {
+    if (letter == '"' || letter == '\\' || static_cast<unsigned char>(letter) < ' ') {
+      result += fmt::format("\\u{:04x}", static_cast<int>(letter));
+    } else {
+      result += letter;
+    }
+  }
+  return result + '"';
+}
+
+double microseconds_in(std::chrono::steady_clock::duration duration) {
+  return std::chrono::duration<double, std::micro>(duration).count();
+}
+
+}  // namespace
+
+TraceFile::TraceFile(const std::filesystem::path& folder, int rank)
+    : path_(folder / fmt::format("rank-{}.json", rank)), rank_(rank) {
+  std::error_code ignored;  // The file says why.
+  std::filesystem::create_directories(folder, ignored);
+  file_ = Descriptor(::open(path_.c_str(), O_WRONLY | O_CREAT | O_TRUNC | O_CLOEXEC, 0666));
+  if (!file_) {
+    fail_on(rank, "can't write the trace {}: {}", path_.string(),
+            std::generic_category().message(errno));
+  }
+  const auto title = [&](const char* kind, Track track, const std::string& name) {
+    return fmt::format(R"({{"ph":"M","name":"{}_name","pid":{},"tid":{},"args":{{"name":"{}"}}}})",
+                       kind, rank + 1, static_cast<int>(track), name);
+  };
+  unwritten_ = fmt::format("{{\"traceEvents\":[\n{},\n{},\n{}",
+                           title("process", Track::Program, fmt::format("rank {}", rank)),
+                           title("thread", Track::Program, "program"),
+                           title("thread", Track::Engine, "libfsdp"));
+  flush();
+}
+
+void TraceFile::add(Track track, std::string_view name, Time start, Time end) {
+  if (file_) {
+    fmt::format_to(std::back_inserter(unwritten_),
+                   ",\n"
+                   R"({{"ph":"X","name":{},"pid":{},"tid":{},"ts":{:.3f},"dur":{:.3f}}})",
+                   json_string(name), rank_ + 1, static_cast<int>(track),
+                   microseconds_in(start.time_since_epoch()), microseconds_in(end - start));
+  }
+  if (unwritten_.size() > kMostUnwritten) {
+    flush();
+  }
+}
+
+void TraceFile::flush() {
+  if (!file_ || unwritten_.empty() || ::getpid() != process_) {
+    unwritten_.clear();
+    return;
+  }
+  const std::string text = std::exchange(unwritten_, {}).append(kTraceEnd);
+  if (::pwrite(file_.get(), text.data(), text.size(), written_) != std::ssize(text)) {
+    const bool is_whole = ::ftruncate(file_.get(), written_) == 0 &&
+                          ::pwrite(file_.get(), kTraceEnd.data(), kTraceEnd.size(), written_) > 0;
+    stop(is_whole ? "the disk takes no more" : "it can't be written");
+    return;
+  }
+  written_ += std::ssize(text) - std::ssize(kTraceEnd);
+  if (written_ > kLongestTrace) {
+    stop("it is as long as a viewer can open");
+  }
+}
+
+void TraceFile::stop(std::string_view why) {
+  file_ = Descriptor();
+  std::cerr << fmt::format("libfsdp, rank {}: the trace {} ends here: {}\n", rank_, path_.string(),
+                           why);
+}
+
+}  // namespace fsdp::detail

@@ -1,0 +1,15 @@
+#pragma once
+
+#include <cstdint>
+
+namespace fsdp::detail {
+
+constexpr std::int64_t divide_up(std::int64_t value, std::int64_t step) {
+  return (value + step - 1) / step;
+}
+
+constexpr std::int64_t round_up(std::int64_t value, std::int64_t step) {
+  return divide_up(value, step) * step;
+}
+
+}  // namespace fsdp::detail
