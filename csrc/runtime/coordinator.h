@@ -49,6 +49,7 @@ class Coordinator {
 
   /// Returns true when the event has happened, or false if its unit was retired meanwhile.
   bool require(Event event);
+  [[nodiscard]] bool repeats(Event event) const { return scheduler_.repeats(event); }
 
   /// Serves the other ranks until all have come to a meeting. They agree if their purposes are the
   /// same text. Its first line completes "rank 0 is ...", and the rest gives details.

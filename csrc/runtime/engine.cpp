@@ -80,6 +80,13 @@ const Buffer& Engine::begin_use(Unit& unit) {
   if (need == Need::Backward && compat::accumulates_everywhere()) {
     begin_backward();  // Even if this rank gets no gradient, another may.
   }
+  // Most operators use the unit that the one before them did.
+  if (const Buffer* const buffer = gatherer_.bound(unit);
+      buffer != nullptr && !unit.dropped_by &&
+      coordinator_.repeats({.need = need, .unit = unit.id()})) {
+    communicate([&] { gatherer_.pin(unit); });
+    return *buffer;
+  }
   const std::int64_t gathers_before = gatherer_.count();
   if (!gatherer_.is_held(unit)) {
     require(unit, need);

@@ -31,7 +31,7 @@ void Scheduler::remove_unit(UnitId unit, Actions& actions) {
 }
 
 bool Scheduler::request(Event event, Actions& actions) {
-  if (event == last_use_) {
+  if (repeats(event)) {
     return true;
   }
   if (const std::size_t position = route_->find(event, cursor_); position != Route::kNever) {

@@ -49,6 +49,9 @@ class Scheduler {
   /// needs a vote; the route has then been walked to its end.
   [[nodiscard]] bool request(Event event, Actions& actions);
 
+  /// Whether it is the use that was requested last, so that a request would do nothing.
+  [[nodiscard]] bool repeats(Event event) const { return event == last_use_; }
+
   /// Walks the rest of the route, as a rank must before it votes.
   void play_out(Actions& actions);
 

@@ -37,8 +37,8 @@ def init(
     group, it joins the launcher's job by itself, and without a launcher there is one rank.
 
     `timeout`, in seconds if it is a number, is how long a rank waits for the others, and can only
-    shorten a group's own. `trace` is a folder for traces that Perfetto opens. Both are for the first
-    call alone.
+    shorten a group's own. `trace` is a folder for traces that Perfetto opens. Both are for the
+    first call alone.
     """
     wanted = None if device is None else torch.device(device)
     limit = timedelta(seconds=timeout) if isinstance(timeout, int | float) else timeout
@@ -67,9 +67,8 @@ def _world_on(
         )
         _serve_in_barriers()
     elif timeout or trace:
-        raise refuse(
-            f"init was given a {'timeout' if timeout else 'trace'}, but the world exists already. Call it first."
-        )
+        option = "timeout" if timeout else "trace"
+        raise refuse(f"init was given a {option}, but the world exists already. Call it first.")
     return _worlds[group]
 
 
