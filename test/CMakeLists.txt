@@ -19,7 +19,6 @@ target_link_libraries(logic-tests PRIVATE test_options Catch2::Catch2WithMain)
 set_source_files_properties(schedule/scheduler_test.cpp PROPERTIES COMPILE_OPTIONS -O2) # It simulates.
 add_test(NAME logic COMMAND logic-tests)
 
-
 add_executable(annotations-alone api/annotations_alone.cpp)
 fsdp_set_options(annotations-alone)
 target_compile_options(annotations-alone PRIVATE -O0)
@@ -38,21 +37,23 @@ target_precompile_headers(rank-tests PRIVATE <torch/torch.h> <fmt/format.h>
   <torch/csrc/distributed/c10d/Backend.hpp> <catch2/catch_all.hpp>)
 fsdp_compile_by_folder(rank-tests)
 
-function(add_rank_test name ranks)
-  cmake_parse_arguments(PARSE_ARGV 2 arg "" "CASES" "ENVIRONMENT")
+function(add_rank_test name ranks backend)
+  cmake_parse_arguments(PARSE_ARGV 3 arg "" "CASES" "ENVIRONMENT")
   add_test(NAME ${name} COMMAND fsdp-run -n ${ranks} $<TARGET_FILE:rank-tests> ${arg_CASES})
-  set_tests_properties(${name} PROPERTIES ENVIRONMENT "FSDP_BACKEND=gloo;${arg_ENVIRONMENT}")
+  set_tests_properties(${name} PROPERTIES ENVIRONMENT "FSDP_BACKEND=${backend};${arg_ENVIRONMENT}")
 endfunction()
 
 foreach(ranks 1 2 3 4)
-  add_rank_test(ranks-${ranks} ${ranks})
+  add_rank_test(ranks-${ranks} ${ranks} shm)
 endforeach()
-add_rank_test(checked-4 4 CASES "~[.],[ordering],[checker]" ENVIRONMENT FSDP_TEST_WORLD=checked)
+add_rank_test(gloo-3 3 gloo CASES "~[.]~[backend]")
+add_rank_test(checked-4 4 gloo CASES "~[.]~[backend],[ordering],[checker]"
+              ENVIRONMENT FSDP_TEST_WORLD=checked)
 # A file for each way in which the engine issues a collective.
-add_rank_test(checked-null-work-3 3
+add_rank_test(checked-null-work-3 3 gloo
               CASES "[ordering],[loop],[accumulation],[mesh],[collectives],[comm-hooks],[writes],[state_dict]"
               ENVIRONMENT FSDP_TEST_WORLD=checked FSDP_TEST_NULL_WORK=1)
-add_rank_test(fuzz 2 CASES "[fuzz]")
+add_rank_test(fuzz 2 shm CASES "[fuzz]")
 
 # Whole programs: the launchers, failing ranks, the examples and the installed package.
 foreach(program probe saver crash)
@@ -65,7 +66,7 @@ set(pytest pytest -q -p no:cacheprovider)
 add_test(NAME programs COMMAND ${pytest} ${CMAKE_CURRENT_SOURCE_DIR}/programs)
 add_test(NAME waits COMMAND ${pytest} ${CMAKE_CURRENT_SOURCE_DIR}/ordering)
 set(environment FSDP_BUILD_DIR=${PROJECT_BINARY_DIR} FSDP_PYTHON=${FSDP_PYTHON}
-                FSDP_TORCH_DIR=${Torch_DIR} FSDP_BACKEND=gloo PYTHONDONTWRITEBYTECODE=1)
+                FSDP_TORCH_DIR=${Torch_DIR} CUDA_VISIBLE_DEVICES= PYTHONDONTWRITEBYTECODE=1)
 set_tests_properties(programs waits PROPERTIES ENVIRONMENT "${environment}")
 
 if(FSDP_BUILD_PYTHON)
@@ -83,13 +84,13 @@ if(FSDP_BUILD_PYTHON)
   set(paths PYTHONPATH=path_list_prepend:${PROJECT_BINARY_DIR}/python
             PATH=path_list_prepend:${PROJECT_BINARY_DIR}/bin)
   set_tests_properties(programs python-2 python-3 python-meshes-4 python-programs PROPERTIES
-    ENVIRONMENT "${environment};CUDA_VISIBLE_DEVICES=" ENVIRONMENT_MODIFICATION "${paths}")
+    ENVIRONMENT "${environment}" ENVIRONMENT_MODIFICATION "${paths}")
+  set_property(TEST python-2 APPEND PROPERTY ENVIRONMENT FSDP_BACKEND=gloo)
 
   # For the linter alone: the test builds it as a user would.
   add_library(own-extension OBJECT EXCLUDE_FROM_ALL python/extension.cpp)
   target_link_libraries(own-extension PRIVATE fsdp::fsdp Python::Module)
 endif()
-
 
 # Two tests run at a time, so the longest start first.
 set_tests_properties(programs checked-4 PROPERTIES COST 2)

@@ -40,10 +40,13 @@ void run_uneven(const Run& run, const std::function<void()>& callback,
 
 TEST_CASE("ranks with different numbers of batches train as one process", "[join]") {
   const Mesh mesh = GENERATE(from_range(all_meshes()));
+  const bool fused = GENERATE(false, true);
   check_parity([&](Run& run) {
     Stack model(3);
     run.shard_children(model, {.mesh = mesh});
-    torch::optim::AdamW optimizer(model.parameters(), 0.05);
+    torch::optim::AdamW stock(model.parameters(), 0.05);
+    fsdp::optim::AdamW ours(model.parameters(), 0.05);
+    torch::optim::AdamW& optimizer = fused && run.sharded() ? ours : stock;
     torch::optim::StepLR schedule(optimizer, 1, 0.5);
     const auto step = [&] {
       nn::utils::clip_grad_norm_(model.parameters(), 0.1);
@@ -211,6 +214,13 @@ TEST_CASE("a callback that does less than the loop is refused on every rank", "[
       },
       "another learning rate");
   optimizer.param_groups()[0].options().set_lr(0.05);
+  fsdp::optim::AdamW fused(model.parameters(), 0.05);
+  refuses([&] { fused.step(); },
+          [&] {
+            fused.param_groups()[0].options().set_lr(0.01);
+            fused.step();
+          },
+          "another learning rate");
   bias.set_requires_grad(false);
   refuses(
       step,

@@ -100,16 +100,18 @@ TEST_CASE("a small unit is one message") {
   REQUIRE(Layout(linear, GENERATE(2, 3, 4, 64)).segments().size() == 1);
 }
 
-TEST_CASE("a Llama 3 8B block has at most 0.5% of padding at powers of two up to 2,048 ranks") {
+TEST_CASE("a Llama 3 block has at most 0.5% of padding at powers of two up to 2,048 ranks") {
   const auto matrix = [](std::int64_t rows, std::int64_t columns) {
     return Extent{.rows = rows, .row_bytes = columns * 4};
   };
-  const std::vector<Extent> block{matrix(4096, 4096),  matrix(1024, 4096),  matrix(1024, 4096),
-                                  matrix(4096, 4096),  matrix(14336, 4096), matrix(14336, 4096),
-                                  matrix(4096, 14336), matrix(4096, 1),     matrix(4096, 1)};
+  const auto [width, hidden] =
+      GENERATE(table<std::int64_t, std::int64_t>({{4096, 14336}, {8192, 28672}, {16384, 53248}}));
+  const std::vector<Extent> block{matrix(width, width),  matrix(1024, width),   matrix(1024, width),
+                                  matrix(width, width),  matrix(hidden, width), matrix(hidden, width),
+                                  matrix(width, hidden), matrix(width, 1),      matrix(width, 1)};
   for (int ranks = 1; ranks <= 2048; ranks *= 2) {
     const Layout layout(block, ranks);
-    CAPTURE(ranks);
+    CAPTURE(width, ranks);
     REQUIRE(layout.padding_bytes() * 200 <= layout.full_bytes());
     REQUIRE(layout.segments().size() <= (ranks <= 8 ? 1 : 3));
   }

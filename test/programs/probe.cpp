@@ -2,12 +2,14 @@
 //
 // That rank commits the fault in the middle of its third forward. "absent"
 // never joins the job, "short" cuts a last evaluation short, and "linger" sleeps at the end. "long"
-// is no fault: it trains on random paths for 10,000 steps, and prints what the process holds.
+// is no fault: it trains on random paths for 10,000 steps, and prints what the process holds. Nor
+// is "backend", which prints that, or "child", which has a forked child try to read the model.
 
 #include <c10/util/env.h>
 #include <fsdp/fsdp.h>
 #include <malloc.h>
 #include <sys/socket.h>
+#include <sys/wait.h>
 #include <torch/torch.h>
 #include <unistd.h>
 
@@ -79,8 +81,27 @@ void train_long(Layers& layers, torch::optim::SGD& optimizer, const fsdp::World&
   }
 }
 
+void read_in_a_child(const torch::Tensor& shard) {
+  const pid_t child = ::fork();
+  if (child == 0) {
+    try {
+      const fsdp::LocalScope rows;
+      std::cout << shard.sum() << std::flush;
+    } catch (const fsdp::UsageError& error) {
+      std::cout << error.what() << '\n' << std::flush;
+    }
+    std::_Exit(0);
+  }
+  int status = 0;
+  TORCH_CHECK(::waitpid(child, &status, 0) == child && status == 0, "the child crashed");
+}
+
 void run(const std::string& fault, bool at_fault) {
   const fsdp::World world = fsdp::init();
+  world.set_resident_budget(0);
+  if (fault == "backend") {
+    std::cout << world.backend() + "\n";
+  }
   torch::manual_seed(0);
   Layers layers;
   torch::nn::Sequential model;
@@ -98,6 +119,9 @@ void run(const std::string& fault, bool at_fault) {
     const bool now = step == 3 && at_fault;
     if (now && fault == "leave") {
       return;
+    }
+    if (now && fault == "child") {
+      read_in_a_child(layers[0]->weight);
     }
     optimizer.zero_grad();
     const torch::Tensor hidden = forward(layers, {0, 1}, input);

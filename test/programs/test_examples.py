@@ -58,7 +58,7 @@ def test_the_gpt_explains_its_arguments_once():
 
 
 def test_the_benchmark_agrees_with_fsdp2():
-    output = run(os.environ["FSDP_PYTHON"], ROOT / "tools/bench/compare.py", "smoke").stdout
-    *libraries, votes = re.findall(r"\| smoke \| ([^|]+) \|", output)
-    assert libraries == ["FSDP2", "libfsdp", "libfsdp, Python"]
+    bench = [os.environ["FSDP_PYTHON"], ROOT / "tools/bench/compare.py"]
+    *libraries, votes = re.findall(r"\| smoke \| ([^|]+) \|", run(*bench, "smoke", "--few").stdout)
+    assert libraries == ["FSDP2", "floor", "libfsdp", "libfsdp, Python"]
     assert votes == "2"

@@ -11,6 +11,11 @@ LAST_SEEN = "it was last in step 3, computing with unit '1'"
 BEYOND_PATIENCE = str(10 * TIME_LIMIT)
 
 
+@pytest.fixture(params=["shm", "gloo"])
+def each_backend(request, monkeypatch):
+    monkeypatch.setenv("FSDP_BACKEND", request.param)
+
+
 def survivors(fault, victim, timeout):
     with started(["probe", fault, victim], torchrun_variables(3, FSDP_TIMEOUT=timeout)) as ranks:
         results = outcomes(ranks[:victim] + ranks[victim + 1 :])
@@ -29,20 +34,23 @@ def survivors(fault, victim, timeout):
         ("short", 2, "after rank 2 had destroyed its part"),
     ],
 )
+@pytest.mark.usefixtures("each_backend")
 def test_a_rank_that_is_gone_is_named_without_the_timeout(fault, victim, words):
     for output in survivors(fault, victim, BEYOND_PATIENCE):
         assert words in output
 
 
 @pytest.mark.parametrize(
-    ("fault", "victim", "words"),
+    ("backend", "fault", "victim", "words"),
     [
-        ("freeze", 0, ["rank 0 has been silent for", LAST_SEEN]),
-        ("busy", 1, ["rank 1 has been busy elsewhere for", LAST_SEEN]),
-        ("absent", 1, ["rank 1 did not arrive"]),
+        ("shm", "freeze", 0, ["rank 0 has been silent for", LAST_SEEN]),
+        ("gloo", "freeze", 0, ["rank 0 has been silent for", LAST_SEEN]),
+        ("shm", "busy", 1, ["rank 1 has been busy elsewhere for", LAST_SEEN]),
+        ("shm", "absent", 1, ["rank 1 did not arrive"]),
     ],
 )
-def test_a_rank_that_stays_away_is_named_at_the_timeout(fault, victim, words):
+def test_a_rank_that_stays_away_is_named_at_the_timeout(monkeypatch, backend, fault, victim, words):
+    monkeypatch.setenv("FSDP_BACKEND", backend)
     for output in survivors(fault, victim, "6"):
         assert all(phrase in output for phrase in words), output
 

@@ -1,6 +1,7 @@
 """job.py SCENARIO [FOLDER]: one rank of a job that test_processes.py starts."""
 
 import datetime
+import importlib
 import os
 import signal
 import sys
@@ -114,6 +115,19 @@ def clean_exit():
     libfsdp.save_checkpoint_async(f"{sys.argv[2]}/saved", model)
     result = libfsdp.collectives.all_reduce(torch.ones(4))
     dist.destroy_process_group()
+
+
+def fake_group():
+    """One process plays a rank of a large job, and traces it."""
+    importlib.import_module("torch.testing._internal.distributed.fake_pg")
+    dist.init_process_group("fake", store=dist.HashStore(), rank=5, world_size=64)
+    libfsdp.init(trace=sys.argv[2])
+    model = nn.Sequential(nn.Linear(640, 640, bias=False), nn.Linear(640, 640, bias=False))
+    libfsdp.fully_shard(model, auto_wrap=libfsdp.wrap.by_type(nn.Linear))
+    for _ in range(2):
+        model(torch.ones(640)).sum().backward()
+    assert [p.grad.shape for p in model.parameters()] == [(10, 640)] * 2
+    assert libfsdp.init().stats()["reductions"] == 4
 
 
 def no_process_group():

@@ -56,6 +56,11 @@ def test_a_rank_that_raises_does_not_wait_for_the_others(tmp_path):
     assert "rank 0 has exited with status 1" in results[1][1]
 
 
+def test_a_dry_run_on_the_fake_group(tmp_path):
+    run(*JOB, "fake_group", tmp_path)
+    assert "reduce unit '1'" in (tmp_path / "rank-5.json").read_text()
+
+
 def test_without_a_process_group_it_joins_the_launchers_job():
     assert run("fsdp-run", "-n", 2, *JOB, "no_process_group").stdout.split() == ["2", "2"]
 

@@ -184,7 +184,7 @@ TEST_CASE("explicit prefetch lists", "[accumulation]") {
 }
 
 TEST_CASE("a larger budget saves gathers, and is kept to", "[accumulation]") {
-  const World own({.device = world().device(), .group = new_gloo_group()});
+  const World own = without_budget(World({.device = world().device(), .group = new_gloo_group()}));
   const auto [units, gathers] = GENERATE(table<int, int>({{0, 8 + 5}, {5, 8 + 2}, {8, 8}}));
   check_parity([&](Run& run) {
     Stack model(8, 24);
@@ -201,6 +201,18 @@ TEST_CASE("a larger budget saves gathers, and is kept to", "[accumulation]") {
       REQUIRE(own.stats().peak_resident_bytes == std::max(units, 2) * bytes);
     }
   });
+  collectives::barrier(world());
+}
+
+TEST_CASE("by default a small model is gathered once a step", "[accumulation]") {
+  const World own({.device = world().device(), .group = new_gloo_group()});
+  check_parity([&](Run& run) {
+    Stack model(8, 24);
+    run.shard_children(model, {.world = own});
+    run.train(model, 3, model.losses());
+  });
+  REQUIRE(own.stats().gathers == 3 * 8);
+  REQUIRE(own.stats().resident_bytes == 0);
   collectives::barrier(world());
 }
 

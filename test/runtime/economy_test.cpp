@@ -32,6 +32,8 @@ TEST_CASE("a steady step", "[economy]") {
   REQUIRE(cost.reductions == 8);
   REQUIRE(cost.votes == 2);
   REQUIRE(cost.allocations == 0);
+  REQUIRE(cost.prefetch_misses == 1);  // Nothing comes before the first.
+  REQUIRE(cost.prefetch_hits == cost.gathers - 1);
   REQUIRE(cost.resident_bytes == 0);
   REQUIRE(cost.peak_resident_bytes <= (reshard ? 2 : 8) * unit_bytes());
   // Shards and gradients, the resident units, two inboxes and the peers' pieces.

@@ -197,7 +197,10 @@ class RandomProgram {
 TEST_CASE("a random program trains as in one process", "[generated]") {
   const int seed = GENERATE(range(0, seeds_or(16)));
   CAPTURE(seed);
+  constexpr std::array<std::int64_t, 4> kBudgets{0, 0, 4096, kDefaultResidentBudget};
+  world().set_resident_budget(kBudgets.at(seed % kBudgets.size()));
   check_parity([&](Run& run) { RandomProgram(seed, run).train(); });
+  world().set_resident_budget(0);
 }
 
 }  // namespace

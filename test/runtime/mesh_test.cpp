@@ -92,6 +92,7 @@ TEST_CASE("the smaller group is one of consecutive ranks", "[mesh]") {
                      asked.push_back(members);
                      return gloo_group("smaller", members);
                    }});
+  own.set_resident_budget(0);
   check_parity([&](Run& run) {
     Stack model(6, kMeshWidth);
     run.shard_children(model, {.reshard_after_forward = group, .world = own});

@@ -26,6 +26,7 @@ class Job {
 
   Job(std::size_t ranks, std::vector<UnitPlan> plans) : ranks_(ranks), plans_(std::move(plans)) {
     for (Rank& rank : ranks_) {
+      rank.scheduler.residency().set_budget(0);
       for (std::size_t unit = 0; unit < plans_.size(); ++unit) {
         rank.scheduler.residency().add(static_cast<UnitId>(unit), plans_[unit]);
       }

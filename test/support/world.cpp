@@ -57,8 +57,14 @@ bool is_checked() {
 
 const World& world() {
   // Never destroyed, like the default world.
-  static const World* const chosen = new World(is_checked() ? checked_world() : launched_world());
+  static const World* const chosen =
+      new World(without_budget(is_checked() ? checked_world() : launched_world()));
   return *chosen;
+}
+
+World without_budget(World world) {
+  world.set_resident_budget(0);
+  return world;
 }
 
 compat::Backend new_gloo_group() {

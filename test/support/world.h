@@ -17,6 +17,9 @@ bool is_checked();
 /// The world that the suite runs in.
 const World& world();
 
+/// The tests' models would all stay resident by default, and nothing would be gathered twice.
+World without_budget(World world);
+
 inline int rank() {
   return world().rank();
 }

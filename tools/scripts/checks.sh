@@ -15,7 +15,7 @@ versions() {
   command -v nvcc >/dev/null || die "the CUDA Toolkit is needed to link the NCCL path"
   for version in "$@"; do
     note "LibTorch $version"
-    FSDP_TORCH=pip==$version FSDP_BACKEND=gloo "$root/tools/dev" test --exclude-regex 'checked|waits'
+    FSDP_TORCH=pip==$version "$root/tools/dev" test --exclude-regex 'checked|waits'
   done
 }
 
@@ -42,7 +42,7 @@ soak() {
   provide_python_packages
   need_python
   build all
-  export FSDP_BACKEND=gloo FSDP_PYTHON=$python PYTHONDONTWRITEBYTECODE=1
+  export CUDA_VISIBLE_DEVICES= FSDP_PYTHON=$python PYTHONDONTWRITEBYTECODE=1
   note "the scheduler alone, on 100,008 steps of up to 64 ranks"
   FSDP_TEST_SEEDS=8334 logic-tests '[random]'
   note "1,000 random programs on 4 ranks, and 200 on 3"

@@ -26,6 +26,7 @@ def job():
         world_size=int(os.environ["WORLD_SIZE"]),
         timeout=datetime.timedelta(seconds=200),
     )
+    libfsdp.init().set_resident_budget(0)  # Else these small models would be gathered only once.
     torch.set_default_dtype(torch.float64)
     gc.freeze()  # Some cases collect, and need not look at all that was imported.
     yield folder

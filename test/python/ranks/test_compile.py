@@ -14,7 +14,6 @@ def test_compiled_blocks_are_one_graph_that_is_kept(way):
     def program(run):
         model = called = Net(4)
         torch.compiler.reset()
-        libfsdp.init().set_resident_budget(0)
         # Inductor's kernels read raw pointers.
         counter = CompileCounterWithBackend("inductor")
         if run.sharded and way == "each block first":

@@ -227,7 +227,6 @@ def test_a_slice_of_a_sharded_sequential_is_a_plain_one(run):
 @same
 def test_function_transforms_and_export(run):
     model = run.shard(Net(6))
-    libfsdp.init().set_resident_budget(0)
     slope = torch.func.grad(lambda x: model(x).sum())(batch(0))
     jacobian = torch.func.jacrev(model)(batch(0))
     if run.sharded:

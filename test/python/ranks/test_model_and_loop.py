@@ -85,7 +85,6 @@ def test_small_adapters_on_frozen_blocks():
 
     for depth in [40, 80]:
         gc.collect()
-        libfsdp.init().set_resident_budget(0)
         check_same(lambda run, depth=depth: program(run, depth))
     assert 0 < peaks[80] <= peaks[40]
 

@@ -152,7 +152,6 @@ class Raw(nn.Module):
 @same
 def test_a_kernel_that_reads_raw_pointers(run):
     model = run.shard(nn.ModuleList(Raw() for _ in range(6)), Raw)
-    libfsdp.init().set_resident_budget(0)
     if run.sharded:
         with refused("Call the unit's module itself"):
             model[0].other(batch(0))
