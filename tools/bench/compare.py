@@ -17,6 +17,7 @@ SHAPES = {
     "medium": Shape(512, 12, 128),
     "wide": Shape(1024, 12, 64, steps=12),
     "large": Shape(2048, 20, 1024, batch=2, steps=10),
+    "thin": Shape(32, 48, 4, steps=30, burst=5),
     "smoke": Shape(32, 2, 8, steps=3),
 }
 PARTS = {
@@ -65,7 +66,7 @@ def main() -> None:
             draw(seconds, arguments.chart)
     for name, shape in shapes_for("overlap", "medium").items():
         compare_overlap(name, shape, arguments.steps)
-    for shape in shapes_for("overhead", "tiny").values():
+    for shape in shapes_for("overhead", "thin").values():
         compare_overhead(shape, arguments.steps)
     if "plans" in parts:
         importlib.import_module("plans").plan_llamas()  # It alone needs torch in this process.

@@ -115,6 +115,18 @@ def free_port() -> int:
         return int(probe.getsockname()[1])
 
 
+def stop(processes: list[subprocess.Popen[str]], port: str) -> None:
+    for process in processes:
+        process.kill()
+    for process in processes:
+        process.communicate()
+    # What OpenMP and DeepSpeed leave behind.
+    names = [f"__KMP_REGISTERED_LIB_{process.pid}_*" for process in processes]
+    for name in [*names, f"deepspeed_allreduce_buffer_*_{port}_*"]:
+        for path in Path("/dev/shm").glob(name):
+            path.unlink()
+
+
 def start(
     stack: ExitStack,
     name: str,
@@ -140,17 +152,18 @@ def start(
         "MASTER_PORT": str(free_port()),
         "GLOO_SOCKET_IFNAME": "lo",
         "OMP_NUM_THREADS": "1",
+        "PYTHONWARNINGS": "ignore::FutureWarning",
         "MKL_NUM_THREADS": "1",
     }
-    processes = []
+    processes: list[subprocess.Popen[str]] = []
+    stack.callback(stop, processes, job["MASTER_PORT"])
     for rank in map(str, range(ranks if group == "real" else 1)):
         environment = os.environ | job | {"RANK": rank, "LOCAL_RANK": rank}
-        process = subprocess.Popen(
-            command, env=environment, text=True, stdin=subprocess.PIPE, stdout=subprocess.PIPE
+        processes.append(
+            subprocess.Popen(
+                command, env=environment, text=True, stdin=subprocess.PIPE, stdout=subprocess.PIPE
+            )
         )
-        stack.enter_context(process)
-        stack.callback(process.kill)
-        processes.append(process)
     contender = Contender(name, processes)
     contender.start_bytes = int(max(line[0] for line in contender.read()))
     return contender

@@ -23,7 +23,7 @@ def test_the_profiler_shows_each_unit_and_changes_nothing(record_shapes):
 
     check_same(program)
     verbs = ["gather", "wait_for_gather", "reduce", "wait_for_reduction"]
-    assert names >= {f"fsdp::{verb} unit 'blocks.{i}'" for verb in verbs for i in range(4)}
+    assert names >= {f"fsdp::{verb} unit 'blocks.{i}' (Block)" for verb in verbs for i in range(4)}
     assert "fsdp::vote" in names
 
 
