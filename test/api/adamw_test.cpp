@@ -31,7 +31,8 @@ Operators operators_in(const std::function<void()>& work) {
     seen.emplace_back(call.name(), has_list ? call.inputs()[0].toListRef().size() : 0);
     return nullptr;
   };
-  const auto handle = at::addThreadLocalCallback(at::RecordFunctionCallback(note).needsInputs(true));
+  const auto handle =
+      at::addThreadLocalCallback(at::RecordFunctionCallback(note).needsInputs(true));
   work();
   at::removeCallback(handle);
   return seen;
@@ -43,35 +44,34 @@ TEST_CASE("the fused AdamW gives the stock one's weights", "[adamw]") {
   check_parity([&](Run& run) {
     Awkward model;
     run.shard_children(model, {.mesh = mesh});
-    const auto optimizer =
-        adamw_for(run, {distinct_parameters(model)},
-                  AdamWOptions(0.02).betas({0.8, 0.9}).eps(1e-5).weight_decay(0.1).amsgrad(amsgrad));
+    const auto optimizer = adamw_for(
+        run, {distinct_parameters(model)},
+        AdamWOptions(0.02).betas({0.8, 0.9}).eps(1e-5).weight_decay(0.1).amsgrad(amsgrad));
     run.train(model, *optimizer, 4, [&](int r, int step) { return model.loss(r, step); });
   });
 }
 
 TEST_CASE("the fused AdamW follows groups, a schedule and clipping", "[adamw]") {
-  check_parity(
-      [&](Run& run) {
-        Stack model(3, 19);
-        run.shard(model);
-        std::array<std::vector<Tensor>, 2> by_rank;
-        for (const Tensor& parameter : model.named_parameters().values()) {
-          by_rank.at(parameter.dim() - 1).push_back(parameter);
-        }
-        const auto optimizer = adamw_for(
-            run, {{by_rank[0], std::make_unique<AdamWOptions>(AdamWOptions(0.01).weight_decay(0))},
-                  {by_rank[1]}});
-        torch::optim::StepLR schedule(*optimizer, 1, 0.5);
-        for (int step = 0; step < 3; ++step) {
-          optimizer->zero_grad();
-          run.mean([&](int r) { return model.loss(r, step); }).backward();
-          run.clip(model, 0.01);
-          optimizer->step();
-          schedule.step();
-          run.observe(model);
-        }
-      });
+  check_parity([&](Run& run) {
+    Stack model(3, 19);
+    run.shard(model);
+    std::array<std::vector<Tensor>, 2> by_rank;
+    for (const Tensor& parameter : model.named_parameters().values()) {
+      by_rank.at(parameter.dim() - 1).push_back(parameter);
+    }
+    const auto optimizer = adamw_for(
+        run, {{by_rank[0], std::make_unique<AdamWOptions>(AdamWOptions(0.01).weight_decay(0))},
+              {by_rank[1]}});
+    torch::optim::StepLR schedule(*optimizer, 1, 0.5);
+    for (int step = 0; step < 3; ++step) {
+      optimizer->zero_grad();
+      run.mean([&](int r) { return model.loss(r, step); }).backward();
+      run.clip(model, 0.01);
+      optimizer->step();
+      schedule.step();
+      run.observe(model);
+    }
+  });
 }
 
 TEST_CASE("parameters that miss steps keep their own count", "[adamw]") {
@@ -162,7 +162,8 @@ TEST_CASE("an archive of the fused AdamW opens in a plain program", "[adamw]") {
   FusedAdamW optimizer(model.parameters());
   take_step(model, optimizer);
   export_archive(optimizer, folder / "optimizer.pt");
-  const StateDict expected = full_optimizer_state_dict(model, optimizer, {.cpu_offload = true}).state;
+  const StateDict expected =
+      full_optimizer_state_dict(model, optimizer, {.cpu_offload = true}).state;
 
   const Stack plain(2);
   StockAdamW stock(plain.parameters());

@@ -106,9 +106,10 @@ TEST_CASE("a Llama 3 block has at most 0.5% of padding at powers of two up to 2,
   };
   const auto [width, hidden] =
       GENERATE(table<std::int64_t, std::int64_t>({{4096, 14336}, {8192, 28672}, {16384, 53248}}));
-  const std::vector<Extent> block{matrix(width, width),  matrix(1024, width),   matrix(1024, width),
-                                  matrix(width, width),  matrix(hidden, width), matrix(hidden, width),
-                                  matrix(width, hidden), matrix(width, 1),      matrix(width, 1)};
+  const std::vector<Extent> block{
+      matrix(width, width),  matrix(1024, width),   matrix(1024, width),
+      matrix(width, width),  matrix(hidden, width), matrix(hidden, width),
+      matrix(width, hidden), matrix(width, 1),      matrix(width, 1)};
   for (int ranks = 1; ranks <= 2048; ranks *= 2) {
     const Layout layout(block, ranks);
     CAPTURE(width, ranks);

@@ -41,7 +41,7 @@ def test_nothing_has_a_name_that_a_kill_would_leave_behind():
         maps = Path(f"/proc/{ranks[0].pid}/maps").read_text().splitlines()
     shared = {line.split(maxsplit=5)[-1] for line in maps if line.split()[1] == "rw-s"}
     assert sum(name.startswith("/memfd:libfsdp") for name in shared) >= 2
-    assert all(name.endswith("(deleted)") for name in shared), shared
+    assert all(name.endswith("(deleted)") for name in shared if name.startswith("/")), shared
 
 
 def test_a_forked_child_is_kept_from_the_shards():

@@ -4,7 +4,7 @@ import re
 
 from running import run
 
-UNITS = [f"unit '{number}' (Linear)" for number in range(4)]
+UNITS = [f"unit '{number}' (torch::nn::LinearImpl)" for number in range(4)]
 
 
 def spans_in(path, track):

@@ -83,17 +83,18 @@ Options under(Op::RedOpType op) {
 TEST_CASE("every collective, at every size, in shared memory or outside it", "[backend]") {
   const compat::Backend group = new_shared_group();
   REQUIRE(detail::is_shared_memory(group) == (ranks() > 1));
-  for (const auto& [piece, dtype] : std::vector<std::pair<std::int64_t, at::ScalarType>>{
-           {0, at::kFloat},
-           {1, at::kDouble},
-           {33, at::kBFloat16},
-           {70, at::kHalf},
-           {5, at::kInt},
-           {kLongPiece, at::kFloat}}) {
+  for (const auto& [piece, dtype] :
+       std::vector<std::pair<std::int64_t, at::ScalarType>>{{0, at::kFloat},
+                                                            {1, at::kDouble},
+                                                            {33, at::kBFloat16},
+                                                            {70, at::kHalf},
+                                                            {5, at::kInt},
+                                                            {kLongPiece, at::kFloat}}) {
     for (const int placing : {0, 1, 2}) {  // Last, ranks differ.
       CAPTURE(piece, dtype, placing);
       const auto own = [&](std::int64_t count) {
-        return placed(group, numbers_of(rank(), count, dtype), (placing == 2 ? rank() % 2 : placing) == 1);
+        return placed(group, numbers_of(rank(), count, dtype),
+                      (placing == 2 ? rank() % 2 : placing) == 1);
       };
       const Tensor all = numbers_of_all(piece * ranks(), dtype);
       Tensor small = own(piece);
@@ -207,8 +208,9 @@ TEST_CASE("a wait that can't end says why", "[backend]") {
   REQUIRE_THROWS_WITH(group[0].complete(0), "rank 1 of the group has closed it");
   group[1].post({.kind = shm::Collective::Kind::Broadcast},
                 {.input = shm::Arena::own().base(), .output = shm::Arena::own().base()});
-  REQUIRE_THROWS_WITH(group[0].complete(0), ContainsSubstring("issued an all-reduce of 1 x Double") &&
-                                                ContainsSubstring("rank 1 a broadcast"));
+  REQUIRE_THROWS_WITH(group[0].complete(0),
+                      ContainsSubstring("issued an all-reduce of 1 x Double") &&
+                          ContainsSubstring("rank 1 a broadcast"));
 }
 
 TEST_CASE("ranks that choose otherwise all end up on one backend", "[backend]") {
