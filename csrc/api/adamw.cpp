@@ -82,7 +82,12 @@ void lay_out_moment(std::span<const Stepped> run, std::size_t which, std::int64_
     if (each.shard != nullptr && each.shard->is_tracked()) {
       detail::mark_as_derived(part, *each.shard);
     }
-    each.moment(which) = part;
+    // The program may hold the tensor, and the stock step would go on updating that.
+    if (each.moment(which).defined()) {
+      each.moment(which).set_data(part);
+    } else {
+      each.moment(which) = part;
+    }
   }
 }
 

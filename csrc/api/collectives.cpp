@@ -48,10 +48,12 @@ class Call {
             detail::describe_tensor("an argument", detail, input.scalar_type(), input.sizes()));
   }
 
-  // A buffer that lives until the wait, or for the output, as long as the result.
+  // A buffer that lives until the wait, or for the output, as long as the result. That one
+  // is private, so that a forked child can read it.
   at::Tensor buffer(at::IntArrayRef sizes, at::ScalarType dtype, bool output) {
-    const auto element = static_cast<std::int64_t>(c10::elementSize(dtype));
-    auto memory = meeting_->memory().allocate(c10::multiply_integers(sizes) * element);
+    const auto bytes = c10::multiply_integers(sizes) * static_cast<int>(c10::elementSize(dtype));
+    auto memory = output ? meeting_->memory().allocate_private({.bytes = bytes})
+                         : meeting_->memory().allocate(bytes);
     at::Tensor view = memory->view(0, dtype, sizes);
     (output ? deferred_->output : deferred_->inputs.emplace_back()) = std::move(memory);
     return view;

@@ -62,7 +62,8 @@ BorrowedStorage::~BorrowedStorage() {
 BorrowedStorage::BorrowedStorage(void* data, std::int64_t bytes, c10::Device device)
     : StorageImpl(use_byte_size_t(), bytes, c10::DataPtr(data, device), /*allocator=*/nullptr,
                   /*resizable=*/false),
-      device_(device) {}
+      device_(device),
+      borrowed_(data) {}
 
 void BorrowedStorage::set_absence_message(std::string message) {
   get_extra_meta().custom_data_ptr_error_msg_ = std::move(message);
@@ -76,6 +77,11 @@ void BorrowedStorage::point_at(void* data) {
   }
   pointer_check(*this) = is_absent && !absentees().are_profiled;
   set_data_ptr_noswap(c10::DataPtr(data, device_));  // This also refreshes the cached checks.
+  borrowed_ = data;
+}
+
+bool BorrowedStorage::is_displaced() {
+  return unchecked_pointer(*this) != borrowed_;
 }
 
 void move_into(const at::Tensor& tensor, c10::intrusive_ptr<BorrowedStorage> storage) {

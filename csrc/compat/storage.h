@@ -24,8 +24,12 @@ class BorrowedStorage : public c10::StorageImpl {
   /// pointer throws.
   void point_at(void* data);
 
+  /// Whether someone else has given it other memory, as Python's `share_memory_` does.
+  [[nodiscard]] bool is_displaced();
+
  private:
   c10::Device device_;
+  const void* borrowed_;
   bool comes_and_goes_ = false;
 };
 

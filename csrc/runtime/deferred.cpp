@@ -1,11 +1,14 @@
 #include "runtime/deferred.h"
 
+#include <unistd.h>
+
 #include <mutex>
 #include <utility>
 
 #include "compat/dispatch.h"
 #include "compat/storage.h"
 #include "runtime/engine.h"
+#include "support/fail.h"
 #include "tape/tape.h"
 
 namespace fsdp::detail {
@@ -23,6 +26,7 @@ struct DeferredStorage final : compat::BorrowedStorage {
   std::shared_ptr<Deferred> deferred;
   void* memory;
   std::once_flag arrived;
+  pid_t process = ::getpid();
 };
 
 }  // namespace
@@ -46,6 +50,14 @@ std::shared_ptr<Engine> await_if_deferred(const at::TensorBase& tensor) {
           ? dynamic_cast<DeferredStorage*>(tensor.storage().unsafeGetStorageImpl())
           : nullptr;
   if (storage == nullptr) {
+    return nullptr;
+  }
+  if (storage->process != ::getpid()) {
+    if (compat::is_absent(tensor)) {
+      fail_on(storage->engine->rank(),
+              "a collective's result was first read in a forked child, where it can't arrive. Pass "
+              "it through fsdp::collectives::wait before the fork.");
+    }
     return nullptr;
   }
   storage->engine->await(*storage->deferred);

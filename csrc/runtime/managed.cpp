@@ -53,6 +53,17 @@ struct IgnoredMark final : compat::GradientHook {
   void operator()(const at::Tensor& /*leaf*/) override {}
 };
 
+ManagedStorage* managed_storage_of(const at::TensorBase& tensor) {
+  if (!compat::is_keyed(tensor) || !tensor.has_storage()) {
+    return nullptr;
+  }
+  // Every trapped operator asks this of each operand, and `dynamic_cast` is several times slower.
+  c10::StorageImpl& storage = *tensor.storage().unsafeGetStorageImpl();
+  return typeid(storage) == typeid(ManagedStorage)
+             ? &static_cast<ManagedStorage&>(storage)  // NOLINT(*-downcast)
+             : nullptr;
+}
+
 // A replicated parameter is its own shard, and autograd must not add one rank's gradient to the
 // reduced one. So that steps aside for a moment.
 std::function<void()> setting_aside(const at::Tensor& leaf,
@@ -131,14 +142,8 @@ bool is_ignored(const at::Tensor& parameter) {
 }
 
 const Managed* find_by_storage(const at::TensorBase& tensor) {
-  if (!compat::is_keyed(tensor) || !tensor.has_storage()) {
-    return nullptr;
-  }
-  // Every trapped operator asks this of each operand, and `dynamic_cast` is several times slower.
-  const c10::StorageImpl& storage = *tensor.storage().unsafeGetStorageImpl();
-  return typeid(storage) == typeid(ManagedStorage)
-             ? &static_cast<const ManagedStorage&>(storage).managed()  // NOLINT(*-downcast)
-             : nullptr;
+  const ManagedStorage* const storage = managed_storage_of(tensor);
+  return storage == nullptr ? nullptr : &storage->managed();
 }
 
 const Managed* find_parameter(const at::Tensor& tensor) {
@@ -157,17 +162,21 @@ void check_attached(const Unit& unit, std::size_t index, int rank) {
     if (!tensor.defined()) {
       return true;
     }
-    const Managed* const managed = find_by_storage(tensor);
-    return managed != nullptr && managed->unit->flat_shard == unit.flat_shard &&
-           managed->index == index && managed->role == role &&
-           (role == Role::Shard || tensor.sizes() == parameter.sizes);
+    ManagedStorage* const storage = managed_storage_of(tensor);
+    if (storage == nullptr || storage->is_displaced()) {
+      return false;
+    }
+    const Managed& managed = storage->managed();
+    return managed.unit->flat_shard == unit.flat_shard && managed.index == index &&
+           managed.role == role && (role == Role::Shard || tensor.sizes() == parameter.sizes);
   };
   if (!parameter.replicated &&
       !(is_attached(parameter.handle, Role::Handle) && is_attached(parameter.shard, Role::Shard))) {
     fail_on(rank,
             "parameter '{}' was given other memory or another shape after fully_shard, by "
-            "set_data, to() or torch::load, so training would no longer reach it. Do that before "
-            "fully_shard, or write to it with copy_.",
+            "set_data, to(), torch::load or share_memory_, so training would no longer reach it. "
+            "Do that before fully_shard, or write to it with copy_. Give another process a plain "
+            "copy, made with fsdp::refresh_copy.",
             unit.name_of(index));
   }
 }

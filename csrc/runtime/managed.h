@@ -90,7 +90,7 @@ const Managed* find_by_storage(const at::TensorBase& tensor);
 /// derived tensor.
 const Managed* find_parameter(const at::Tensor& tensor);
 
-/// Throws if `set_data` has moved the parameter's handle or shard out of the unit's memory.
+/// Throws if the program has moved the parameter's handle or shard out of the unit's memory.
 void check_attached(const Unit& unit, std::size_t index, int rank);
 
 }  // namespace fsdp::detail

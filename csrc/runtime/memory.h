@@ -68,7 +68,7 @@ class Memory {
   std::shared_ptr<Buffer> allocate(std::int64_t bytes, Use use = Use::Pool,
                                    Place place = Place::Device);
 
-  /// For a buffer that no collective works on.
+  /// One that the other ranks don't map. A collective on it costs a copy.
   std::shared_ptr<Buffer> allocate_private(const Request& request);
 
   /// Whether the other ranks map the buffers. The host then does all work on them itself, at once.

@@ -1,6 +1,7 @@
 #include "runtime/trace_file.h"
 
 #include <fcntl.h>
+#include <sys/file.h>
 
 #include <iostream>
 #include <iterator>
@@ -36,14 +37,22 @@ double microseconds_in(std::chrono::steady_clock::duration duration) {
 
 }  // namespace
 
-TraceFile::TraceFile(const std::filesystem::path& folder, int rank)
-    : path_(folder / fmt::format("rank-{}.json", rank)), rank_(rank) {
+TraceFile::TraceFile(const std::filesystem::path& folder, int rank) : rank_(rank) {
   std::error_code ignored;  // The file says why.
   std::filesystem::create_directories(folder, ignored);
-  file_ = Descriptor(::open(path_.c_str(), O_WRONLY | O_CREAT | O_TRUNC | O_CLOEXEC, 0666));
-  if (!file_) {
-    fail_on(rank, "can't write the trace {}: {}", path_.string(),
-            std::generic_category().message(errno));
+  // Each world has a rank of this number, and several may trace to one folder.
+  for (int world = 1; !file_; ++world) {
+    path_ = folder / (world == 1 ? fmt::format("rank-{}.json", rank)
+                                 : fmt::format("rank-{}-{}.json", rank, world));
+    Descriptor file(::open(path_.c_str(), O_WRONLY | O_CREAT | O_CLOEXEC, 0666));
+    if (file && ::flock(file.get(), LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK) {
+      continue;
+    }
+    if (!file || ::ftruncate(file.get(), 0) != 0) {
+      fail_on(rank, "can't write the trace {}: {}", path_.string(),
+              std::generic_category().message(errno));
+    }
+    file_ = std::move(file);
   }
   const auto title = [&](const char* kind, Track track, const std::string& name) {
     return fmt::format(R"({{"ph":"M","name":"{}_name","pid":{},"tid":{},"args":{{"name":"{}"}}}})",

@@ -19,7 +19,8 @@ class TraceFile {
   using Time = std::chrono::steady_clock::time_point;
   enum class Track : std::uint8_t { Program = 1, Engine };
 
-  /// Makes the folder, and replaces the rank's file in it. Throws if it can't.
+  /// Makes the folder, and replaces the rank's file in it unless that is in use. Throws if it
+  /// can't.
   TraceFile(const std::filesystem::path& folder, int rank);
   ~TraceFile() { flush(); }
   TraceFile(const TraceFile&) = delete;

@@ -7,7 +7,10 @@
 #include <sys/sysinfo.h>
 
 #include <algorithm>
+#include <csignal>
+#include <string_view>
 #include <system_error>
+#include <tuple>
 
 #include "support/align.h"
 #include "support/fail.h"
@@ -29,6 +32,32 @@ struct Arenas {
 Arenas& arenas() {
   static auto* const instance = new Arenas;  // A static model may outlive a static.
   return *instance;
+}
+
+// What reads through a raw pointer in a forked child passes no check of the engine's, and crashes.
+// This says why first, and then leaves the signal to whoever had it.
+void explain_faults_in(const Arena& closed) {
+  static const Arena* arena = nullptr;
+  static struct sigaction before{};
+  if (std::exchange(arena, &closed) != nullptr) {
+    return;
+  }
+  struct sigaction action{};
+  action.sa_flags = SA_SIGINFO | SA_ONSTACK;
+  action.sa_sigaction = [](int signal, siginfo_t* info, void* /*context*/) {
+    constexpr std::string_view kWhy =
+        "libfsdp: a forked child touched a sharded model's memory, which is the parent's. Give the "
+        "child a copy that was made before the fork.\n";
+    const bool is_fault = info->si_code > 0;  // It happens again, and one that was sent doesn't.
+    if (is_fault && arena->holds(info->si_addr)) {
+      std::ignore = ::write(STDERR_FILENO, kWhy.data(), kWhy.size());
+    }
+    ::sigaction(signal, &before, nullptr);
+    if (!is_fault) {
+      std::ignore = std::raise(signal);
+    }
+  };
+  ::sigaction(SIGSEGV, &action, &before);
 }
 
 // Twice the memory leaves room for holes. It costs only addresses, unless those are rationed.
@@ -58,6 +87,7 @@ Arena& Arena::own() {
       if (Arena* const parents = std::exchange(arenas().own, nullptr)) {
         parents->inherited_ = true;
         ::mprotect(parents->base(), parents->capacity_, PROT_NONE);
+        explain_faults_in(*parents);
       }
     });
   });

@@ -1,4 +1,4 @@
-"""What the first `fully_shard` changes in torch itself. None of it affects a plain tensor.
+"""What the first `fully_shard` or collective changes in torch. None of it affects a plain tensor.
 
 Each is a place where torch reads a tensor's shape or memory without an operator.
 """
@@ -64,7 +64,9 @@ def _copy_parameter(
 def _data_ptr(original: Callable[..., object], self: nn.Parameter) -> object:
     """Libraries compare these to find tied weights."""
     try:
-        return original(self)
+        # While the profiler records shapes, an absent one is null.
+        if (pointer := original(self)) or not self.numel() or not _C.twins_of(self):
+            return pointer
     except RuntimeError:
         if not _C.twins_of(self):
             raise

@@ -7,6 +7,7 @@ the same order, or all raise. They are not differentiable.
 import torch
 
 from ._engine import _C
+from ._patches import patch_torch
 from ._world import init
 
 __all__ = ["ReduceOp", "all_gather", "all_reduce", "barrier", "broadcast", "reduce_scatter", "wait"]
@@ -14,28 +15,34 @@ __all__ = ["ReduceOp", "all_gather", "all_reduce", "barrier", "broadcast", "redu
 ReduceOp = _C.ReduceOp
 
 
+def _prepared(world: _C.World | None) -> _C.World:
+    """A result needs some of the same changes to torch as a shard."""
+    patch_torch()
+    return world or init()
+
+
 def all_reduce(
     tensor: torch.Tensor, op: _C.ReduceOp = ReduceOp.SUM, *, world: _C.World | None = None
 ) -> torch.Tensor:
-    return _C.all_reduce(tensor, op, world or init())
+    return _C.all_reduce(tensor, op, _prepared(world))
 
 
 def all_gather(tensor: torch.Tensor, *, world: _C.World | None = None) -> torch.Tensor:
     """The ranks' tensors, joined along dim 0. Zero-dim ones give a vector."""
-    return _C.all_gather(tensor, world or init())
+    return _C.all_gather(tensor, _prepared(world))
 
 
 def reduce_scatter(
     tensor: torch.Tensor, op: _C.ReduceOp = ReduceOp.SUM, *, world: _C.World | None = None
 ) -> torch.Tensor:
     """This rank's share of the rows of the all-reduce."""
-    return _C.reduce_scatter(tensor, op, world or init())
+    return _C.reduce_scatter(tensor, op, _prepared(world))
 
 
 def broadcast(
     tensor: torch.Tensor, root: int = 0, *, world: _C.World | None = None
 ) -> torch.Tensor:
-    return _C.broadcast(tensor, root, world or init())
+    return _C.broadcast(tensor, root, _prepared(world))
 
 
 def wait(result: torch.Tensor) -> torch.Tensor:

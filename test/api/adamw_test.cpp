@@ -155,6 +155,25 @@ TEST_CASE("the fused AdamW resumes bit for bit, and shares the stock checkpoint"
   require_same(full_state_dict(model), expected);
 }
 
+TEST_CASE("state that the program holds follows the fused AdamW", "[adamw]") {
+  Stack model(2, 16);
+  shard(model);
+  FusedAdamW optimizer(model.parameters());
+  optimizer.zero_grad();
+  model.loss(rank(), 0).backward();
+  optimizer.StockAdamW::step();  // Its moments lie apart, so ours moves them.
+  std::vector<std::pair<const torch::optim::AdamWParamState*, Tensor>> held;
+  for (const auto& [parameter, state] : optimizer.state()) {
+    const auto& own = dynamic_cast<const torch::optim::AdamWParamState&>(*state);
+    held.emplace_back(&own, own.exp_avg());
+  }
+  take_step(model, optimizer);
+  const LocalScope rows;
+  for (const auto& [state, average] : held) {
+    REQUIRE(average.equal(state->exp_avg()));
+  }
+}
+
 TEST_CASE("an archive of the fused AdamW opens in a plain program", "[adamw]") {
   const SharedFolder folder;
   Stack model(2);

@@ -2,7 +2,7 @@ import itertools
 import json
 import re
 
-from running import run
+from running import read_until, run, started, torchrun_variables
 
 UNITS = [f"unit '{number}' (torch::nn::LinearImpl)" for number in range(4)]
 
@@ -41,6 +41,16 @@ def test_the_trace_of_a_failed_job_still_opens(tmp_path):
     run("fsdp-run", "-n", 2, "probe", "kill", 1, status=128 + 9, FSDP_TRACE=str(tmp_path))
     for rank in range(2):
         assert json.loads((tmp_path / f"rank-{rank}.json").read_text())["traceEvents"]
+
+
+def test_a_trace_that_is_being_written_is_not_replaced(tmp_path):
+    variables = {"FSDP_TRACE": str(tmp_path)}
+    with started(["probe", "busy", 0], torchrun_variables(1, **variables)) as (first,):
+        read_until(first, "busy")
+        before = (tmp_path / "rank-0.json").read_text()
+        run("probe", **variables)
+    assert (tmp_path / "rank-0.json").read_text() == before
+    assert spans_in(tmp_path / "rank-0-2.json", "program")
 
 
 def test_a_folder_that_cannot_be_made_is_named(tmp_path):

@@ -117,6 +117,36 @@ def clean_exit():
     dist.destroy_process_group()
 
 
+def data_loader_workers():
+    """They read what the ranks have exchanged, before any model exists."""
+    join_group()
+    numbers = torch.arange(6)
+    waited, read, unread = (libfsdp.collectives.all_reduce(numbers) for _ in range(3))
+    assert read.sum() == 30
+
+    def loaded(tensor):
+        dataset = torch.utils.data.TensorDataset(tensor)
+        loader = torch.utils.data.DataLoader(dataset, 3, num_workers=1)
+        return torch.cat([batch for (batch,) in loader])
+
+    for result in [libfsdp.collectives.wait(waited), read]:
+        assert loaded(result).equal(2 * numbers)
+    try:
+        loaded(unread)
+    except RuntimeError as error:
+        print(error)
+
+
+def array_in_a_child():
+    model = join()
+    with libfsdp.LocalScope():
+        rows = next(model.parameters()).detach().numpy()
+    if (child := os.fork()) == 0:
+        os._exit(int(rows.sum()))
+    assert os.WTERMSIG(os.waitpid(child, 0)[1]) == signal.SIGSEGV
+    model(torch.ones(4))
+
+
 def fake_group():
     """One process plays a rank of a large job, and traces it."""
     importlib.import_module("torch.testing._internal.distributed.fake_pg")

@@ -56,6 +56,21 @@ def test_a_rank_that_raises_does_not_wait_for_the_others(tmp_path):
     assert "rank 0 has exited with status 1" in results[1][1]
 
 
+@pytest.mark.parametrize(
+    ("scenario", "backend", "words"),
+    [
+        ("data_loader_workers", "shm", "collectives.wait before the fork"),
+        ("data_loader_workers", "gloo", "collectives.wait before the fork"),
+        ("array_in_a_child", "shm", "a forked child touched a sharded model's memory"),
+    ],
+)
+def test_a_forked_child_reads_what_it_can_or_says_why_not(tmp_path, scenario, backend, words):
+    ranks = [rank | {"FSDP_BACKEND": backend} for rank in RANKS]
+    for status, output in run_by_hand([*JOB, scenario, tmp_path], ranks):
+        assert status == 0, output
+        assert words in output
+
+
 def test_a_dry_run_on_the_fake_group(tmp_path):
     run(*JOB, "fake_group", tmp_path)
     assert "reduce unit '1'" in (tmp_path / "rank-5.json").read_text()

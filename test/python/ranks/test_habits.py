@@ -193,6 +193,12 @@ def test_any_other_conversion_is_refused():
     assert model(batch(0)).dtype == torch.float64
 
 
+def test_moving_shards_to_torchs_shared_memory_is_refused():
+    model = sharded_net().share_memory()
+    with refused("share_memory_"):
+        model(batch(0))
+
+
 @same
 def test_a_deep_copy_is_sharded_and_trains_by_itself(run):
     model = Net()

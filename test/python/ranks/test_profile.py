@@ -27,6 +27,12 @@ def test_the_profiler_shows_each_unit_and_changes_nothing(record_shapes):
     assert "fsdp::vote" in names
 
 
+def test_pointers_tell_parameters_apart_while_shapes_are_recorded():
+    model = sharded_net()
+    with torch.profiler.profile(record_shapes=True):
+        assert model.first.weight.data_ptr() != model.head.weight.data_ptr()
+
+
 def test_the_summary_has_the_figures_of_the_stats():
     Run(sharded=True).train(sharded_net())
     stats = libfsdp.init().stats()
