@@ -8,7 +8,6 @@
 #include "compat/autograd.h"
 #include "runtime/managed.h"
 #include "support/fail.h"
-#include "support/hash.h"
 
 namespace fsdp::detail {
 namespace {
@@ -157,60 +156,6 @@ void Engine::await_all_but(std::size_t count) {
   }
 }
 
-void Engine::join_backward() {
-  const Entry entry(*this);
-  abandon_failed_backward();
-  begin_backward();
-}
-
-void Engine::take_gradient(Unit& unit, std::size_t index, const at::Tensor& gradient) {
-  const Entry entry(*this);
-  abandon_failed_backward();
-  begin_backward();
-  check_attached(unit, index, rank());
-  await_if_deferred(gradient);
-  if (gradient.requires_grad()) {
-    fail_on(rank(),
-            "backward with create_graph reached parameter '{}', but a reduced gradient is not "
-            "differentiable. Use torch::autograd::grad on the module's member tensors.",
-            unit.name_of(index));
-  }
-  if (unit.dropped_by ||
-      (reducer_.of(unit).take(index, gradient, joining_.divisor_of(unit)) && unit.reduction())) {
-    require(unit, unit.reduction().value_or(Need::Reduce));
-  }
-}
-
-void Engine::forget_unreduced(const Unit& unit, std::size_t index) {
-  const Entry entry(*this);
-  abandon_failed_backward();
-  if (!unit.dropped_by) {
-    reducer_.of(unit).forget_unreduced(index);
-  }
-}
-
-void Engine::refuse_in_backward(const char* what) const {
-  if (compat::graph_task_id() != compat::kNoGraphTask) {
-    fail_on(rank(), "{} is not possible during backward", what);
-  }
-}
-
-void Engine::set_sync(Unit& unit, bool ReduceSettings::* setting, bool value) {
-  const std::scoped_lock lock(mutex_);
-  refuse_in_backward("changing how gradients are reduced");
-  unit.settings.*setting = value;
-}
-
-std::uint64_t Engine::mode() const {
-  std::vector<std::int64_t> exceptions;
-  for (const auto& [id, unit] : units_) {
-    if (const auto need = unit->reduction(); need != Need::Reduce) {
-      exceptions.push_back(Event{.need = need.value_or(Need::Reshard), .unit = id}.encode());
-    }
-  }
-  return stable_hash(exceptions);
-}
-
 void Engine::hold(Unit& unit, Gatherer::Holder holder) {
   const std::scoped_lock lock(mutex_);
   for (std::size_t index = 0; index < unit.size(); ++index) {
@@ -330,70 +275,6 @@ void Engine::release_copies(Occasion occasion) {
   }
 }
 
-void Engine::begin_backward() {
-  if (!pass_) {
-    progress_.begin_step();
-    joining_.start_backward(/*active=*/true);
-    reducer_.begin_pass();
-    auto pass = std::make_shared<int>();
-    pass_ = pass;
-    compat::at_end_of_backward(
-        [self = shared_from_this(), pass = std::move(pass)] { self->end_backward(pass); });
-  }
-}
-
-void Engine::end_backward(const std::shared_ptr<int>& pass) {
-  const ThreadRule::Guest guest;  // Autograd calls this on whichever thread finishes last.
-  for (const HookedGradient& hooked : close_pass(pass)) {
-    hooked.deliver();
-  }
-}
-
-std::vector<HookedGradient> Engine::close_pass(const std::shared_ptr<int>& pass) {
-  const Entry entry(*this);
-  if (!pass_ || pass_->lock() != pass) {
-    fail_on(rank(),
-            "this backward's gradients were discarded, because the model was used outside it while "
-            "it ran. Only one thread at a time may use a sharded model.");
-  }
-  return finish_pass();
-}
-
-std::vector<HookedGradient> Engine::finish_pass() {
-  for (const UnitId id : reducer_.unreduced()) {
-    const std::shared_ptr<Unit> unit = units_.contains(id) ? units_.at(id) : nullptr;
-    if (unit) {
-      require(*unit, unit->reduction().value_or(Need::Reduce));
-    }
-  }
-  const auto arrivals =
-      meet(fmt::format("finishing backward\nno_sync and all-reduce settings with the digest {:x}",
-                       mode()),
-           reducer_.arrivals(), Summons::FinishBackward);
-  pass_.reset();
-  progress_.end_pass();
-  tracer_.flush();
-  joining_.finish_backward();
-  auto hooked = communicate([&] { return reducer_.publish(arrivals); });
-  release_copies(Occasion::EndOfBackward);
-  return hooked;
-}
-
-// Autograd tells nobody when backward throws, so the next call finds out.
-void Engine::abandon_failed_backward() {
-  if (pass_ && (pass_->expired() || compat::graph_task_id() == compat::kNoGraphTask)) {
-    recover();
-  }
-}
-
-void Engine::recover() {
-  pass_.reset();
-  reducer_.stop_pass();
-  meet("recovering from a backward that threw", {}, Summons::Recover);
-  reducer_.abandon_pass();
-  release_copies(Occasion::Reset);
-}
-
 void Engine::perform_hooked(const std::function<void()>& work) {
   const std::string before = progress_.doing();
   performing_ = true;
@@ -424,76 +305,6 @@ void Engine::give_up(const std::exception& error) {
                            coordinator_.control().explain(error));
   }
   throw CommError(*failure_);
-}
-
-void Engine::drop(Unit& unit) noexcept {
-  const ThreadRule::Guest guest;
-  const std::scoped_lock lock(mutex_);
-  if (!unit.dropped_by) {
-    coordinator_.report_dropped(unit.id(), gatherer_.count());
-  }
-  // Waiting for the unit's collectives must not delay an error on its way out. The next vote frees
-  // what is left.
-  if (!host().is_failing()) {
-    try {
-      const Entry entry(*this);
-      const std::string before = progress_.doing();  // A tensor may be freed in mid-wait.
-      progress_.note("freeing", unit.label());
-      communicate([&] {
-        gatherer_.drop(unit);
-        reducer_.drop(unit);
-      });
-      progress_.note(before);
-    } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): the next call reports it.
-    }
-  }
-  if (failure_) {  // No vote will come, and the gradients of the last pass own the engine.
-    reducer_.abandon_pass();
-  }
-  unit.flat_shard.reset();
-  if (!failure_) {  // A failed collective may still write to its buffer.
-    memory_.trim();
-  }
-}
-
-bool Engine::note_dropped(UnitId id, int rank, std::int64_t gathers) {
-  const auto found = units_.find(id);
-  if (found == units_.end()) {
-    return false;
-  }
-  Unit& unit = *found->second;
-  unit.dropped_by = unit.dropped_by.value_or(rank);
-  if (gatherer_.last_read(unit) > gathers) {
-    forgery_ = fmt::format(
-        "this rank computed with {} after rank {} had destroyed its part of it. Keep the model "
-        "alive on every rank while any rank uses it.",
-        unit.label(), rank);
-  }
-  return true;
-}
-
-void Engine::retire(UnitId id) {
-  const Unit& unit = *units_.at(id);
-  gatherer_.forget(unit);
-  perform_hooked([&] { reducer_.forget(unit); });
-  units_.erase(id);
-  memory_.trim();
-}
-
-bool Engine::leave() noexcept {
-  const ThreadRule::Guest guest;
-  try {
-    const Entry entry(*this);
-    abandon_failed_backward();
-    progress_.watch()->note_finished();
-    meet("exiting");
-    await_all_but(0);
-    release_copies(Occasion::Reset);
-    progress_.watch()->dismiss();
-    return true;
-  } catch (const std::exception&) {
-    return false;  // The ranks that had more to do report why.
-  }
 }
 
 }  // namespace fsdp::detail
