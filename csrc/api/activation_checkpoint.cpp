@@ -7,10 +7,10 @@
 #include <algorithm>
 
 #include "compat/autograd.h"
+#include "compat/generator.h"
 #include "compat/graph.h"
 #include "runtime/precision.h"
 #include "support/fail.h"
-#include "tape/step.h"
 
 namespace fsdp::detail {
 // What a computation depends on, besides its operands.
@@ -20,7 +20,7 @@ class Circumstances {
   explicit Circumstances(const std::vector<c10::Device>& devices) {
     for (const c10::Device device : devices) {
       const at::Generator& generator = at::globalContext().defaultGenerator(device);
-      devices_.push_back({device.type(), generator, generator_state(generator),
+      devices_.push_back({device.type(), generator, compat::generator_state(generator),
                           at::autocast::is_autocast_enabled(device.type()),
                           at::autocast::get_autocast_dtype(device.type())});
     }
@@ -28,7 +28,7 @@ class Circumstances {
 
   void restore() const {
     for (const OfDevice& each : devices_) {
-      set_generator_state(each.generator, each.state);
+      compat::set_generator_state(each.generator, each.state);
       at::autocast::set_autocast_enabled(each.type, each.autocast);
       at::autocast::set_autocast_dtype(each.type, each.autocast_dtype);
     }

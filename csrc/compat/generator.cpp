@@ -1,10 +1,22 @@
 #include "compat/generator.h"
 
-#include <ATen/core/Tensor.h>
-
 #include <mutex>
 
+#include "compat/dispatch.h"
+
 namespace fsdp::compat {
+
+at::Tensor generator_state(const at::Generator& generator) {
+  const PlainScope plain;
+  const std::scoped_lock lock(at::Generator(generator).mutex());
+  return generator.get_state();
+}
+
+void set_generator_state(at::Generator generator, const at::Tensor& state) {
+  const PlainScope plain;
+  const std::scoped_lock lock(generator.mutex());
+  generator.set_state(state);
+}
 
 void jump(at::Generator generator, std::uint64_t key) {
   const std::scoped_lock lock(generator.mutex());

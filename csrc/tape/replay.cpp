@@ -4,6 +4,7 @@
 #include <c10/util/ScopeExit.h>
 
 #include "compat/dispatch.h"
+#include "compat/generator.h"
 #include "tape/tape.h"
 
 namespace fsdp::detail {
@@ -108,21 +109,22 @@ torch::jit::Stack Tape::arguments_for(const Step& step, Contents& contents,
 
 void Tape::run(Step& step, torch::jit::Stack stack, Contents& contents) {
   const caffe2::TypeMeta default_dtype = c10::get_default_dtype();
-  const at::Tensor present = step.draw ? generator_state(step.draw->generator) : at::Tensor();
+  const at::Tensor present =
+      step.draw ? compat::generator_state(step.draw->generator) : at::Tensor();
   const auto put_back = c10::make_scope_exit([&] {
     c10::set_default_dtype(default_dtype);
     if (step.draw) {
-      set_generator_state(step.draw->generator, present);
+      compat::set_generator_state(step.draw->generator, present);
     }
   });
   c10::set_default_dtype(step.default_dtype);
   if (step.draw) {
     const auto& earlier = step.draw->previous ? steps_[*step.draw->previous].draw : std::nullopt;
-    set_generator_state(step.draw->generator, earlier ? earlier->after : step.draw->before);
+    compat::set_generator_state(step.draw->generator, earlier ? earlier->after : step.draw->before);
   }
   step.op.callBoxed(stack);
   if (step.draw) {
-    step.draw->after.copy_(generator_state(step.draw->generator));
+    step.draw->after.copy_(compat::generator_state(step.draw->generator));
     step.draw->has_run = true;
   }
   for (const Step::Output& output : step.outputs) {

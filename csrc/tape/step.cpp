@@ -2,7 +2,6 @@
 
 #include <ATen/ops/empty.h>
 
-#include <mutex>
 #include <utility>
 
 #include "compat/dispatch.h"
@@ -48,18 +47,6 @@ void Position::set(std::vector<c10::IValue>& values, const at::Tensor& tensor) c
     values[number] = values[number].toList().copy();
     values[number].toList().set(in_list, tensor);
   }
-}
-
-at::Tensor generator_state(const at::Generator& generator) {
-  const compat::PlainScope plain;
-  const std::scoped_lock lock(at::Generator(generator).mutex());
-  return generator.get_state();
-}
-
-void set_generator_state(at::Generator generator, const at::Tensor& state) {
-  const compat::PlainScope plain;
-  const std::scoped_lock lock(generator.mutex());
-  generator.set_state(state);
 }
 
 }  // namespace fsdp::detail

@@ -75,7 +75,4 @@ struct Step {
   std::optional<Draw> draw{};
 };
 
-at::Tensor generator_state(const at::Generator& generator);
-void set_generator_state(at::Generator generator, const at::Tensor& state);
-
 }  // namespace fsdp::detail

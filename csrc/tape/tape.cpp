@@ -150,7 +150,7 @@ void Tape::withhold(const at::Tensor& tensor, ValueId value) {
 
 // Equal draws from equal states get the same token, and would also end in the same state.
 Step::Draw Tape::begin_draw(const at::Generator& generator, const Step& step) {
-  const at::Tensor state = generator_state(generator);
+  const at::Tensor state = compat::generator_state(generator);
   Step::Draw draw{.generator = generator, .previous = {}, .before = state, .after = state.clone()};
   if (const auto token = tokens_.find(hash_of_state(state)); token != tokens_.end()) {
     draw.previous = token->second;
@@ -167,7 +167,7 @@ Step::Draw Tape::begin_draw(const at::Generator& generator, const Step& step) {
     what += argument.isInt() ? c10::str(argument, " ") : "";
   }
   compat::jump(generator, std::hash<std::string>()(what));
-  tokens_[hash_of_state(generator_state(generator))] = steps_.size();
+  tokens_[hash_of_state(compat::generator_state(generator))] = steps_.size();
   return draw;
 }
 
@@ -213,7 +213,7 @@ std::vector<at::Tensor> Tape::append(Step step, const std::vector<Access>& acces
 void Tape::settle(const at::Generator& generator) {
   const std::scoped_lock lock(mutex());
   Tape& tape = *instance();
-  const auto token = tape.tokens_.find(hash_of_state(generator_state(generator)));
+  const auto token = tape.tokens_.find(hash_of_state(compat::generator_state(generator)));
   if (token == tape.tokens_.end()) {
     return;
   }
@@ -221,7 +221,7 @@ void Tape::settle(const at::Generator& generator) {
     if (!draw->has_run) {
       tape.replay(token->second, std::nullopt);
     }
-    set_generator_state(generator, draw->after);
+    compat::set_generator_state(generator, draw->after);
   }
 }
 

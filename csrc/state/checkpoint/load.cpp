@@ -1,7 +1,6 @@
 #include <fsdp/checkpoint.h>
 
-#include <mutex>
-
+#include "compat/generator.h"
 #include "state/checkpoint/background.h"
 #include "state/checkpoint/saved_folder.h"
 #include "state/checkpoint/subjects.h"
@@ -72,9 +71,8 @@ class CheckpointLoad {
     for (const auto& load : optimizers_) {
       load->apply();
     }
-    for (auto& [generator, state] : generators_) {
-      const std::scoped_lock lock(generator.mutex());
-      generator.set_state(state);
+    for (const auto& [generator, state] : generators_) {
+      compat::set_generator_state(generator, state);
     }
     for (const auto& [sampler, position] : samplers_) {
       sampler->restore(position);
@@ -166,7 +164,7 @@ class CheckpointLoad {
   // still do, those that differed still differ, and none repeats its draws.
   void plan_generator(const std::string& name, const at::Generator& generator) {
     Team& team = session_->team();
-    const std::string present(bytes_in(state_of(generator)));
+    const std::string present(bytes_in(compat::generator_state(generator)));
     const bool alike_now = team.agree_on(present);
     const auto plan = [&](const Json& details) {
       const Json& saved = details.at("generators");

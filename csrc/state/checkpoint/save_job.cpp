@@ -2,6 +2,7 @@
 
 #include <chrono>
 
+#include "compat/generator.h"
 #include "state/files/history.h"
 #include "state/values.h"
 
@@ -84,7 +85,7 @@ SaveJob::SaveJob(Session& session, const fs::path& folder, const Subjects& subje
   std::map<std::string, at::Tensor> random;
   Json shared = Json::object();
   for (const auto& [name, generator] : generators_of(state, session.device())) {
-    random[name] = state_of(generator);
+    random[name] = compat::generator_state(generator);
     shared[name] = {{"same_on_all_ranks", team.agree_on(std::string(bytes_in(random[name])))}};
   }
   manifest_.details = {{"optimizers", Json::object()},

@@ -2,8 +2,6 @@
 
 #include <ATen/Context.h>
 
-#include <mutex>
-
 namespace fsdp::detail {
 
 Subjects::Subjects(const TrainingState& state, const char* caller, Intent intent) {
@@ -61,11 +59,6 @@ std::map<std::string, at::Generator> generators_of(const TrainingState& state, c
     generators[std::string(kUserGenerator) + name] = generator;
   }
   return generators;
-}
-
-at::Tensor state_of(at::Generator generator) {
-  const std::scoped_lock lock(generator.mutex());
-  return generator.get_state();
 }
 
 std::string_view bytes_in(const at::Tensor& contiguous) {

@@ -31,9 +31,6 @@ std::map<std::string, at::Generator> generators_of(const TrainingState& state, c
 
 inline constexpr std::string_view kUserGenerator = "user.";
 
-/// Under the generator's lock.
-at::Tensor state_of(at::Generator generator);
-
 std::string_view bytes_in(const at::Tensor& contiguous);
 
 // The names of tensors that belong to no model or optimizer.
