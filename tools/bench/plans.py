@@ -29,7 +29,7 @@ def build(width: int, hidden_width: int, layers: int, heads: int) -> torch.nn.Mo
         }
     )
     with torch.device("meta"):
-        return LlamaForCausalLM(config)  # type: ignore[no-untyped-call]
+        return LlamaForCausalLM(config)
 
 
 def plan_llamas() -> None:

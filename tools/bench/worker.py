@@ -65,7 +65,8 @@ def join_world(store: str, group: str, device: str) -> None:
         slow = torch._C._distributed_c10d._resolve_process_group("slow")  # type: ignore[arg-type]
         cpu = torch.device("cpu")
         dist.Backend.register_backend("slow", lambda *_: slow._get_backend(cpu), devices=["cpu"])
-    dist.init_process_group(group, store=dist.HashStore(), rank=rank, world_size=size)
+    in_memory = torch._C._distributed_c10d.HashStore()
+    dist.init_process_group(group, store=in_memory, rank=rank, world_size=size)
 
 
 def main() -> None:
