@@ -108,8 +108,8 @@ std::shared_ptr<char> Arena::view_of(const std::string& locator) {
 }
 
 bool Arena::holds(const void* data) const {
-  return std::less_equal<const void*>()(base(), data) &&
-         std::less<const void*>()(data, base() + capacity_);
+  const auto* const byte = static_cast<const char*>(data);
+  return std::less_equal<>()(base(), byte) && std::less<>()(byte, base() + capacity_);
 }
 
 Arena::Block Arena::allocate(std::int64_t bytes) {

@@ -34,6 +34,7 @@ class Queue {
   // A peer may yet work on what is open, so that memory must never be used again.
   ~Queue() {
     if (!open_.empty()) {
+      // NOLINTNEXTLINE(bugprone-unhandled-exception-at-new): stopping is safer than freeing it.
       static auto* const kept = new std::vector<std::deque<Open>>;
       static std::mutex mutex;
       const std::scoped_lock lock(mutex);
@@ -152,11 +153,12 @@ class SharedMemoryBackend final : public c10d::Backend {
   WorkPointer _reduce_scatter_base(at::Tensor& piece, at::Tensor& full,
                                    const c10d::ReduceScatterOptions& options) override {
     check_piece(full, piece);
-    return reduce(Collective::Kind::ReduceScatter, options.reduceOp, full, piece);
+    return post_reduction(Collective::Kind::ReduceScatter, options.reduceOp, full, piece);
   }
 
   WorkPointer allreduce(TensorVector& tensors, const c10d::AllreduceOptions& options) override {
-    return reduce(Collective::Kind::AllReduce, options.reduceOp, only(tensors), only(tensors));
+    return post_reduction(Collective::Kind::AllReduce, options.reduceOp, only(tensors),
+                          only(tensors));
   }
 
   WorkPointer broadcast(TensorVector& tensors, const c10d::BroadcastOptions& options) override {
@@ -191,8 +193,8 @@ class SharedMemoryBackend final : public c10d::Backend {
                 piece.numel(), " elements, and got ", full.numel());
   }
 
-  WorkPointer reduce(Collective::Kind kind, const c10d::ReduceOp& op, const at::Tensor& input,
-                     const at::Tensor& output) {
+  WorkPointer post_reduction(Collective::Kind kind, const c10d::ReduceOp& op,
+                             const at::Tensor& input, const at::Tensor& output) {
     return post({.kind = kind,
                  .count = output.numel(),
                  .dtype = input.scalar_type(),

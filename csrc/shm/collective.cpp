@@ -82,8 +82,9 @@ Terms terms_at(std::span<const Buffers> ranks, int owner, std::int64_t offset) {
 
 void Collective::check() const {
   const bool is_plain = c10::isIntegralType(dtype, /*includeBool=*/true) || can_sum(dtype, dtype);
-  if (!is_one_pass(*this) &&
-      !(is_plain && dtype == output_dtype && (op == Op::SUM || op == Op::MIN || op == Op::MAX))) {
+  const bool is_simple =
+      is_plain && dtype == output_dtype && (op == Op::SUM || op == Op::MIN || op == Op::MAX);
+  if (!is_one_pass(*this) && !is_simple) {
     detail::fail("shared memory can't do {}", describe());
   }
 }

@@ -126,7 +126,11 @@ void Ring::work_on(std::int64_t number, const Collective& collective,
   for (int distance = 0; distance < size; ++distance) {
     const int owner = (rank_ + distance) % size;
     Slot& slot = slot_of(owner, number);
-    for (std::int64_t task = 0; slot.claimed < tasks && (task = slot.claimed++) < tasks;) {
+    while (slot.claimed < tasks) {
+      const std::int64_t task = slot.claimed++;
+      if (task >= tasks) {
+        break;  // A peer took the last one.
+      }
       collective.do_task(buffers, owner, task);
       if (++slot.finished == tasks) {
         wake_sleepers();

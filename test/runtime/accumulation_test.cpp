@@ -211,7 +211,7 @@ TEST_CASE("by default a small model is gathered once a step", "[accumulation]") 
     run.shard_children(model, {.world = own});
     run.train(model, 3, model.losses());
   });
-  REQUIRE(own.stats().gathers == 3 * 8);
+  REQUIRE(own.stats().gathers == 3L * 8);
   REQUIRE(own.stats().resident_bytes == 0);
   collectives::barrier(world());
 }

@@ -24,6 +24,7 @@ class Rings {
  public:
   explicit Rings(int size, milliseconds timeout = std::chrono::seconds(60)) {
     std::vector<std::string> addresses;
+    addresses.reserve(static_cast<std::size_t>(size));
     for (int r = 0; r < size; ++r) {
       addresses.push_back(rings_.emplace_back(r, timeout).address());
     }
@@ -110,7 +111,7 @@ TEST_CASE("every collective, at every size, in shared memory or outside it", "[b
       for (const auto& [op, expected] : {std::pair(Op::SUM, all.sum(0).to(dtype)),
                                          {Op::MIN, all.amin(0)},
                                          {Op::MAX, all.amax(0)}}) {
-        std::vector<Tensor> tensors{own(piece * ranks() - (piece > 0 ? 1 : 0))};
+        std::vector<Tensor> tensors{own((piece * ranks()) - (piece > 0 ? 1 : 0))};
         group->allreduce(tensors, under<c10d::AllreduceOptions>(op))->wait();
         REQUIRE(tensors[0].equal(expected.narrow(0, 0, tensors[0].numel())));
       }
