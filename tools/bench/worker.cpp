@@ -13,6 +13,7 @@
 #include <malloc.h>
 #include <sys/resource.h>
 #include <torch/optim/adamw.h>
+#include <torch/optim/sgd.h>
 #include <torch/utils.h>
 
 #include <chrono>
