@@ -4,6 +4,7 @@ torchrun --nproc-per-node 2 examples/finetune.py book.txt --output tuned
 """
 
 import argparse
+import functools
 import signal
 import sys
 from collections.abc import Callable
@@ -53,8 +54,18 @@ def read_tokens(path: Path, tokenize: Callable[[str], list[int]], context: int) 
     return torch.tensor(tokens)
 
 
+def start_fsdp2() -> Callable[..., object]:
+    """Returns its `fully_shard`."""
+    from torch.distributed.fsdp import fully_shard
+
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    dist.init_process_group("nccl" if device == "cuda" else "gloo")
+    mesh = init_device_mesh(device, (dist.get_world_size(),))  # It also picks the rank's GPU.
+    return functools.partial(fully_shard, mesh=mesh)
+
+
 def say(line: str) -> None:
-    if dist.get_rank() == 0:
+    if libfsdp.init().rank() == 0:
         print(line, flush=True)
 
 
@@ -66,15 +77,13 @@ def take_step(
     torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
     optimizer.step()
     optimizer.zero_grad()
-    total = loss.detach()
-    dist.all_reduce(total)
-    return float(total) / dist.get_world_size()
+    return libfsdp.mean_over_ranks(float(loss.detach()))
 
 
 def train(model: torch.nn.Module, windows: torch.Tensor, arguments: argparse.Namespace) -> bool:
     """Returns False if a signal has ended it early."""
     optimizer = torch.optim.AdamW(model.parameters(), arguments.lr)
-    torch.manual_seed(dist.get_rank())
+    torch.manual_seed(libfsdp.init().rank())
     folder, done = arguments.checkpoint_dir, 0
     if folder and (latest := libfsdp.latest_checkpoint(folder)):
         done = libfsdp.load_checkpoint(latest, model, optimizer).step or 0
@@ -110,24 +119,24 @@ def main() -> None:
         arguments.text, lambda text: tokenizer.encode(text, verbose=False), arguments.context
     )
 
-    device = "cuda" if torch.cuda.is_available() else "cpu"
-    dist.init_process_group("nccl" if device == "cuda" else "gloo")
-    mesh = init_device_mesh(device, (dist.get_world_size(),))  # It also picks the rank's GPU.
-    fully_shard: Callable[..., object] = libfsdp.fully_shard
-    if arguments.fsdp2:
-        from torch.distributed.fsdp import fully_shard
+    # libfsdp joins the job by itself. After a restart, `init_process_group` may read the addresses
+    # that the dead ranks left in torchrun's store, and then it fails or hangs.
+    fully_shard = start_fsdp2() if arguments.fsdp2 else libfsdp.fully_shard
+    world = libfsdp.init()
     for module in model.modules():
         if type(module).__name__ in model._no_split_modules:
-            fully_shard(module, mesh=mesh)
-    fully_shard(model, mesh=mesh)
+            fully_shard(module)
+    fully_shard(model)
 
-    finished = train(model.train(), tokens.to(device).unfold(0, arguments.context, 1), arguments)
+    windows = tokens.to(world.device()).unfold(0, arguments.context, 1)
+    finished = train(model.train(), windows, arguments)
     if finished and arguments.output:
         libfsdp.save_pretrained(arguments.output, model)
-        if dist.get_rank() == 0:
+        if world.rank() == 0:
             for part in (model.config, model.generation_config, tokenizer):
                 part.save_pretrained(arguments.output)
-    dist.destroy_process_group()
+    if arguments.fsdp2:
+        dist.destroy_process_group()
     sys.exit(0 if finished else 128 + signal.SIGTERM)
 
 

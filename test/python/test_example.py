@@ -2,16 +2,31 @@ import os
 import re
 import signal
 import sys
+import time
 from pathlib import Path
 
 import pytest
 import tokenizers
 import torch
 import transformers
-from running import children_of, free_port, outcomes, read_until, run, started
+from running import children_of, free_port, outcomes, read_until, run, started, wait_until
 
 EXAMPLE = Path(__file__).parents[2] / "examples/finetune.py"
 LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo"}
+
+
+def delay_one_restarted_rank(agent, first_attempt):
+    """The other rank then finds only the first attempt's addresses in torchrun's store."""
+    output = read_until(agent, "stopped by SIGTERM")
+    wait_until(lambda: len(set(children_of(agent.pid)) - first_attempt) == 2, "both restarted")
+    late = max(set(children_of(agent.pid)) - first_attempt)
+    os.kill(late, signal.SIGSTOP)
+    try:
+        output += read_until(agent, "Loading weights")
+        time.sleep(2)
+    finally:
+        os.kill(late, signal.SIGCONT)
+    return output
 
 
 def test_the_example_follows_fsdp2_through_a_restart_and_exports(tmp_path):
@@ -40,7 +55,9 @@ def test_the_example_follows_fsdp2_through_a_restart_and_exports(tmp_path):
     saving = ["--output", tmp_path / "tuned", "--checkpoint-dir", tmp_path / "run"]
     with started(command(*saving), [LOOPBACK]) as (agent,):
         output = read_until(agent, "step 1 loss")
-        os.kill(children_of(agent.pid)[0], signal.SIGTERM)
+        first_attempt = set(children_of(agent.pid))
+        os.kill(min(first_attempt), signal.SIGTERM)
+        output += delay_one_restarted_rank(agent, first_attempt)
         output += outcomes([agent])[0][1]
     assert agent.returncode == 0, output
     assert re.search(
