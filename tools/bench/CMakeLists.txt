@@ -6,6 +6,13 @@ target_include_directories(bench-link PRIVATE stubs)
 target_link_libraries(bench-link PUBLIC fsdp::torch)
 set_target_properties(bench-link PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
 
+# LibTorch 2.16 has the header, but the group itself is in Python there.
+file(STRINGS ${FSDP_TORCH_PREFIX}/include/torch/csrc/distributed/c10d/FakeProcessGroup.hpp
+     fake_group REGEX "^class .*FakeProcessGroup")
+if(fake_group)
+  target_compile_definitions(bench-link PRIVATE BENCH_HAS_FAKE_GROUP)
+endif()
+
 add_executable(bench-worker worker.cpp)
 set_example_options(bench-worker)
 target_link_libraries(bench-worker PRIVATE fsdp::fsdp gpt_model bench-link)

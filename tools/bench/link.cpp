@@ -5,6 +5,7 @@
 
 #include <algorithm>
 #include <chrono>
+#include <stdexcept>
 #include <thread>
 #include <utility>
 
@@ -13,8 +14,6 @@ namespace {
 
 using Clock = std::chrono::steady_clock;
 using Seconds = std::chrono::duration<double>;
-
-constexpr std::chrono::microseconds kLatency(100);
 
 struct Link {
   double bandwidth = 1e9;
@@ -26,6 +25,10 @@ Link& link() {
   static Link instance;
   return instance;
 }
+
+#ifdef BENCH_HAS_FAKE_GROUP
+
+constexpr std::chrono::microseconds kLatency(100);
 
 class Transfer final : public c10d::FakeWork {
  public:
@@ -68,14 +71,31 @@ class SlowGroup final : public c10d::FakeProcessGroup {
   }
 };
 
-}  // namespace
-
-c10::intrusive_ptr<c10d::Backend> fake_group(int size) {
+c10::intrusive_ptr<c10d::Backend> make_group(int size, bool slow) {
+  if (slow) {
+    return c10::make_intrusive<SlowGroup>(size);
+  }
   return c10d::FakeProcessGroup::_create_internal(0, size);
 }
 
+#else
+
+c10::intrusive_ptr<c10d::Backend> make_group(int /*size*/, bool /*slow*/) {
+  throw std::runtime_error(
+      "--overlap and --overhead need c10d's fake group in C++, and this LibTorch has it only in "
+      "Python. Unset FSDP_TORCH to run them.");
+}
+
+#endif
+
+}  // namespace
+
+c10::intrusive_ptr<c10d::Backend> fake_group(int size) {
+  return make_group(size, /*slow=*/false);
+}
+
 c10::intrusive_ptr<c10d::Backend> slow_group(int size) {
-  return c10::make_intrusive<SlowGroup>(size);
+  return make_group(size, /*slow=*/true);
 }
 
 }  // namespace bench
