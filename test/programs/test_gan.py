@@ -10,14 +10,7 @@ from running import run
 
 ROOT = Path(__file__).parents[2]
 SMALL = ["--width", 4, "--batch", 6]
-# For each file in the first folder: how far the second folder's tensors are, and the third's.
-COMPARE = """
-import sys, torch
-for name in ["generator.pt", "discriminator.pt", "average.pt"]:
-    first, *others = (torch.jit.load(f"{folder}/{name}").state_dict() for folder in sys.argv[1:])
-    assert all(other.keys() == first.keys() for other in others)
-    print(*(max(float((first[k] - other[k]).abs().max()) for k in first) for other in others))
-"""
+COMPARE = Path(__file__).with_name("archive_distances.py")
 
 
 def added_lines():
@@ -46,7 +39,7 @@ def test_plain_and_sharded_reach_the_same_weights(tmp_path):
     assert train("plain", "gan-plain") == train("sharded", "fsdp-run", "-n", 3, "gan-sharded")
     train("earlier", "gan-plain", steps=19)
     folders = [tmp_path / name for name in ["plain", "sharded", "earlier"]]
-    distances = run(os.environ["FSDP_PYTHON"], "-c", COMPARE, *folders).stdout.split()
+    distances = run(os.environ["FSDP_PYTHON"], COMPARE, *folders).stdout.split()
     assert len(distances) == 6
     assert max(map(float, distances[0::2])) < 1e-9
     assert min(map(float, distances[1::2])) > 1e-5
