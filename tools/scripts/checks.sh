@@ -21,10 +21,11 @@ versions() {
 
 sanitize() {
   local flags='-fsanitize=address,undefined -fno-sanitize-recover=all -fno-omit-frame-pointer -g1'
+  flags+=' -DNDEBUG' # As in LibTorch's own build: at::RecordFunction has another layout without it.
   FSDP_VARIANT=sanitize
   cmake_arguments=(-DCMAKE_BUILD_TYPE=None -DCMAKE_CXX_FLAGS="$flags")
   build fsdp-run logic-tests rank-tests
-  export UBSAN_OPTIONS=print_stacktrace=1
+  export UBSAN_OPTIONS=print_stacktrace=1 LSAN_OPTIONS="suppressions='$root/tools/scripts/leaks.supp'"
   exec ctest --test-dir "$build_dir" --output-on-failure --no-tests=error \
     --tests-regex 'logic|ranks-[14]|checked-null-work|fuzz' "$@"
 }
