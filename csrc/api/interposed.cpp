@@ -6,6 +6,7 @@
 #include <torch/nn/init.h>
 #include <torch/nn/module.h>
 #include <torch/optim/optimizer.h>
+#include <torch/serialize/output-archive.h>
 
 #include "compat/interpose.h"
 #include "runtime/handle_write.h"
@@ -39,6 +40,32 @@ void refuse_to_save_shards(const std::vector<at::Tensor>& parameters) {
 }
 
 }  // namespace
+
+namespace torch::serialize {
+
+// An archive is filled before its file is opened.
+void OutputArchive::write(const std::string& key, const Tensor& tensor, bool is_buffer) {
+  using Write = void (OutputArchive::*)(const std::string&, const Tensor&, bool);
+  static const Write original =
+      fsdp::compat::original_of(static_cast<Write>(&OutputArchive::write));
+  refuse_to_save_shards({tensor});
+  (this->*original)(key, tensor, is_buffer);
+}
+
+void OutputArchive::write(const std::string& key, const c10::IValue& ivalue) {
+  using Write = void (OutputArchive::*)(const std::string&, const c10::IValue&);
+  static const Write original =
+      fsdp::compat::original_of(static_cast<Write>(&OutputArchive::write));
+  ivalue.visit([](const c10::IValue& part) {
+    if (part.isTensor()) {
+      refuse_to_save_shards({part.toTensor()});
+    }
+    return false;
+  });
+  (this->*original)(key, ivalue);
+}
+
+}  // namespace torch::serialize
 
 namespace torch::nn {
 namespace init {

@@ -7,6 +7,7 @@
 
 #include "python/optimizer.h"
 #include "python/values.h"
+#include "state/checkpoint/load.h"
 
 namespace fsdp::python {
 namespace {
@@ -133,7 +134,7 @@ struct Subjects {
 };
 
 // Python drops objects at any time, and can't throw then. So a save that nobody has waited for is
-// left to the end of the program, which reports its failure.
+// left to the next save or load, or to the end of the program, which report its failure.
 struct BackgroundSave {
   PendingSave* save;
   explicit BackgroundSave(PendingSave pending) : save(new PendingSave(std::move(pending))) {}
@@ -158,11 +159,23 @@ void bind_checkpoints(py::module_& module) {
                save_checkpoint(folder, subjects.state, options);
                return std::nullopt;
              });
-  module.def("load_checkpoint", [](const Path& folder, const Subjects& subjects, bool strict) {
-    const LoadedCheckpoint loaded = without_interpreter(
-        [&] { return load_checkpoint(folder, subjects.state, {.strict = strict}); });
-    return py::make_tuple(loaded.missing, loaded.unexpected, loaded.step, loaded.saved_ranks,
-                          table_of(loaded.values), table_of(loaded.rank_values));
+  module.def("load_checkpoint", [](const Path& folder, const Subjects& subjects, bool strict,
+                                   const py::function& review) {
+    std::int64_t format = 0;
+    const auto add_to_report = [&](LoadedCheckpoint& found, std::int64_t version) {
+      format = version;
+      const py::gil_scoped_acquire locked;
+      const auto [missing, unexpected] = review(table_of(found.values), version).cast<Report>();
+      found.missing.insert(found.missing.end(), missing.begin(), missing.end());
+      found.unexpected.insert(found.unexpected.end(), unexpected.begin(), unexpected.end());
+    };
+    const LoadedCheckpoint loaded = without_interpreter([&] {
+      return detail::load_reviewed(folder, subjects.state, {.strict = strict}, add_to_report);
+    });
+    return std::pair(
+        py::make_tuple(loaded.missing, loaded.unexpected, loaded.step, loaded.saved_ranks,
+                       table_of(loaded.values), table_of(loaded.rank_values)),
+        format);
   });
   module.def("latest_checkpoint", latest_checkpoint, Unlocked());
   module.def("keep_last_checkpoints", keep_last_checkpoints, Unlocked());

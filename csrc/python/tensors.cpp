@@ -208,6 +208,11 @@ void bind_tensors(py::module_& module) {
     const detail::Managed* const managed = detail::find_by_storage(tensor);
     return managed != nullptr && managed->is_split();
   });
+  module.def("views_parameter", [](const at::Tensor& tensor) {
+    const detail::Managed* const managed = detail::find_by_storage(tensor);
+    return managed != nullptr && managed->role != detail::Role::Gradient &&
+           managed->role != detail::Role::Derived;
+  });
   py::class_<Hold>(module, "Hold").def("release", &Hold::release);
   module.def("hold_unit_of", hold_unit_of, Unlocked());
   module.def("whole_parameter", whole_parameter);

@@ -28,7 +28,8 @@ struct SaveOptions {
   std::optional<std::int64_t> step = std::nullopt;
   Values values = {};       ///< Rank 0's are saved.
   Values rank_values = {};  ///< Each rank's own are.
-  /// Once the save is done, calls `keep_last_checkpoints` on the parent folder, sparing this one.
+  /// Once the save is done, keeps only that many of its series: the checkpoints beside it whose
+  /// names differ from its own only in the number. Those that were saved last stay.
   std::optional<int> keep_last = std::nullopt;
 };
 
@@ -43,7 +44,8 @@ namespace detail {
 struct BackgroundSave;
 }
 
-/// A save that runs in the background. Dropping or replacing it waits, and throws as `wait` does.
+/// A save that runs in the background. If it fails and `wait` isn't called, then the next save or
+/// load throws, or dropping or replacing this object does, whichever comes first. All of them wait.
 class [[nodiscard]] PendingSave {
  public:
   PendingSave() = default;
@@ -62,7 +64,8 @@ class [[nodiscard]] PendingSave {
   std::shared_ptr<detail::BackgroundSave> save_;
 };
 
-/// If it fails or is killed, a checkpoint that was in the folder is still whole. Other files stay.
+/// If it fails or is killed, the folder holds the old checkpoint or the new one, whole. It touches
+/// no file that a manifest of ours doesn't list, and throws if one is in the way.
 void save_checkpoint(const std::filesystem::path& folder, const TrainingState& state,
                      const SaveOptions& options = {});
 void save_checkpoint(const std::filesystem::path& folder, ModuleRef module,
@@ -91,11 +94,13 @@ LoadedCheckpoint load_checkpoint(const std::filesystem::path& folder, ModuleRef 
 
 // Any ranks may call these two.
 
-/// The checkpoint in `parent` with the highest step. Of equals, or if any has no step, the newest.
+/// The checkpoint in `parent` to resume from: the last that was saved with an optimizer, or if none
+/// was, the last that was saved.
 std::optional<std::filesystem::path> latest_checkpoint(const std::filesystem::path& parent);
 
-/// Of the checkpoints whose names end in a digit, removes all but the `count` latest, with all
-/// that is in their folders. One that a link in `parent` leads to stays.
+/// As `SaveOptions::keep_last`, for the series of the latest checkpoint that has a number. It
+/// removes a checkpoint's own files, and then its folder if that is empty. One that a link in
+/// `parent` leads to stays.
 void keep_last_checkpoints(const std::filesystem::path& parent, int count);
 
 }  // namespace fsdp

@@ -36,7 +36,8 @@ LoadReport load_pretrained(const std::filesystem::path& path, ModuleRef module,
                            const LoadPretrainedOptions& options = {});
 
 /// Gathers a unit at a time, which rank 0 writes. A tied weight is stored once, under its first
-/// name. It replaces the folder's weights atomically, and leaves its other files.
+/// name. It atomically replaces `model.safetensors`, or the index and the numbered files that it
+/// names, and leaves the folder's other files.
 void save_pretrained(const std::filesystem::path& folder, ModuleRef module,
                      const SavePretrainedOptions& options = {});
 

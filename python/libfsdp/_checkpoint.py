@@ -14,14 +14,21 @@ from torch import nn
 from torch.optim import Optimizer
 from typing_extensions import Unpack
 
-from ._engine import _C
+from ._engine import _C, refuse
+from ._extra_state import compare_keys, extra_keys_of, extra_state_of, restore_extra_state
 from ._mirror import mirror_of
-from ._optimizer_state import follow_mirror, mirror_optimizer
+from ._optimizer_state import follow_mirror, mirror_optimizer, missing_extra_state
+from ._packing import pack, unpack
 from ._state import LoadReport, Path
 
 Item = TypeVar("Item")
 Models = nn.Module | Mapping[str, nn.Module]
 Optimizers = Optimizer | Mapping[str, Optimizer] | None
+
+# Extra state goes among the values, under these and its object's name.
+_MODEL, _OPTIMIZER = _RESERVED = "libfsdp.model.", "libfsdp.optimizer."
+# Files of an earlier format, or of another library, leave an object's extra state as it is.
+_FIRST_WITH_EXTRA_STATE = 2
 
 
 class SaveOptions(TypedDict, total=False):
@@ -46,16 +53,18 @@ def _by_name(given: Item | Mapping[str, Item] | None) -> dict[str, Item]:
 
 def _subjects(
     model: Models,
-    optimizer: Optimizers,
+    mirrors: Mapping[str, tuple[_C.Optimizer, object]],
     generators: Mapping[str, torch.Generator] | None,
-    *,
-    to_load: bool,
-) -> tuple[_C.Subjects, dict[str, _C.Optimizer]]:
-    models = {name: mirror_of(each) for name, each in _by_name(model).items()}
-    mirrors = {
-        name: mirror_optimizer(each, to_load=to_load) for name, each in _by_name(optimizer).items()
-    }
-    return _C.Subjects(models, mirrors, dict(generators or {})), mirrors
+) -> _C.Subjects:
+    return _C.Subjects(
+        {name: mirror_of(each) for name, each in _by_name(model).items()},
+        {name: mirror for name, (mirror, _) in mirrors.items()},
+        dict(generators or {}),
+    )
+
+
+def _within(name: str, keys: list[str]) -> list[str]:
+    return [f"{name}.{key}" if name else key for key in keys]
 
 
 def _save(
@@ -71,29 +80,33 @@ def _save(
     generators: Mapping[str, torch.Generator] | None = None,
     keep_last: int | None = None,
 ) -> _C.PendingSave | None:
-    subjects, _ = _subjects(model, optimizer, generators, to_load=False)
+    mirrors = {
+        name: mirror_optimizer(each, to_load=False) for name, each in _by_name(optimizer).items()
+    }
+    subjects, values = _subjects(model, mirrors, generators), dict(values or {})
+    for key in values:
+        if str(key).startswith(_RESERVED):
+            raise refuse(f"can't save value '{key}': such names are kept for extra state")
+    for name, module in _by_name(model).items():
+        values |= pack(_MODEL + name, extra_state_of(module))
+    for name, (_, extra) in mirrors.items():
+        values |= pack(_OPTIMIZER + name, extra)
     return _C.save_checkpoint(
-        folder,
-        subjects,
-        step,
-        dict(values or {}),
-        dict(rank_values or {}),
-        keep_last,
-        in_background,
+        folder, subjects, step, values, dict(rank_values or {}), keep_last, in_background
     )
 
 
 def save_checkpoint(
     folder: Path, model: Models, optimizer: Optimizers = None, **options: Unpack[SaveOptions]
 ) -> None:
-    """If it fails or is killed, a checkpoint that was in the folder is still whole."""
+    """If it fails or is killed, the folder holds the old checkpoint or the new one, whole."""
     _save(folder, model, optimizer, False, **options)
 
 
 def save_checkpoint_async(
     folder: Path, model: Models, optimizer: Optimizers = None, **options: Unpack[SaveOptions]
 ) -> _C.PendingSave:
-    """Writes on another thread. The end of the program waits for it, and reports a failure."""
+    """Writes on another thread. If it fails, the next save, load or `wait()` raises."""
     return cast(_C.PendingSave, _save(folder, model, optimizer, True, **options))
 
 
@@ -106,18 +119,43 @@ def load_checkpoint(
     generators: Mapping[str, torch.Generator] | None = None,
 ) -> LoadedCheckpoint:
     """Loads at any world size, mesh or wrapping, or into plain models."""
-    subjects, mirrors = _subjects(model, optimizer, generators, to_load=True)
-    loaded = LoadedCheckpoint(*_C.load_checkpoint(folder, subjects, strict))
-    for name, each in _by_name(optimizer).items():
-        follow_mirror(each, mirrors[name])
+    models, optimizers = _by_name(model), _by_name(optimizer)
+    mirrors = {name: mirror_optimizer(each, to_load=True) for name, each in optimizers.items()}
+    subjects = _subjects(model, mirrors, generators)
+    keys = {name: extra_keys_of(module) for name, module in models.items()}
+
+    def review(values: dict[str, Any], version: int) -> tuple[list[str], list[str]]:
+        missing: list[str] = []
+        unexpected: list[str] = []
+        if version < _FIRST_WITH_EXTRA_STATE:
+            return missing, unexpected
+        for name in models:
+            lacking, left = compare_keys(keys[name], values.get(_MODEL + name, {}))
+            missing += _within(name, lacking)
+            unexpected += _within(name, left)
+        for name, (_, present) in mirrors.items():
+            missing += _within(
+                name, missing_extra_state(present, values.get(_OPTIMIZER + name, {}))
+            )
+        return missing, unexpected
+
+    found, version = _C.load_checkpoint(folder, subjects, strict, review)
+    loaded = LoadedCheckpoint(*found)
+    for name, each in optimizers.items():
+        extra = unpack(_OPTIMIZER + name, loaded.values)
+        follow_mirror(each, mirrors[name][0], extra if version >= _FIRST_WITH_EXTRA_STATE else None)
+    for name, module in models.items():
+        left = restore_extra_state(module, unpack(_MODEL + name, loaded.values), strict=strict)
+        loaded.unexpected += [key for key in _within(name, left) if key not in loaded.unexpected]
+    loaded.values = {k: v for k, v in loaded.values.items() if not k.startswith(_RESERVED)}
     return loaded
 
 
 def latest_checkpoint(parent: Path) -> pathlib.Path | None:
-    """The checkpoint in `parent` with the highest step. Any rank may call it."""
+    """The last that was saved with an optimizer, or else the last. Any rank may call it."""
     return _C.latest_checkpoint(parent)
 
 
 def keep_last_checkpoints(parent: Path, count: int) -> None:
-    """Of the checkpoints whose names end in a digit, removes all but the `count` latest."""
+    """As `keep_last`, for the series of the latest checkpoint that has a number in its name."""
     _C.keep_last_checkpoints(parent, count)

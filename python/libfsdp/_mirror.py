@@ -1,7 +1,6 @@
 """The engine works on C++ modules. So each call gets a tree of those, over the same tensors."""
 
-import warnings
-
+import torch
 from torch import nn
 
 from ._engine import _C, refuse
@@ -22,12 +21,6 @@ class Mirror:
         module = layers_of(outer)[-1]
         if module not in self.nodes:
             left_out = module._non_persistent_buffers_set if self.for_state else ()
-            if self.for_state and type(module).get_extra_state is not nn.Module.get_extra_state:
-                warnings.warn(
-                    f"libfsdp leaves out the extra state of {type(module).__name__}. Pass it among "
-                    "a checkpoint's values.",
-                    stacklevel=1,
-                )
             record = vars(module).get(RECORD)
             self.nodes[module] = _C.Node(
                 type(module).__name__,
@@ -45,9 +38,15 @@ def mirror_of(module: nn.Module) -> _C.Node:
     return Mirror(for_state=True).add(module)
 
 
-def state_names(outer: nn.Module) -> list[str]:
+def state_tensors(outer: nn.Module) -> dict[str, torch.Tensor]:
+    """The tensors of `mirror_of`, by name."""
     module = layers_of(outer)[-1]
-    names = [n for n, t in [*module._parameters.items(), *module._buffers.items()] if t is not None]
+    tensors = {
+        name: tensor
+        for name, tensor in [*module._parameters.items(), *module._buffers.items()]
+        if tensor is not None and name not in module._non_persistent_buffers_set
+    }
     for name, child in module._modules.items():
-        names += [] if child is None else [f"{name}.{below}" for below in state_names(child)]
-    return names
+        if child is not None:
+            tensors |= {f"{name}.{key}": tensor for key, tensor in state_tensors(child).items()}
+    return tensors

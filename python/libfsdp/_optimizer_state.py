@@ -1,19 +1,24 @@
 """A `torch.optim` optimizer's state and options, under the model's names."""
 
-from collections.abc import Mapping
-from typing import Any, TypedDict
+from collections.abc import Collection, Mapping
+from copy import deepcopy
+from typing import Any
 
 import torch
 from torch import nn
 from torch.optim import Optimizer
+from typing_extensions import NotRequired, TypedDict
 
 from ._engine import _C, refuse
 from ._mirror import mirror_of
+from ._packing import from_rank_0, pack, unpack
+from ._records import rank_of
 from ._state import LoadReport, dict_of, entries_of
 from ._stock_optimizers import rebind_optimizer
 
 # These say how to compute a step, and stay as the loading program has them.
 _NOT_SAVED = ("params", "param_names", "foreach", "fused", "capturable", "differentiable")
+_NAMED = "state."
 _NUMBERS = {bool: torch.bool, int: torch.int64, float: torch.float64}
 
 
@@ -22,6 +27,9 @@ class OptimizerStateDict(TypedDict):
     param_groups: list[dict[str, Any]]  #: The options, and under "params" the names.
     scalar_fields: list[str]
     state: dict[str, torch.Tensor]  #: Named `<parameter>.<field>`.
+    #: The rest of `optimizer.state_dict()`: its own keys, `state.<name>` for what is kept under a
+    #: name, and under "state" the parameters' fields that are None.
+    extra_state: NotRequired[dict[str, Any]]
 
 
 def _implied(optimizer: Optimizer) -> dict[str, bool]:
@@ -49,27 +57,74 @@ def _tensors_of(state: Mapping[str, object]) -> dict[str, torch.Tensor]:
     return tensors
 
 
-def mirror_optimizer(optimizer: Optimizer, *, to_load: bool) -> _C.Optimizer:
+def _own_state_dict(optimizer: Optimizer) -> dict[str, Any]:
+    saved = optimizer.state_dict()
+    sizes = [len(group["params"]) for group in optimizer.param_groups]
+    if "state" not in saved or [len(g["params"]) for g in saved.get("param_groups", ())] != sizes:
+        raise refuse(
+            f"{type(optimizer).__name__}.state_dict() has {list(saved)}; expected 'state', and "
+            "'param_groups' with all its parameters"
+        )
+    return saved
+
+
+def _extra_state_in(saved: Mapping[str, Any]) -> dict[str, Any]:
+    numbers = {number for group in saved["param_groups"] for number in group["params"]}
+    named = {key: value for key, value in saved["state"].items() if key not in numbers}
+    others = {key: value for key, value in saved.items() if key not in ("state", "param_groups")}
+    for key in [*named, *others]:
+        if not isinstance(key, str) or (key in others and key.startswith(_NAMED)):
+            raise refuse(
+                f"can't save {key!r} of the optimizer's state dict; expected a string as its key, "
+                f"which doesn't begin with '{_NAMED}'"
+            )
+    extra = {_NAMED + key: value for key, value in named.items()} | others
+    for number in sorted(numbers & saved["state"].keys()):
+        for field in (field for field, value in saved["state"][number].items() if value is None):
+            extra.setdefault("state", {}).setdefault(number, {})[field] = None
+    return extra
+
+
+def mirror_optimizer(optimizer: Optimizer, *, to_load: bool) -> tuple[_C.Optimizer, dict[str, Any]]:
+    """From its own `state_dict()`, so with its hooks. Also returns its extra state."""
     if not isinstance(optimizer, Optimizer):
         raise refuse(f"expected a torch.optim.Optimizer, and got {type(optimizer).__name__}")
     rebind_optimizer(optimizer)
+    saved = _own_state_dict(optimizer)
     mirror, implied = _C.Optimizer(type(optimizer).__name__), _implied(optimizer)
-    for group in optimizer.param_groups:
+    for live, group in zip(optimizer.param_groups, saved["param_groups"], strict=True):
         options = {
             name: _plain(value)
             for name, value in group.items()
             if name not in _NOT_SAVED and not (name in implied and value == implied[name])
         }
         states = [
-            {} if to_load else _tensors_of(optimizer.state.get(p, {})) for p in group["params"]
+            {} if to_load else _tensors_of(saved["state"].get(number, {}))
+            for number in group["params"]
         ]
-        mirror.add_group(group["params"], options, states)
-    return mirror
+        mirror.add_group(live["params"], options, states)
+    return mirror, _extra_state_in(saved)
 
 
-def follow_mirror(optimizer: Optimizer, mirror: _C.Optimizer) -> None:
-    """Through the optimizer's own `load_state_dict`, which knows where each field belongs."""
-    saved, implied = optimizer.state_dict(), _implied(optimizer)
+def missing_extra_state(present: Collection[str], saved: Collection[str]) -> list[str]:
+    """State under a name may come only with a step, as a parameter's does."""
+    return [key for key in present if key not in saved and key.partition(".")[0] != "state"]
+
+
+def follow_mirror(
+    optimizer: Optimizer, mirror: _C.Optimizer, extra: Mapping[str, Any] | None
+) -> None:
+    """Through the optimizer's own `load_state_dict`, which knows where each field belongs.
+
+    With no `extra`, the extra state stays as it is.
+    """
+    saved, implied = _own_state_dict(optimizer), _implied(optimizer)
+    if extra is not None:
+        saved["state"] = {key: v for key, v in saved["state"].items() if not isinstance(key, str)}
+    extra = dict(extra or {})
+    none_fields = extra.pop("state", {})
+    for key, value in extra.items():
+        (saved["state"] if key.startswith(_NAMED) else saved)[key.removeprefix(_NAMED)] = value
     is_stock = any(
         kind.__module__.startswith("torch.optim.")
         for kind in type(optimizer).__mro__
@@ -81,10 +136,12 @@ def follow_mirror(optimizer: Optimizer, mirror: _C.Optimizer) -> None:
             old = group.get(name)
             group[name] = torch.full_like(old, value) if isinstance(old, torch.Tensor) else value
         for key, state in zip(group["params"], states, strict=True):
-            if state:
-                saved["state"][key] = {f: _restored(f, t, is_stock) for f, t in state.items()}
-            elif state is not None:
-                saved["state"].pop(key, None)
+            if state is None:
+                continue
+            saved["state"].pop(key, None)
+            fields = {f: _restored(f, t, is_stock) for f, t in state.items()}
+            if fields := none_fields.get(key, {}) | fields:
+                saved["state"][key] = fields
     optimizer.load_state_dict(saved)
 
 
@@ -98,16 +155,20 @@ def _restored(field: str, tensor: torch.Tensor, is_stock: bool) -> object:
 def _get(
     module: nn.Module, optimizer: Optimizer, full: bool, rank0_only: bool, cpu_offload: bool
 ) -> OptimizerStateDict:
-    mirror = mirror_optimizer(optimizer, to_load=False)
+    mirror, extra = mirror_optimizer(optimizer, to_load=False)
+    values = pack("", extra)
     kind, groups, scalars, entries = _C.optimizer_state_dict(
         mirror_of(module), mirror, full, rank0_only, cpu_offload
     )
-    return {
+    state: OptimizerStateDict = {
         "type": kind,
         "param_groups": [{"params": names, **options} for names, options in groups],
         "scalar_fields": sorted(scalars),
         "state": dict_of(entries, full=full),
     }
+    if extra and (not rank0_only or rank_of(module) == 0):
+        state["extra_state"] = unpack("", values)
+    return state
 
 
 def full_optimizer_state_dict(
@@ -143,8 +204,16 @@ def load_optimizer_state_dict(
         (group["params"], {name: value for name, value in group.items() if name != "params"})
         for group in state["param_groups"]
     ]
-    mirror = mirror_optimizer(optimizer, to_load=True)
+    mirror, present = mirror_optimizer(optimizer, to_load=True)
+    node, extra = mirror_of(module), state.get("extra_state", {})
+    extra = from_rank_0(module, extra) if rank0_only else deepcopy(extra)
+    lacking = missing_extra_state(present, extra)
+    if strict and lacking:
+        raise refuse(
+            f"the state dict lacks '{lacking[0]}', which the optimizer's state_dict() holds. To "
+            "load the rest, pass strict=False."
+        )
     saved = state["type"], groups, set(state["scalar_fields"]), entries_of(state["state"])
-    report = _C.load_optimizer_state_dict(mirror_of(module), mirror, *saved, strict, rank0_only)
-    follow_mirror(optimizer, mirror)
-    return LoadReport(*report)
+    missing, unexpected = _C.load_optimizer_state_dict(node, mirror, *saved, strict, rank0_only)
+    follow_mirror(optimizer, mirror, extra)
+    return LoadReport(missing + lacking, unexpected)

@@ -3,8 +3,9 @@
 Each is a place where torch reads a tensor's shape or memory without an operator.
 """
 
+import contextlib
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -29,6 +30,7 @@ def patch_torch() -> None:
     _wrap(torch.Tensor, "new", _new)
     _wrap(torch.Tensor, "new_tensor", _new)
     _wrap(nn.Module, "to_empty", to_empty)
+    _wrap(torch.serialization, "_open_zipfile_writer", _open_at_first_write)
     _wrap(OutputGraph, "call_user_compiler", _compile)
     for name in ("_enable_profiler", "_disable_profiler"):
         _wrap(torch.autograd.profiler, name, _switch_profiler)
@@ -79,6 +81,19 @@ def _new(
 ) -> object:
     """They take the tensor's highest dispatch key for its device."""
     return original(self.new_empty(0) if _C.is_managed(self) else self, *args, **kwargs)
+
+
+@contextlib.contextmanager
+def _open_at_first_write(original: Callable[..., Any], file: object) -> Iterator[object]:
+    """`torch.save` would empty the file before it pickles, which is when shards are refused."""
+    with contextlib.ExitStack() as stack:
+        opened = functools.cache(lambda: stack.enter_context(original(file)))
+
+        class Writer:
+            def __getattr__(self, name: str) -> object:
+                return getattr(opened(), name)
+
+        yield Writer()
 
 
 def _compile(

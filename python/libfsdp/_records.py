@@ -78,6 +78,16 @@ def record_of(module: nn.Module) -> Record | None:
     return vars(layers_of(module)[-1]).get(RECORD)
 
 
+def world_of(module: nn.Module) -> _C.World | None:
+    """None for a plain model."""
+    units = (record.unit for each in module.modules() if (record := record_of(each)))
+    return next((unit.world for unit in units if unit), None)
+
+
+def rank_of(module: nn.Module) -> int:
+    return world.rank() if (world := world_of(module)) else 0
+
+
 def controls_of(module: nn.Module) -> _C.Controls:
     record = record_of(module) if isinstance(module, nn.Module) else None
     if record is None or record.controls is None:

@@ -1,18 +1,22 @@
-"""A model's parameters and buffers, under the plain model's names.
+"""A model's parameters, buffers and extra state, under the plain model's names.
 
 Except where noted, every rank makes these calls, and they raise on every rank or on none.
 """
 
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Container, Mapping
+from copy import deepcopy
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 
 from ._engine import _C, refuse
-from ._mirror import mirror_of, state_names
+from ._extra_state import copy_extra_state, extra_keys_of, extra_state_of, restore_extra_state
+from ._mirror import mirror_of, state_tensors
+from ._packing import from_rank_0
+from ._records import rank_of
 
 Path = str | os.PathLike[str]
 Entries = list[tuple[str, torch.Tensor, tuple[list[int], int] | None]]
@@ -44,8 +48,9 @@ def dict_of(entries: Entries, *, full: bool) -> dict[str, torch.Tensor]:
     return state
 
 
-def entries_of(state: Mapping[str, torch.Tensor]) -> Entries:
-    for name, tensor in state.items():
+def entries_of(state: Mapping[str, torch.Tensor], *, but: Container[str] = ()) -> Entries:
+    tensors = {name: tensor for name, tensor in state.items() if name not in but}
+    for name, tensor in tensors.items():
         if not isinstance(name, str) or not isinstance(tensor, torch.Tensor):
             raise refuse(
                 f"{name!r} in the state dict is a {type(tensor).__name__}; expected tensors by name"
@@ -58,46 +63,69 @@ def entries_of(state: Mapping[str, torch.Tensor]) -> Entries:
             tensor if _C.is_split(tensor) or not _C.is_managed(tensor) else tensor.detach().clone(),
             placements.get(name),
         )
-        for name, tensor in state.items()
+        for name, tensor in tensors.items()
     ]
+
+
+def _get(module: nn.Module, full: bool, rank0_only: bool, cpu_offload: bool) -> dict[str, Any]:
+    mirror, extra = mirror_of(module), deepcopy(extra_state_of(module))
+    state = dict_of(_C.state_dict(mirror, full, rank0_only, cpu_offload), full=full)
+    if not rank0_only or rank_of(module) == 0:
+        for key, value in extra.items():
+            state[key] = value.cpu() if cpu_offload and isinstance(value, torch.Tensor) else value
+    return state
 
 
 def full_state_dict(
     module: nn.Module, *, rank0_only: bool = False, cpu_offload: bool = False
-) -> dict[str, torch.Tensor]:
-    """Copies of the whole parameters, and of rank 0's buffers and ignored parameters."""
-    return dict_of(_C.state_dict(mirror_of(module), True, rank0_only, cpu_offload), full=True)
+) -> dict[str, Any]:
+    """Copies of the whole parameters, of rank 0's buffers, and of this rank's extra state."""
+    return _get(module, True, rank0_only, cpu_offload)
 
 
-def sharded_state_dict(module: nn.Module, *, cpu_offload: bool = False) -> dict[str, torch.Tensor]:
-    """Copies of this rank's shards and of its own buffers. A rank may call it alone."""
-    return dict_of(_C.state_dict(mirror_of(module), False, False, cpu_offload), full=False)
+def sharded_state_dict(module: nn.Module, *, cpu_offload: bool = False) -> dict[str, Any]:
+    """Copies of this rank's shards, buffers and extra state. A rank may call it alone."""
+    return _get(module, False, False, cpu_offload)
 
 
 def load_state_dict(
     module: nn.Module,
-    state: Mapping[str, torch.Tensor] | None,
+    state: Mapping[str, Any] | None,
     *,
     strict: bool = True,
     rank0_only: bool = False,
 ) -> LoadReport:
     """Takes either kind. With `rank0_only`, the other ranks may pass None."""
-    entries = entries_of(state or {})
-    return LoadReport(*_C.load_state_dict(mirror_of(module), entries, strict, rank0_only))
+    mirror, state, keys = mirror_of(module), state or {}, extra_keys_of(module)
+    extra = {key: state[key] for key in keys if key in state}
+    entries = entries_of(state, but=extra)
+    extra = from_rank_0(module, extra) if rank0_only and keys else deepcopy(extra)
+    absent = [key for key in keys if key not in extra]
+    if strict and absent:
+        raise refuse(
+            f"the state dict lacks '{absent[0]}', which the module's state_dict() holds. To load "
+            "the rest, pass strict=False."
+        )
+    missing, unexpected = _C.load_state_dict(mirror, entries, strict, rank0_only)
+    left = restore_extra_state(module, extra, strict=strict)
+    return LoadReport(missing + absent, unexpected + left)
 
 
 def update_ema(average: nn.Module, model: nn.Module, decay: float) -> None:
     """`average = decay * average + (1 - decay) * model`, for a `copy.deepcopy` of the model."""
     _C.update_ema(mirror_of(average), mirror_of(model), decay)
+    copy_extra_state(average, model)
 
 
 def refresh_copy(copy: nn.Module | None, model: nn.Module, *, rank: int | None = None) -> None:
     """Writes the whole model into a plain instance, on one rank or on all."""
     _C.refresh_copy(None if copy is None else mirror_of(copy), mirror_of(model), rank)
+    if copy is not None and rank in (None, rank_of(model)):
+        copy_extra_state(copy, model)
 
 
 def _renamed(module: nn.Module, rename: Callable[[str], str | None] | None) -> dict[str, str]:
-    return {name: rename(name) or "" for name in state_names(module)} if rename else {}
+    return {name: rename(name) or "" for name in state_tensors(module)} if rename else {}
 
 
 def load_pretrained(
@@ -121,4 +149,11 @@ def save_pretrained(
     rename: Callable[[str], str | None] | None = None,
 ) -> None:
     """Replaces a Hugging Face folder's weights, a unit at a time, and leaves its other files."""
-    _C.save_pretrained(folder, mirror_of(module), dtype, max_file_bytes, _renamed(module, rename))
+    mirror = mirror_of(module)
+    for key in extra_state_of(module):
+        if rename is None or rename(key):
+            raise refuse(
+                f"can't save '{key}' of the state dict, since a model folder holds only parameters "
+                "and buffers. Call save_checkpoint, or pass a rename that gives None for it."
+            )
+    _C.save_pretrained(folder, mirror, dtype, max_file_bytes, _renamed(module, rename))

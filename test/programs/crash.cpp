@@ -1,159 +1,183 @@
-// Kills ranks while they save, and checks after each kill that a checkpoint loads whole.
+// Kills ranks while they save and prune, and checks a property after each kill.
 //
-//   crash FOLDER KILLS [swap-free]
+//   crash whole|untouched FOLDER KILLS SEED links|no-links
 //
-// A save is killed at one of its calls to the file system, drawn at random, or at a random time.
-// With "swap-free", the file system can't exchange two folders. The ranks are forks of this
-// process, which saves loading LibTorch for each.
+// "whole": each folder holds the last save that returned, or a later one, whole.
+// "untouched": whatever is saved and pruned, no file of the user's has changed.
+// With "no-links", the file system has no hard links.
 
-#include <dlfcn.h>
-#include <fsdp/fsdp.h>
-#include <netinet/in.h>
 #include <sys/mman.h>
-#include <sys/wait.h>
+#include <sys/stat.h>
 #include <torch/torch.h>
-#include <unistd.h>
 
-#include <atomic>
-#include <csignal>
 #include <fstream>
-#include <iostream>
-#include <random>
-#include <thread>
+#include <sstream>
+
+#include "killing.h"
 
 namespace {
 
 namespace fs = std::filesystem;
+using killing::counted;
+using killing::require;
+using killing::shared;
 
-struct Shared {
-  std::atomic<std::int64_t> saved = 0;  // The last step whose save returned.
-  std::atomic<bool> verified = false;
-  std::atomic<int> calls_left = 0;  // The victim dies when this falls to 0.
-  bool swap_free = false;
-};
-
-Shared* shared = nullptr;   // NOLINT(*-non-const-global-variables)
-bool counts_calls = false;  // NOLINT(*-non-const-global-variables)
-
-template <typename... Args>
-int counted(const char* name, Args... args) {
-  if (counts_calls && --shared->calls_left == 0) {
-    static_cast<void>(std::raise(SIGKILL));
+struct Trainer {
+  Trainer() {
+    fsdp::fully_shard(model);
+    optimizer = std::make_unique<torch::optim::SGD>(model->parameters(),
+                                                    torch::optim::SGDOptions(0).momentum(0.5));
   }
-  return reinterpret_cast<int (*)(Args...)>(::dlsym(RTLD_NEXT, name))(args...);
-}
 
-void require(bool condition, const std::string& claim) {
-  if (!condition) {
-    throw std::logic_error("it is not so that " + claim);
-  }
-}
-
-// Every weight and every moment of a step's state is that step's number.
-void be_rank(const fs::path& folder, int round, bool victim) {
-  torch::nn::Sequential model(torch::nn::Linear(64, 64), torch::nn::Linear(64, 64));
-  fsdp::fully_shard(model);
-  torch::optim::SGD optimizer(model->parameters(), torch::optim::SGDOptions(0).momentum(0.5));
-  std::int64_t step = 0;
-  for (const auto& path :
-       {std::optional(folder / "same"), fsdp::latest_checkpoint(folder / "run")}) {
-    if (round > 0) {
-      step = fsdp::load_checkpoint(path.value_or(""), model, optimizer).step.value_or(-1);
-      require(step >= shared->saved, "a save that returned is there");
-      for (const auto& state : {fsdp::full_state_dict(model),
-                                fsdp::full_optimizer_state_dict(model, optimizer).state}) {
-        require(state.size() == 4, "all tensors are there");
-        for (const torch::Tensor& tensor : state.values()) {
-          require(tensor.eq(step).all().item<bool>(), "all of it is from one step");
-        }
-      }
-    }
-  }
-  fsdp::collectives::barrier();
-  step = std::max<std::int64_t>(step, shared->saved) + 1;
-  while (true) {
+  // Every weight and every moment of a step's state is that step's number.
+  void go_to(std::int64_t step) const {
     for (torch::Tensor& parameter : model->parameters()) {
       parameter.detach().fill_(step);
       auto state = std::make_unique<torch::optim::SGDParamState>();
       state->momentum_buffer(torch::full_like(parameter, step));
-      optimizer.state()[parameter.unsafeGetTensorImpl()] = std::move(state);
+      optimizer->state()[parameter.unsafeGetTensorImpl()] = std::move(state);
     }
-    shared->verified = shared->saved > 0;
-    counts_calls = victim && shared->verified;
-    fsdp::save_checkpoint(folder / "same", model, optimizer, {.step = step});
-    fsdp::save_checkpoint_async(folder / "run" / std::to_string(step), model, optimizer,
+  }
+
+  // In turn as one file, and twice as the same two.
+  void export_to(const fs::path& folder, std::int64_t turn) const {
+    fsdp::save_pretrained(folder, model, {.max_file_bytes = turn % 3 == 0 ? 100'000 : 20'000});
+  }
+
+  torch::nn::Sequential model{torch::nn::Linear(64, 64), torch::nn::Linear(64, 64)};
+  std::unique_ptr<torch::optim::SGD> optimizer;
+};
+
+void require_of_step(const fsdp::StateDict& state, std::int64_t step) {
+  require(step >= shared->saved, "a save that returned is there");
+  require(state.size() == 4, "all tensors are there");
+  for (const torch::Tensor& tensor : state.values()) {
+    require(tensor.eq(step).all().item<bool>(), "all of it is from one step");
+  }
+}
+
+void resume_and_save(const fs::path& folder, const std::function<void()>& allow_kill) {
+  const Trainer trainer;
+  const auto& [model, optimizer] = trainer;
+  std::int64_t step = 0;
+  if (shared->saved > 0) {
+    fsdp::load_pretrained(folder / "model", model);
+    const fsdp::StateDict exported = fsdp::full_state_dict(model);
+    require_of_step(exported, exported.front()->min().item<std::int64_t>());
+    for (const fs::path& path :
+         {folder / "same", fsdp::latest_checkpoint(folder / "run").value_or("")}) {
+      step = fsdp::load_checkpoint(path, model, *optimizer).step.value_or(-1);
+      require_of_step(fsdp::full_state_dict(model), step);
+      require_of_step(fsdp::full_optimizer_state_dict(model, *optimizer).state, step);
+    }
+  }
+  fsdp::collectives::barrier();
+  while (true) {
+    trainer.go_to(++step);
+    if (step > 1) {
+      allow_kill();
+    }
+    fsdp::save_checkpoint(folder / "same", model, *optimizer, {.step = step});
+    fsdp::save_checkpoint_async(folder / "run" / std::to_string(step), model, *optimizer,
                                 {.step = step, .keep_last = 1})
         .wait();
-    shared->saved = step++;
+    trainer.export_to(folder / "model", step);
+    shared->saved = step;
   }
 }
 
-std::string free_port() {
-  const int probe = ::socket(AF_INET, SOCK_STREAM, 0);
-  sockaddr_in address{
-      .sin_family = AF_INET, .sin_port = 0, .sin_addr = {htonl(INADDR_LOOPBACK)}, .sin_zero = {}};
-  socklen_t length = sizeof address;
-  require(::bind(probe, reinterpret_cast<sockaddr*>(&address), length) == 0, "a port is free");
-  ::getsockname(probe, reinterpret_cast<sockaddr*>(&address), &length);
-  ::close(probe);
-  return std::to_string(ntohs(address.sin_port));
+template <typename Names>
+std::string one_of(const Names& names, std::mt19937& random) {
+  return names.at(random() % names.size());
 }
 
-pid_t start_rank(const fs::path& folder, int round, bool victim,
-                 const std::map<std::string, std::string>& variables) {
-  const pid_t child = ::fork();
-  if (child == 0) {
-    for (const auto& [name, value] : variables) {
-      ::setenv(name.c_str(), value.c_str(), 1);  // NOLINT(concurrency-mt-unsafe): a new process.
-    }
+constexpr std::array kFolders{"step-1",   "step-2", "step-3", "critic-1",
+                              "critic-2", "best",   "model"};
+
+void save_at_random(const fs::path& folder, std::mt19937 random,
+                    const std::function<void()>& allow_kill) {
+  const Trainer trainer;
+  const auto& [model, optimizer] = trainer;
+  allow_kill();
+  while (true) {
+    trainer.go_to(static_cast<std::int64_t>(random() % 1000));
+    const fs::path path = folder / one_of(kFolders, random);
+    const int count = 1 + static_cast<int>(random() % 2);
+    const auto action = random() % 4;
     try {
-      be_rank(folder, round, victim);
-    } catch (const fsdp::CommError& error) {
-      std::cerr << (victim ? c10::str(error.what(), "\n") : "");  // The others expect one.
-    } catch (const std::exception& error) {
-      std::cerr << error.what() << '\n';
-      std::_Exit(1);
+      if (path.filename() == "model") {
+        trainer.export_to(path, static_cast<std::int64_t>(action));
+      } else if (action == 0) {
+        fsdp::keep_last_checkpoints(folder, count);
+      } else if (action == 1) {
+        fsdp::save_checkpoint(path, model);
+      } else {
+        fsdp::save_checkpoint_async(path, model, *optimizer, {.keep_last = count}).wait();
+      }
+      ++shared->saved;
+    } catch (const fsdp::CheckpointError&) {
+      ++shared->refused;
     }
-    std::_Exit(0);
   }
-  return child;
 }
 
-void run_round(const fs::path& folder, int round, std::mt19937& random) {
-  const int size = 1 + static_cast<int>(random() % 3);
-  const int victim = random() % 3 == 0 ? size - 1 : 0;  // Rank 0 has the most to do.
-  const bool by_time = round % 4 == 3;
-  shared->verified = false;
-  shared->calls_left = by_time ? -1 : 1 + static_cast<int>(random() % (victim == 0 ? 60 : 16));
-  const std::string port = free_port();
-  std::vector<pid_t> ranks(size);
-  for (int rank = 0; rank < size; ++rank) {
-    ranks[rank] = start_rank(folder, round, rank == victim,
-                             {{"RANK", std::to_string(rank)},
-                              {"LOCAL_RANK", std::to_string(rank)},
-                              {"WORLD_SIZE", std::to_string(size)},
-                              {"MASTER_ADDR", "127.0.0.1"},
-                              {"MASTER_PORT", port}});
-    std::this_thread::sleep_for(std::chrono::milliseconds(rank == 0 ? 30 : 0));  // For its store.
-  }
-  if (by_time) {
-    for (int i = 0; i < 30'000 && !shared->verified; ++i) {
-      std::this_thread::sleep_for(std::chrono::milliseconds(1));
+// Keeps files among the checkpoints, also under the names that a save uses, and in place of its
+// own.
+class User {
+ public:
+  explicit User(fs::path folder) : folder_(std::move(folder)) {}
+
+  void act(std::mt19937& random) {
+    constexpr std::array kHarmless{"eval.csv", "logs/rank-00000.safetensors", "draft", ".hidden"};
+    constexpr std::array kInTheWay{"rank-00000.safetensors", "rank-00002.safetensors",
+                                   "rank-8.safetensors", "manifest.json",
+                                   "model-00002-of-00002.safetensors"};
+    if (random() % 2 == 0) {  // Or in the end every save would be refused.
+      for (const fs::path& path : std::exchange(in_the_way_, {})) {
+        fs::remove(path);
+        files_.erase(path);
+      }
     }
-    std::this_thread::sleep_for(std::chrono::microseconds(random() % 50'000));
-    ::kill(ranks[victim], SIGKILL);
+    write(folder_ / one_of(kFolders, random) / one_of(kHarmless, random));
+    for (int i = 0; i < 2; ++i) {
+      const fs::path path = folder_ / one_of(kFolders, random) / one_of(kInTheWay, random);
+      // Without its manifest, a checkpoint would block its folder and its series for good.
+      if (path.filename() != "manifest.json" || !fs::exists(path)) {
+        write(in_the_way_.emplace_back(path));
+      }
+    }
   }
-  bool as_planned = true;
-  std::string statuses;
-  for (int rank = 0; rank < size; ++rank) {  // The others must stop by themselves.
-    int status = 0;
-    ::waitpid(ranks[rank], &status, 0);
-    as_planned &= status == (rank == victim ? SIGKILL : 0);
-    statuses += c10::str(" ", status);
+
+  void check() const {
+    for (const auto& [path, description] : files_) {
+      require(describe(path) == description, path.string() + " is as the user left it");
+    }
   }
-  require(as_planned && shared->verified, c10::str("round ", round, " ended with the kill of rank ",
-                                                   victim, "; the wait statuses are", statuses));
-}
+
+ private:
+  void write(const fs::path& path) {
+    fs::create_directories(path.parent_path());
+    fs::remove(path);
+    std::ofstream(path) << "the user's " << path;
+    files_[path] = describe(path);
+  }
+
+  // A file that was moved or linked has a new time of change, and a replaced folder a new inode.
+  static std::string describe(const fs::path& path) {
+    struct stat file{};
+    struct stat parent{};
+    ::lstat(path.c_str(), &file);
+    ::lstat(path.parent_path().c_str(), &parent);
+    std::ostringstream text;
+    text << parent.st_ino << ' ' << file.st_ino << ' ' << file.st_ctim.tv_sec << ' '
+         << file.st_ctim.tv_nsec << ' ' << std::ifstream(path).rdbuf();
+    return text.str();
+  }
+
+  fs::path folder_;
+  std::map<fs::path, std::string> files_;
+  std::vector<fs::path> in_the_way_;
+};
 
 }  // namespace
 
@@ -172,18 +196,21 @@ int mkdir(const char* path, mode_t mode) noexcept {
   return counted("mkdir", path, mode);
 }
 
-int remove(const char* path) noexcept {
-  return counted("remove", path);
+int unlink(const char* path) noexcept {
+  return counted("unlink", path);
+}
+
+int rmdir(const char* path) noexcept {
+  return counted("rmdir", path);
 }
 
 int rename(const char* from, const char* to) noexcept {
   return counted("rename", from, to);
 }
 
-int renameat2(int from_folder, const char* from, int to_folder, const char* to,
-              unsigned flags) noexcept {
-  errno = EINVAL;
-  return shared->swap_free ? -1 : counted("renameat2", from_folder, from, to_folder, to, flags);
+int link(const char* from, const char* to) noexcept {
+  errno = EPERM;
+  return shared->has_links ? counted("link", from, to) : -1;
 }
 
 }  // extern "C"
@@ -191,24 +218,28 @@ int renameat2(int from_folder, const char* from, int to_folder, const char* to,
 
 int main(int argc, char** argv) try {
   const std::vector<std::string> arguments(argv + 1, argv + argc);
-  const fs::path folder = arguments.at(0);
-  const int kills = std::stoi(arguments.at(1));
-  shared = new (::mmap(nullptr, sizeof(Shared), PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS,
-                       -1, 0)) Shared;
-  shared->swap_free = arguments.size() > 2;
-  fs::create_directories(folder / "same/logs");
-  std::ofstream(folder / "same/logs/notes") << "the user's";
-  fs::create_directory_symlink("logs", folder / "same/to-logs");
-  std::mt19937 random(arguments.size());
-  int absences = 0;
+  const fs::path folder = arguments.at(1);
+  const int kills = std::stoi(arguments.at(2));
+  std::mt19937 random(std::stoi(arguments.at(3)));
+  shared = new (::mmap(nullptr, sizeof(killing::Shared), PROT_READ | PROT_WRITE,
+                       MAP_SHARED | MAP_ANONYMOUS, -1, 0)) killing::Shared;
+  shared->has_links = arguments.at(4) == "links";
+  User user(folder);
   for (int round = 0; round <= kills; ++round) {  // The last checks the one before it.
-    run_round(folder, round, random);
-    const bool absent = !fs::exists(folder / "same");
-    absences += absent ? 1 : 0;
-    require(absent ? shared->swap_free : fs::exists(folder / "same/logs/notes"),
-            "the user's file is there");
+    if (arguments.at(0) == "whole") {
+      killing::run_round([&](const auto& allow) { resume_and_save(folder, allow); }, round, random);
+    } else {
+      user.act(random);
+      const std::mt19937 actions(random());
+      killing::run_round([&](const auto& allow) { save_at_random(folder, actions, allow); }, round,
+                         random);
+      user.check();
+    }
   }
-  std::cout << kills << " kills lost nothing; " << absences << " fell between two renames\n";
+  require(arguments.at(0) == "whole" || (shared->saved > kills && shared->refused > 0),
+          "saves both succeeded and were refused");
+  std::cout << kills << " kills lost nothing; " << shared->saved << " saves returned, and "
+            << shared->refused << " were refused\n";
   return 0;
 } catch (const std::exception& error) {
   std::cerr << error.what() << '\n';

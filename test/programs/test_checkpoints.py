@@ -60,21 +60,16 @@ def test_checkpoints_pass_to_pytorch_and_back(tmp_path):
                 assert ours[key] == tensor, key
 
 
-@pytest.mark.parametrize("mode", [[], ["swap-free"]])
-def test_kills_during_saves_lose_nothing(tmp_path, mode):
-    kills = 30 if mode else 100
-    assert f"{kills} kills lost nothing" in run("crash", tmp_path, kills, *mode).stdout
-    hidden = [path for path in tmp_path.rglob(".*") if "fsdp" in path.name]
-    assert len(hidden) <= 3  # Only the last kills' leftovers.
+@pytest.mark.parametrize(("kills", "links"), [(100, "links"), (30, "no-links")])
+def test_kills_during_saves_lose_nothing(tmp_path, kills, links):
+    assert f"{kills} kills lost nothing" in run("crash", "whole", tmp_path, kills, 1, links).stdout
+    # The last kill's leftovers, and one folder each that an overwritten list may still name.
+    assert len(list(tmp_path.rglob(".fsdp-*"))) <= 4
 
 
-def test_a_folder_that_stands_aside_is_found_and_put_back(tmp_path):
-    saver(1, "save", tmp_path / "a")
-    (tmp_path / "a/notes").write_text("kept")
-    (tmp_path / "a").rename(tmp_path / ".a.fsdp-previous")
-    saver(2, "load", tmp_path / "a", "save", tmp_path / "a")
-    assert [path.name for path in tmp_path.iterdir()] == ["a"]
-    assert (tmp_path / "a/notes").read_text() == "kept"
+def test_no_saves_prunes_and_kills_change_the_users_files(tmp_path):
+    output = run("crash", "untouched", tmp_path, 40, 1, "links").stdout
+    assert "40 kills lost nothing" in output
 
 
 def test_exit_waits_for_a_background_save(tmp_path):

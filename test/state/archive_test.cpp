@@ -72,7 +72,14 @@ TEST_CASE("torch::save never writes fragments, and torch::load is right or refus
   require_disagreement([&] { torch::save(model, file); },
                        {"'layer0.weight'", "fsdp::export_archive"});
   require_disagreement([&] { torch::save(optimizer, file); }, {"fsdp::export_archive"});
-  REQUIRE((ranks() == 1 || read_file(file) == "precious"));
+  require_disagreement([&] { torch::save(model->parameters(), file); }, {"'layer0.weight'"});
+  require_disagreement(
+      [&] {
+        torch::serialize::OutputArchive archive;
+        archive.write("list", c10::IValue(model->parameters()));
+        archive.save_to(file);
+      },
+      {"'layer0.weight'"});
 
   export_archive(optimizer, folder / "optimizer.pt");
   for (const bool loaded : {false, true}) {
@@ -80,11 +87,16 @@ TEST_CASE("torch::save never writes fragments, and torch::load is right or refus
       optimizer.state().clear();
       import_archive(optimizer, folder / "optimizer.pt");
     }
-    torch::serialize::OutputArchive archive;
-    optimizer.save(archive);
-    require_disagreement([&] { archive.save_to(file); }, {"a tensor computed from parameter"});
+    require_disagreement(
+        [&] {
+          torch::serialize::OutputArchive archive;
+          optimizer.save(archive);
+          archive.save_to(file);
+        },
+        {"a tensor computed from parameter"});
   }
-  require_disagreement([&] { torch::save(model->parameters(), file); }, {"only this rank's rows"});
+  REQUIRE((ranks() == 1 || read_file(file) == "precious"));
+
   require_disagreement([&] { torch::pickle_save(model->parameters()[0].grad()); },
                        {"the gradient of"});
 

@@ -5,7 +5,6 @@
 
 #include <csignal>
 
-#include "state/files/staging.h"
 #include "support/saved.h"
 
 namespace fsdp::test {
@@ -27,7 +26,7 @@ struct Saved {
   void require_rejected(const std::function<void()>& damage,
                         std::initializer_list<std::string> phrases) const {
     on_rank_0([&] {
-      detail::remove_tree(bad);
+      remove_tree(bad);
       fs::copy(folder / "good", bad);
       damage();
     });
@@ -115,15 +114,15 @@ TEST_CASE("a damaged manifest is named on every rank", "[state][damage]") {
   saved.require_rejected([&] { write_file(manifest, std::string(100000, '[')); }, {"nested"});
   saved.require_rejected(edit(R"("lr":0.001)", R"("lr":0.003)", false),
                          {"manifest.json", "checksum"});
-  saved.require_rejected(edit(R"("version":1)", R"("version":2)", false),
-                         {"format version 2", "Upgrade"});
+  saved.require_rejected(edit(R"("version":2)", R"("version":3)", false),
+                         {"format version 3", "Upgrade"});
   saved.require_rejected(edit(R"("name":"rank-)", R"("name":"../good/rank-)", true),
                          {"not inside the folder"});
   saved.require_rejected(edit(R"("shape":[64,64])", R"("shape":[64,4611686018427387904])", true),
                          {"tensor 'layer0.weight'", "too large"});
   saved.require_rejected(edit(R"("shape":[64,64])", R"("shape":[65,64])", true),
                          {"tensor 'layer0.weight'", "a piece is missing"});
-  saved.require_rejected([&] { detail::remove_tree(saved.bad); }, {"bad", "No such file"});
+  saved.require_rejected([&] { remove_tree(saved.bad); }, {"bad", "No such file"});
   require_file_error([&] { load_checkpoint(saved.folder.path(), saved.model); },
                      {"latest_checkpoint"});
   require_file_error([&] { load_checkpoint("", saved.model); }, {"path is empty"});
@@ -176,11 +175,45 @@ TEST_CASE("a failed save leaves the earlier checkpoint whole", "[state][damage]"
   on_full_disk([&] { const PendingSave dropped = save_checkpoint_async(path, saved.model); });
 }
 
+TEST_CASE("the next save or load reports a background save that failed", "[state][damage]") {
+  Saved saved;
+  const fs::path next = saved.folder / "next";
+  const auto fail_unheard = [&] {
+    const FullDisk full;
+    PendingSave pending = save_checkpoint_async(saved.folder / "lost", saved.model);
+    static_cast<void>(latest_checkpoint(saved.folder.path()));  // It waits.
+    return pending;
+  };
+  for (const std::function<void()>& call : std::vector<std::function<void()>>{
+           [&] { save_checkpoint(next, saved.model); },
+           [&] { save_checkpoint_async(next, saved.model).wait(); },
+           [&] { save_pretrained(next, saved.model); },
+           [&] { load_checkpoint(saved.folder / "good", saved.model); },
+           [&] { load_pretrained(saved.folder / "good", saved.model); }}) {
+    const PendingSave pending = fail_unheard();  // Once it is reported, it may be dropped.
+    require_file_error(call, {"an earlier background save failed", "lost", "File too large"});
+  }
+  PendingSave pending = fail_unheard();
+  on_rank_0([&] { REQUIRE_THROWS_AS(pending.wait(), CheckpointError); });
+  if (ranks() > 1) {
+    require_file_error([&] { save_checkpoint(next, saved.model); }, {"background save failed"});
+  }
+  if (rank() > 0) {
+    REQUIRE_THROWS_AS(pending.wait(), CheckpointError);  // It never says that all went well.
+  }
+  save_checkpoint(next, saved.model);
+  saved.require_whole(next);
+  REQUIRE(entries_of(saved.folder.path()) == std::vector<std::string>{"good", "next", "other"});
+}
+
 TEST_CASE("a read-only folder is named", "[state][damage]") {
   constexpr uid_t kNobody = 65534;
   Saved saved;
   const auto allow = [&](fs::perms permissions) {
-    on_rank_0([&] { fs::permissions(saved.folder.path(), permissions); });
+    on_rank_0([&] {
+      fs::permissions(saved.folder.path(), permissions);
+      fs::permissions(saved.folder / "other", permissions);
+    });
   };
   allow(static_cast<fs::perms>(0555));
   ::setfsuid(kNobody);  // Root could write anyway. For anyone else this does nothing.
@@ -206,10 +239,6 @@ TEST_CASE("a save refuses a place that it would harm or can't write", "[state][d
                      {"it is a checkpoint"});
   require_file_error([&] { save_checkpoint(folder / "file", model); }, {"Not a directory"});
   require_file_error([&] { save_checkpoint(folder / "file/inside", model); }, {"Not a directory"});
-  const fs::path before = fs::current_path();
-  fs::current_path(folder / "checkpoint");
-  require_file_error([&] { save_checkpoint(".", model); }, {"working directory"});
-  fs::current_path(before);
   REQUIRE(read_file(folder / "file") == "kept");
   REQUIRE(entries_of(folder.path()) == std::vector<std::string>{"checkpoint", "file", "model"});
 }

@@ -7,7 +7,6 @@
 #include <random>
 
 #include "state/files/checksum.h"
-#include "state/files/staging.h"
 #include "support/saved.h"
 
 namespace fsdp::test {
@@ -133,7 +132,7 @@ TEST_CASE("mutated files load, or are refused and change nothing", "[.][fuzz]") 
     const std::string kind =
         std::array{"checkpoint", "checkpoint", "model", "pieces"}.at(round % 4);
     INFO("round " << round << ", left in " << copy);
-    detail::remove_tree(copy);
+    remove_tree(copy);
     fs::copy(folder / kind, copy);
     const std::vector<std::string> names = entries_of(copy);
     mutator.damage(copy / names[round % 4 == 0 ? 0 : mutator.below(names.size())]);

@@ -1,14 +1,14 @@
 #include "support/saved.h"
 
+#include <ftw.h>
 #include <unistd.h>
 
+#include <cstdio>
 #include <fstream>
 #include <numeric>
 #include <sstream>
 
 #include "state/files/checksum.h"
-
-#include "state/files/staging.h"
 
 namespace fsdp::test {
 
@@ -81,7 +81,7 @@ SharedFolder::SharedFolder() {
   const auto job = collectives::broadcast(torch::tensor(::getpid()), 0, world()).item<int>();
   path_ = fs::temp_directory_path() / c10::str("libfsdp-test-", job, "-", folders++);
   on_rank_0([&] {
-    detail::remove_tree(path_);
+    remove_tree(path_);
     fs::create_directory(path_);
   });
 }
@@ -89,7 +89,7 @@ SharedFolder::SharedFolder() {
 // NOLINTNEXTLINE(bugprone-exception-escape): that would fail the test, as it should.
 SharedFolder::~SharedFolder() {
   if (std::uncaught_exceptions() == 0) {  // After a failure it stays, to be looked at.
-    on_rank_0([&] { detail::remove_tree(path_); });
+    on_rank_0([&] { remove_tree(path_); });
   }
 }
 
@@ -112,6 +112,16 @@ void in_world_of(int size, const std::function<void(const World&)>& work) {
     work(*part);
   }
   collectives::barrier(world());
+}
+
+void remove_tree(const fs::path& folder) {
+  constexpr int kMaxOpenFolders = 16;
+  const auto remove_entry = [](const char* path, const struct stat*, int, FTW*) {
+    static_cast<void>(std::remove(path));
+    return 0;
+  };
+  // NOLINTNEXTLINE(concurrency-mt-unsafe): it is safe without FTW_CHDIR.
+  ::nftw(folder.c_str(), remove_entry, kMaxOpenFolders, FTW_DEPTH + FTW_PHYS);
 }
 
 std::string read_file(const fs::path& path) {

@@ -61,6 +61,9 @@ void on_rank_0(const std::function<void()>& work);
 /// The first `size` ranks do it, in a world of their own.
 void in_world_of(int size, const std::function<void(const World&)>& work);
 
+/// pip's LibTorch exports a `std::filesystem::remove_all` of its own, which crashes.
+void remove_tree(const fs::path& folder);
+
 std::string read_file(const fs::path& path);
 void write_file(const fs::path& path, const std::string& bytes);
 std::vector<std::string> entries_of(const fs::path& folder);

@@ -8,6 +8,9 @@
 #include <set>
 #include <utility>
 
+#include "state/team.h"
+#include "support/fail.h"
+
 namespace fsdp {
 namespace detail {
 
@@ -32,6 +35,12 @@ struct Background {
 Background& background() {
   static auto* const instance = new Background;  // A static PendingSave may outlive a static.
   return *instance;
+}
+
+// Returns whether it was unheard until now.
+bool mark_as_heard(const std::shared_ptr<BackgroundSave>& save) {
+  const std::scoped_lock lock(background().mutex);
+  return background().unheard.erase(save) > 0;
 }
 
 // `exit` destroys no locals, so their saves would be cut short without a word.
@@ -83,6 +92,24 @@ void wait_for_background() {
   }
 }
 
+void report_failed_saves(Team& team) {
+  std::unique_lock lock(background().mutex);
+  const auto saves = background().unheard;
+  lock.unlock();
+  team.together([&] {
+    for (const auto& save : saves) {
+      try {
+        mark_as_heard(save);
+        save->finish();
+      } catch (const CommError&) {
+        throw;
+      } catch (const std::exception& error) {
+        fail<CheckpointError>("an earlier background save failed: {}", reason_of(error));
+      }
+    }
+  });
+}
+
 }  // namespace detail
 
 // NOLINTNEXTLINE(bugprone-unsafe-to-allow-exceptions): a failed save must not pass unseen.
@@ -95,7 +122,9 @@ PendingSave& PendingSave::operator=(PendingSave&& other) noexcept(false) {
 PendingSave::~PendingSave() noexcept(false) {
   const bool unwinding = std::uncaught_exceptions() > 0;
   try {
-    wait();
+    if (save_ && detail::mark_as_heard(save_)) {
+      save_->finish();
+    }
   } catch (const std::exception& error) {
     if (!unwinding) {
       throw;
@@ -110,10 +139,7 @@ bool PendingSave::is_done() const {
 
 void PendingSave::wait() {
   if (const auto save = std::move(save_)) {
-    {
-      const std::scoped_lock lock(detail::background().mutex);
-      detail::background().unheard.erase(save);
-    }
+    detail::mark_as_heard(save);
     save->finish();
   }
 }

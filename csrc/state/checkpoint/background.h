@@ -8,10 +8,15 @@
 
 namespace fsdp::detail {
 
+class Team;
+
 /// An exit with status 0 waits for the work, and fails if that did and nobody was told.
 PendingSave run_in_background(std::function<void()> work);
 
-/// Its error stays with its PendingSave.
+/// It throws nothing, so a rank may call it alone.
 void wait_for_background();
+
+/// Throws on every rank if an earlier save has failed, and some rank has not been told.
+void report_failed_saves(Team& team);
 
 }  // namespace fsdp::detail

@@ -1,4 +1,4 @@
-#include <fsdp/checkpoint.h>
+#include "state/checkpoint/load.h"
 
 #include "compat/generator.h"
 #include "state/checkpoint/background.h"
@@ -62,7 +62,8 @@ class CheckpointLoad {
     }
   }
 
-  [[nodiscard]] const LoadedCheckpoint& result() const { return result_; }
+  [[nodiscard]] LoadedCheckpoint& result() { return result_; }
+  [[nodiscard]] std::int64_t version() const { return folder_.manifest().version; }
 
   void apply() {
     for (const ModelLoad& load : models_) {
@@ -198,25 +199,33 @@ class CheckpointLoad {
 };
 
 }  // namespace
+
+LoadedCheckpoint load_reviewed(const fs::path& folder, const TrainingState& state,
+                               const LoadOptions& options, const LoadReview& review) {
+  if (options.rank0_only) {
+    fail("load_checkpoint has no rank0_only: each rank reads its own rows");
+  }
+  const Subjects subjects(state, "load_checkpoint", Intent::Load);
+  wait_for_background();
+  Session session(subjects.engine, fmt::format("calling load_checkpoint\nstrict = {}{}",
+                                               options.strict, subjects.description));
+  report_failed_saves(session.team());
+  CheckpointLoad load(session, folder, subjects, state);
+  session.team().together([&] {
+    review(load.result(), load.version());
+    if (options.strict) {
+      require_complete(load.result(), fmt::format("can't load '{}'", folder.string()));
+    }
+  });
+  session.finish_by_writing([&] { explain_partial_load([&] { load.apply(); }); });
+  return load.result();
+}
+
 }  // namespace detail
 
 LoadedCheckpoint load_checkpoint(const std::filesystem::path& folder, const TrainingState& state,
                                  const LoadOptions& options) {
-  if (options.rank0_only) {
-    detail::fail("load_checkpoint has no rank0_only: each rank reads its own rows");
-  }
-  const detail::Subjects subjects(state, "load_checkpoint", detail::Intent::Load);
-  detail::wait_for_background();
-  detail::Session session(subjects.engine, fmt::format("calling load_checkpoint\nstrict = {}{}",
-                                                       options.strict, subjects.description));
-  detail::CheckpointLoad load(session, folder, subjects, state);
-  session.team().together([&] {
-    if (options.strict) {
-      detail::require_complete(load.result(), fmt::format("can't load '{}'", folder.string()));
-    }
-  });
-  session.finish_by_writing([&] { detail::explain_partial_load([&] { load.apply(); }); });
-  return load.result();
+  return detail::load_reviewed(folder, state, options, [](LoadedCheckpoint&, std::int64_t) {});
 }
 
 LoadedCheckpoint load_checkpoint(const std::filesystem::path& folder, ModuleRef module,

@@ -40,6 +40,7 @@ LoadReport load_pretrained(const std::filesystem::path& path, ModuleRef module,
   }
   detail::wait_for_background();
   detail::Session session(model.engine, purpose + model.description);
+  detail::report_failed_saves(session.team());
   detail::SavedFolder folder(session, path);
   std::unique_ptr<detail::Source> source;
   session.team().together([&] { source = folder.model(""); });
@@ -63,6 +64,7 @@ void save_pretrained(const std::filesystem::path& folder, ModuleRef module,
   }
   detail::wait_for_background();
   detail::Session session(model.engine, purpose + model.description);
+  detail::report_failed_saves(session.team());
   std::unique_ptr<detail::ModelFolderWriter> writer;
   session.team().together([&] {
     if (session.rank() == 0) {

@@ -26,6 +26,7 @@ PendingSave save(const std::filesystem::path& folder, const TrainingState& state
       subjects.engine,
       fmt::format("calling {}\nthe folder '{}'\nthe step {}{}", caller, folder.string(),
                   options.step ? std::to_string(*options.step) : "unset", subjects.description));
+  detail::report_failed_saves(session.team());
   auto job = std::make_shared<detail::SaveJob>(session, folder, subjects, state, options);
   if (!in_background) {
     job->run(session.team());
@@ -79,7 +80,7 @@ std::optional<std::filesystem::path> latest_checkpoint(const std::filesystem::pa
 void keep_last_checkpoints(const std::filesystem::path& parent, int count) {
   require_positive_count(count);
   detail::wait_for_background();
-  detail::prune_checkpoints(parent, count);
+  detail::prune_latest_series(parent, count);
 }
 
 }  // namespace fsdp

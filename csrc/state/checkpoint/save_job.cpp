@@ -9,23 +9,13 @@
 namespace fsdp::detail {
 namespace {
 
-constexpr Staging::Kind kCheckpointStaging{.word = "checkpoint", .is_ours = is_checkpoint_file};
-
-// PyTorch's reader would merge another safetensors file into the checkpoint.
-void require_no_other_weights(const fs::path& folder) {
+// All of them are in a checkpoint's way, since PyTorch's reader would take them for its pieces.
+std::vector<std::string> safetensors_in(const fs::path& folder) {
   std::error_code absent;
-  if (!fs::is_directory(folder, absent)) {
-    return;
-  }
-  for (const std::string& name : names_in(folder)) {
-    if (name == kManifestFile ? !is_checkpoint(folder)
-                              : name.ends_with(kSafetensors) && !is_piece_file(name)) {
-      fail<CheckpointError>(
-          "can't save to '{}': it holds '{}', which is no part of a checkpoint. Name another "
-          "folder.",
-          folder.string(), name);
-    }
-  }
+  std::vector<std::string> names =
+      fs::is_directory(folder, absent) ? names_in(folder) : std::vector<std::string>();
+  std::erase_if(names, [](const std::string& name) { return !name.ends_with(kSafetensors); });
+  return names;
 }
 
 at::Tensor checked_value(const std::string& key, const at::Tensor& tensor) {
@@ -114,11 +104,12 @@ SaveJob::SaveJob(Session& session, const fs::path& folder, const Subjects& subje
       manifest_.details["values"] = add_values(
           options.values,
           [&](const auto& key, const auto& tensor) { add_own(value_tensor_name(key), tensor); });
-      require_no_other_weights(folder);
-      staging_ = std::make_unique<Staging>(folder, kCheckpointStaging);
+      clear_leftovers_of_series(folder, options.step);
+      staging_ = std::make_unique<Staging>(folder, kCheckpointFolder, safetensors_in(folder));
+      folder_ = fs::absolute(folder);  // The working directory may change during the save.
     }
   });
-  hidden_folder_ = team.exchange(staging_ ? staging_->path() : "").front();
+  staging_folder_ = team.exchange(staging_ ? staging_->path() : "").front();
 }
 
 // The copies of a mesh take turns, so that all ranks write alike.
@@ -179,12 +170,12 @@ void SaveJob::take_snapshot() {
 void SaveJob::run(Team& team) {
   std::string report;
   team.together([&] {
-    if (!is_present(hidden_folder_)) {
+    if (!is_present(staging_folder_)) {
       fail<CheckpointError>(
           "can't find '{}', which rank 0 has just made. All ranks must share the file system.",
-          hidden_folder_.string());
+          staging_folder_.string());
     }
-    SafetensorsWriter writer(hidden_folder_ / piece_file_name(rank_), std::move(entries_),
+    SafetensorsWriter writer(staging_folder_ / piece_file_name(rank_), std::move(entries_),
                              SafetensorsWriter::Kind::Pieces);
     for (std::size_t i = 0; i < tensors_.size(); ++i) {
       writer.append(i, std::exchange(tensors_[i], {}));
@@ -202,11 +193,12 @@ void SaveJob::run(Team& team) {
 }
 
 void SaveJob::commit(const std::vector<std::string>& reports) {
+  std::vector<std::string> files;
   Json& ranks = manifest_.details["ranks"] = Json::array();
   for (int rank = 0; rank < std::ssize(reports); ++rank) {
     const Json report = Json::parse(reports[rank]);
     const Seal seal{.bytes = report.at("bytes"), .header_checksum = report.at("header_checksum")};
-    manifest_.catalog.files.push_back({piece_file_name(rank), seal});
+    manifest_.catalog.files.push_back({files.emplace_back(piece_file_name(rank)), seal});
     ranks.push_back({{"values", report.at("values")}});
     for (const auto& [name, json] : object_in(report.at("tensors"))) {
       const TensorType type = type_in(json);
@@ -216,17 +208,19 @@ void SaveJob::commit(const std::vector<std::string>& reports) {
   manifest_.saved_at = std::chrono::duration_cast<std::chrono::microseconds>(
                            std::chrono::system_clock::now().time_since_epoch())
                            .count();
-  if (const auto file = first_incomplete(hidden_folder_, manifest_.catalog.files)) {
+  if (const auto file = first_incomplete(staging_folder_, manifest_.catalog.files)) {
     fail<CheckpointError>("'{}' was written, but rank 0 doesn't find it whole", file->string());
   }
-  write_manifest(hidden_folder_, manifest_);
-  staging_->commit();
+  manifest_.sequence = next_sequence(folder_);
+  staging_->commit(files, [&](const fs::path& path, const std::string& prefix) {
+    write_manifest(path, manifest_, prefix);
+  });
   if (keep_last_) {
     try {
-      prune_checkpoints(staging_->target().parent_path(), *keep_last_, staging_->target());
+      prune_series(folder_, manifest_.step, *keep_last_);
     } catch (const CheckpointError& error) {
-      fail<CheckpointError>("'{}' is saved, but no older checkpoint was removed: {}",
-                            staging_->target().string(), reason_of(error));
+      fail<CheckpointError>("'{}' is saved, but an older checkpoint could not be removed: {}",
+                            folder_.string(), reason_of(error));
     }
   }
 }

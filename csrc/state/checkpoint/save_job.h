@@ -13,7 +13,7 @@ namespace fsdp::detail {
 /// One rank's part in a save. The constructor needs the meeting, and `run` only a team.
 class SaveJob {
  public:
-  /// Agrees on the contents, and makes the hidden folder.
+  /// Agrees on the contents, and makes the staging folder.
   SaveJob(Session& session, const fs::path& folder, const Subjects& subjects,
           const TrainingState& state, const SaveOptions& options);
 
@@ -35,9 +35,10 @@ class SaveJob {
   std::vector<SafetensorsWriter::Entry> entries_;
   Tensors tensors_;
   Json report_;  // To rank 0: what only this rank knows of its file.
-  fs::path hidden_folder_;
+  fs::path staging_folder_;
 
   // Only on rank 0.
+  fs::path folder_;
   Manifest manifest_;
   std::unique_ptr<Staging> staging_;
 };

@@ -75,19 +75,7 @@ void add_whole_file(Catalog& catalog, const std::string& file) {
 }
 
 void add_index(Catalog& catalog, const std::string& index) {
-  const fs::path path = catalog.folder / index;
-  std::map<std::string, std::vector<std::string>> contents;
-  interpreting(path, [&] {
-    const Json json = parse_json(read_whole(path, kMaxHeaderBytes));
-    for (const auto& entry : object_in(json.at("weight_map"))) {
-      concerning("tensor", entry.first, [&] {
-        const auto file = entry.second.get<std::string>();
-        check_file_name(file);
-        contents[file].push_back(entry.first);
-      });
-    }
-  });
-  for (const auto& [file, names] : contents) {
+  for (const auto& [file, names] : read_index(catalog.folder / index).tensors) {
     if (!is_present(catalog.folder / file)) {
       fail<CheckpointError>("'{}' is missing. The index says that it holds tensor '{}'.",
                             (catalog.folder / file).string(), names.front());
@@ -189,7 +177,29 @@ void check_file_name(const std::string& name) {
   }
 }
 
+Index read_index(const fs::path& path) {
+  Index index;
+  interpreting(path, [&] {
+    const Json json = parse_json(read_whole(path, kMaxHeaderBytes));
+    for (const auto& entry : object_in(json.at("weight_map"))) {
+      concerning("tensor", entry.first, [&] {
+        const auto file = entry.second.get<std::string>();
+        check_file_name(file);
+        index.tensors[file].push_back(entry.first);
+      });
+    }
+    if (const Json metadata = json.value("metadata", Json());
+        metadata.contains(kHeaderChecksumsKey)) {
+      metadata.at(kHeaderChecksumsKey).get_to(index.header_checksums);
+    }
+  });
+  return index;
+}
+
 Catalog read_foreign_catalog(const fs::path& path) {
+  if (path.empty()) {
+    fail<CheckpointError>("the folder's path is empty");
+  }
   std::error_code error;
   const bool is_folder = fs::is_directory(path, error);
   if (error) {

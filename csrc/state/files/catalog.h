@@ -64,6 +64,17 @@ inline constexpr std::string_view kIndexFile = "model.safetensors.index.json";
 std::string numbered_file(std::size_t number, std::size_t count);
 bool is_numbered_file(const std::string& name);
 
+/// Among the metadata of an index that we wrote. It tells our files from others of their names.
+inline constexpr std::string_view kHeaderChecksumsKey = "libfsdp_header_checksums";
+
+/// Both are by the name of the file.
+struct Index {
+  std::map<std::string, std::vector<std::string>> tensors;
+  std::map<std::string, std::string> header_checksums;
+};
+
+Index read_index(const fs::path& path);
+
 /// For files without a manifest: one file, an index, or a folder. Of a folder it takes
 /// `model.safetensors`, or else the index, or else all safetensors files together, as PyTorch does.
 Catalog read_foreign_catalog(const fs::path& path);

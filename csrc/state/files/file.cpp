@@ -130,6 +130,10 @@ File::Lock File::try_lock() const {
   return errno == EWOULDBLOCK ? Lock::Busy : Lock::Unsupported;
 }
 
+void File::unlock() const {
+  ::flock(descriptor_, LOCK_UN);
+}
+
 bool is_present(const fs::path& path) {
   struct stat status{};
   if (::lstat(path.c_str(), &status) == 0) {
@@ -139,6 +143,37 @@ bool is_present(const fs::path& path) {
     fail_to("look for", path, errno);
   }
   return false;
+}
+
+fs::path resolved(const fs::path& folder) {
+  if (folder.empty()) {
+    fail<CheckpointError>("the folder's path is empty");
+  }
+  std::error_code error;
+  fs::path path = fs::absolute(folder, error);
+  if (!error) {
+    path = fs::weakly_canonical(path, error);
+  }
+  if (error) {
+    fail_to("find the folder", folder, error.value());
+  }
+  return path.has_filename() ? path : path.parent_path();
+}
+
+void remove_file(const fs::path& path) {
+  if (::unlink(path.c_str()) != 0 && errno != ENOENT) {
+    fail_to("remove", path, errno);
+  }
+}
+
+void sync_if_present(const fs::path& folder) {
+  try {
+    File::open_folder(folder).sync();
+  } catch (const CheckpointError&) {
+    if (is_present(folder)) {
+      throw;
+    }
+  }
 }
 
 std::vector<std::string> names_in(const fs::path& folder) {

@@ -47,6 +47,8 @@ class File {
 
   /// The lock ends with this object, or with the process.
   [[nodiscard]] Lock try_lock() const;
+  /// Also for the copies that forked children hold, which would outlast this object.
+  void unlock() const;
 
  private:
   File(fs::path path, int flags, const char* action);
@@ -60,6 +62,13 @@ class File {
 
 /// Whether anything has that name. Throws if that can't be told.
 bool is_present(const fs::path& path);
+
+/// Absolute, and without links, dots or a closing slash. It need not exist.
+fs::path resolved(const fs::path& folder);
+
+// Another process may have removed these already.
+void remove_file(const fs::path& path);
+void sync_if_present(const fs::path& folder);
 
 /// Sorted. A folder that doesn't exist has none.
 std::vector<std::string> names_in(const fs::path& folder);

@@ -1,19 +1,30 @@
 #pragma once
 
-// A folder of checkpoints.
+// A folder of checkpoints. A *series* is those of them whose names differ only in their number:
+// the step where the name shows it, and otherwise the digits that the name ends in.
 
+#include <cstdint>
 #include <optional>
 
 #include "state/files/file.h"
 
 namespace fsdp::detail {
 
-/// By step if all have one, and then by time. Throws for a folder that can't be read, or a damaged
-/// manifest, since that checkpoint could be the latest.
+/// A sequence number above those of the folder and of all checkpoints beside it.
+std::int64_t next_sequence(const fs::path& folder);
+
+/// The last that was saved with an optimizer, or if none was, the last. Throws for a folder that
+/// can't be read, or a damaged manifest, since that checkpoint could be the one.
 std::optional<fs::path> latest_in(const fs::path& parent);
 
-/// Of those whose names end in a digit and whose files are all there, removes all but the `count`
-/// latest, the one to spare, and any that a link in the folder leads to.
-void prune_checkpoints(const fs::path& parent, int count, const fs::path& spare = {});
+/// Clears what killed saves and removals have left in the folder's series, as far as it can.
+void clear_leftovers_of_series(const fs::path& folder, std::optional<std::int64_t> step);
+
+/// Of the whole checkpoints in the folder's series, removes all but the `count` that were saved
+/// last, the folder itself, and any that a link beside it leads to.
+void prune_series(const fs::path& folder, std::optional<std::int64_t> step, int count);
+
+/// The same for the series of the latest checkpoint that has a number.
+void prune_latest_series(const fs::path& parent, int count);
 
 }  // namespace fsdp::detail

@@ -1,10 +1,9 @@
 #include "state/files/manifest.h"
 
 #include <algorithm>
-#include <cctype>
+#include <charconv>
 
 #include "state/files/checksum.h"
-#include "state/files/staging.h"
 
 namespace fsdp::detail {
 namespace {
@@ -15,6 +14,10 @@ constexpr std::string_view kPiecePrefix = "rank-";
 // The text begins with this and the checksum of all that follows.
 constexpr std::string_view kOpening = R"({"libfsdp_checksum":")";
 constexpr std::size_t kCheckedFrom = kOpening.size() + kChecksumDigits;
+
+// Then come this and the sequence number, which each save reads from every manifest beside it.
+constexpr std::string_view kSequenceOpening = R"(","sequence":)";
+constexpr std::size_t kMaxSequenceDigits = 18;  // So that one can be added.
 
 using NameOf = std::string (*)(const std::string&, const std::string&);
 
@@ -62,9 +65,11 @@ Manifest::Keys keys_in(const Json& json, const Catalog& catalog, NameOf name_of)
   return objects;
 }
 
-void parse_manifest(const std::string& text, Manifest& manifest) {
+void parse_manifest(const fs::path& path, const std::string& text, Manifest& manifest) {
   Json json = parse_json(text);
-  check_envelope(manifest.path(), json, text);
+  check_envelope(path, json, text);
+  manifest.version = count_in(json.at("version"));
+  manifest.sequence = manifest.version > 1 ? count_in(json.at("sequence")) : 0;
   manifest.checksum = text.substr(kOpening.size(), kChecksumDigits);
   Catalog& catalog = manifest.catalog;
   for (const Json& file : list_in(json.at("files"))) {
@@ -87,6 +92,36 @@ void parse_manifest(const std::string& text, Manifest& manifest) {
   manifest.details = std::move(json.at("details"));
 }
 
+Manifest read_manifest_file(const fs::path& path) {
+  Manifest manifest{.catalog = {.folder = path.parent_path(), .files = {}, .tensors = {}}};
+  const std::string text = read_whole(path, kMaxManifestBytes);
+  interpreting(path, [&] { parse_manifest(path, text, manifest); });
+  return manifest;
+}
+
+// Empty unless the folder has a manifest of ours. Other programs have files of that name too.
+std::string beginning_of_manifest(const fs::path& folder) {
+  constexpr auto kBytes =
+      static_cast<std::int64_t>(kCheckedFrom + kSequenceOpening.size() + kMaxSequenceDigits);
+  if (std::error_code absent; !fs::is_regular_file(folder / kManifestFile, absent)) {
+    return {};
+  }
+  const File file = File::open(folder / kManifestFile);
+  const std::string text = file.read_text(0, std::min(file.size(), kBytes));
+  return text.starts_with(kOpening) ? text : "";
+}
+
+// Only ours have checksums.
+bool is_our_piece(const fs::path& path) {
+  try {
+    return is_piece_file(path.filename()) &&
+           std::ranges::any_of(read_header(File::open(path)).tensors,
+                               [](const auto& entry) { return !entry.second.checksums.empty(); });
+  } catch (const CheckpointError&) {
+    return false;
+  }
+}
+
 }  // namespace
 
 std::string model_tensor_name(const std::string& model, const std::string& key) {
@@ -107,10 +142,6 @@ bool is_piece_file(const std::string& name) {
              name.size() - kSafetensors.size();
 }
 
-bool is_checkpoint_file(const std::string& name) {
-  return name == kManifestFile || is_piece_file(name);
-}
-
 bool is_checkpoint(const fs::path& folder) {
   std::error_code unreadable;
   if (const fs::file_status status = fs::status(folder, unreadable); !fs::is_directory(status)) {
@@ -119,25 +150,34 @@ bool is_checkpoint(const fs::path& folder) {
     }
     return false;
   }
-  if (std::ranges::any_of(names_in(folder), is_piece_file)) {
-    return true;
-  }
-  // Other programs have files of that name too.
-  if (!fs::is_regular_file(folder / kManifestFile, unreadable)) {
-    return false;
-  }
-  const File file = File::open(folder / kManifestFile);
-  return file.read_text(0, std::min(file.size(), std::ssize(kOpening))) == kOpening;
+  return !beginning_of_manifest(folder).empty() ||
+         std::ranges::any_of(names_in(folder),
+                             [&](const std::string& name) { return is_our_piece(folder / name); });
 }
 
 Manifest read_manifest(const fs::path& folder) {
-  Manifest manifest{.catalog = {.folder = folder, .files = {}, .tensors = {}}};
-  const std::string text = read_whole(manifest.path(), kMaxManifestBytes);
-  interpreting(manifest.path(), [&] { parse_manifest(text, manifest); });
-  return manifest;
+  return read_manifest_file(folder / kManifestFile);
 }
 
-void write_manifest(const fs::path& folder, const Manifest& manifest) {
+std::vector<Catalog::Listing> read_listings(const fs::path& path) {
+  return read_manifest_file(path).catalog.files;
+}
+
+std::int64_t sequence_of(const fs::path& folder) {
+  std::string text;
+  try {
+    text = beginning_of_manifest(folder);
+  } catch (const CheckpointError&) {
+    return 0;  // Nor will it be taken for the latest, or pruned.
+  }
+  std::int64_t sequence = 0;
+  if (text.erase(0, kCheckedFrom).starts_with(kSequenceOpening)) {
+    std::from_chars(text.data() + kSequenceOpening.size(), text.data() + text.size(), sequence);
+  }
+  return sequence;
+}
+
+void write_manifest(const fs::path& path, const Manifest& manifest, const std::string& prefix) {
   Json json{{"format", kFormatName},
             {"version", kFormatVersion},
             {"step", manifest.step ? Json(*manifest.step) : Json()},
@@ -149,8 +189,9 @@ void write_manifest(const fs::path& folder, const Manifest& manifest) {
             {"details", manifest.details}};
   for (const Catalog::Listing& file : manifest.catalog.files) {
     const Seal known = file.seal.value_or(Seal());
-    json["files"].push_back(
-        {{"name", file.name}, {"bytes", known.bytes}, {"header_checksum", known.header_checksum}});
+    json["files"].push_back({{"name", prefix + file.name},
+                             {"bytes", known.bytes},
+                             {"header_checksum", known.header_checksum}});
   }
   for (const auto& [name, tensor] : manifest.catalog.tensors) {
     Json& pieces = (json["tensors"][name] = json_of(tensor.type))["pieces"] = Json::array();
@@ -158,23 +199,23 @@ void write_manifest(const fs::path& folder, const Manifest& manifest) {
       pieces.push_back({piece.file, piece.rows().first, piece.rows().count});
     }
   }
-  const std::string rest = "\"," + json.dump().substr(1) + "\n";
+  const std::string rest =
+      fmt::format("{}{},{}\n", kSequenceOpening, manifest.sequence, json.dump().substr(1));
   if (std::cmp_greater(kCheckedFrom + rest.size(), kMaxManifestBytes)) {
     fail<CheckpointError>("the manifest would have {} bytes; the limit is {}", rest.size(),
                           kMaxManifestBytes);
   }
-  write_whole(folder / kManifestFile, fmt::format("{}{}{}", kOpening, checksum_of(rest), rest));
+  write_whole(path, fmt::format("{}{}{}", kOpening, checksum_of(rest), rest));
 }
 
 Manifest read_any(const fs::path& path) {
-  const fs::path actual = committed_folder(path);
-  if (is_checkpoint(actual)) {
-    return read_manifest(actual);
+  if (is_checkpoint(path)) {
+    return read_manifest(path);
   }
-  if (is_piece_file(actual.filename()) || actual.filename() == kManifestFile) {
+  if (is_our_piece(path) || path.filename() == kManifestFile) {
     fail<CheckpointError>("'{}' is only a part of a checkpoint. Pass its folder.", path.string());
   }
-  Manifest manifest{.catalog = read_foreign_catalog(actual)};
+  Manifest manifest{.catalog = read_foreign_catalog(path)};
   std::vector<std::string>& keys = manifest.models[""];
   for (const auto& [name, tensor] : manifest.catalog.tensors) {
     keys.push_back(name);

@@ -7,11 +7,11 @@
 #include <string>
 #include <vector>
 
-#include "state/files/catalog.h"
+#include "state/files/leftovers.h"
 
 namespace fsdp::detail {
 
-inline constexpr std::int64_t kFormatVersion = 1;
+inline constexpr std::int64_t kFormatVersion = 2;
 inline constexpr std::string_view kManifestFile = "manifest.json";
 inline constexpr std::int64_t kMaxManifestBytes = 1'000'000'000;
 
@@ -21,6 +21,8 @@ struct Manifest {
 
   Catalog catalog;
   std::optional<std::int64_t> step{};
+  /// Its place in the order of saving, among the checkpoints beside it. 0 in format version 1.
+  std::int64_t sequence = 0;
   std::int64_t saved_at = 0;  ///< Microseconds since 1970.
   Keys models{};
   Keys optimizers{};
@@ -30,6 +32,7 @@ struct Manifest {
 
   /// Of the file that it was read from, whose path this is.
   std::string checksum{};
+  std::int64_t version = 0;
   [[nodiscard]] fs::path path() const { return catalog.folder / kManifestFile; }
 };
 
@@ -38,16 +41,28 @@ std::string model_tensor_name(const std::string& model, const std::string& key);
 std::string optimizer_tensor_name(const std::string& optimizer, const std::string& key);
 
 std::string piece_file_name(int rank);
+
+/// Whether it has a piece's name, which the user's own file may have too.
 bool is_piece_file(const std::string& name);
 
-/// Whether it is one of the files that a save writes.
-bool is_checkpoint_file(const std::string& name);
-
-/// Whether the folder is a checkpoint, perhaps a damaged one.
+/// Whether the folder holds a manifest or a piece that we wrote, perhaps a damaged one.
 bool is_checkpoint(const fs::path& folder);
 
 Manifest read_manifest(const fs::path& folder);
-void write_manifest(const fs::path& folder, const Manifest& manifest);
+
+/// The files that the manifest at that path lists.
+std::vector<Catalog::Listing> read_listings(const fs::path& path);
+
+/// From the first bytes of the folder's manifest, unchecked. 0 if they show none.
+std::int64_t sequence_of(const fs::path& folder);
+
+/// The prefix goes before the name of each file.
+void write_manifest(const fs::path& path, const Manifest& manifest, const std::string& prefix);
+
+inline constexpr FolderKind kCheckpointFolder{.word = "checkpoint",
+                                              .list_name = kManifestFile,
+                                              .is_data_file = is_piece_file,
+                                              .read_list = read_listings};
 
 /// A checkpoint's manifest. For other safetensors files, one with no checksum that has their
 /// catalog, and all their tensors as the model "".

@@ -8,24 +8,39 @@ namespace fsdp::detail {
 namespace {
 
 bool is_weights_file(const std::string& name) {
-  return name == kSingleFile || name == kIndexFile || is_numbered_file(name);
+  return name == kSingleFile || is_numbered_file(name);
 }
 
-fs::path unless_checkpoint(const fs::path& folder) {
-  if (is_checkpoint(folder)) {
-    fail<CheckpointError>("can't save a model to '{}': it is a checkpoint. Name another folder.",
-                          folder.string());
+// `model.safetensors` comes before an index, so it is never removed as one of the index's files.
+std::vector<Catalog::Listing> files_in_index(const fs::path& path) {
+  std::vector<Catalog::Listing> files;
+  const Index index = read_index(path);
+  for (const auto& [name, tensors] : index.tensors) {
+    if (const auto known = index.header_checksums.find(name);
+        known != index.header_checksums.end()) {
+      files.push_back({.name = name, .seal = Seal{.header_checksum = known->second}});
+    } else if (name != kSingleFile) {
+      files.push_back({.name = name});
+    }
   }
-  return folder;
+  return files;
 }
+
+constexpr FolderKind kModelFolder{.word = "model",
+                                  .list_name = kIndexFile,
+                                  .is_data_file = is_weights_file,
+                                  .read_list = files_in_index};
 
 }  // namespace
 
 ModelFolderWriter::ModelFolderWriter(const fs::path& folder,
                                      const std::vector<SafetensorsWriter::Entry>& entries,
                                      std::int64_t max_file_bytes)
-    : staging_(unless_checkpoint(folder), {.word = "model", .is_ours = is_weights_file}),
-      parts_(1) {
+    : folder_(resolved(folder)), parts_(1) {
+  if (is_checkpoint(folder)) {
+    fail<CheckpointError>("can't save a model to '{}': it is a checkpoint. Name another folder.",
+                          folder.string());
+  }
   std::set<std::string_view> names;
   for (const SafetensorsWriter::Entry& entry : entries) {
     require_storable(entry.name, entry.type.dtype);
@@ -45,19 +60,30 @@ ModelFolderWriter::ModelFolderWriter(const fs::path& folder,
     parts_[i].name =
         parts_.size() == 1 ? std::string(kSingleFile) : numbered_file(i + 1, parts_.size());
   }
+  staging_ = std::make_unique<Staging>(folder, kModelFolder, numbered_files());
+}
+
+std::vector<std::string> ModelFolderWriter::numbered_files() const {
+  std::vector<std::string> names;
+  for (const Part& part : parts_) {
+    if (part.name != kSingleFile) {
+      names.push_back(part.name);
+    }
+  }
+  return names;
 }
 
 SafetensorsWriter& ModelFolderWriter::writer_of(Part& part) {
   if (!part.writer) {
-    part.writer = std::make_unique<SafetensorsWriter>(staging_.path() / part.name, part.entries,
+    part.writer = std::make_unique<SafetensorsWriter>(staging_->path() / part.name, part.entries,
                                                       SafetensorsWriter::Kind::Plain);
   }
   return *part.writer;
 }
 
 void ModelFolderWriter::finish(Part& part) {
-  if (!std::exchange(part.finished, true)) {
-    writer_of(part).finish();
+  if (!part.seal) {
+    part.seal = writer_of(part).finish();
     part.writer.reset();
   }
 }
@@ -76,18 +102,28 @@ void ModelFolderWriter::append(std::size_t entry, const at::Tensor& rows) {
 }
 
 void ModelFolderWriter::commit() {
-  Json files = Json::object();
   for (Part& part : parts_) {
     finish(part);
-    for (const SafetensorsWriter::Entry& entry : part.entries) {
-      files[entry.name] = part.name;
+  }
+  if (parts_.size() == 1) {
+    staging_->commit_alone(parts_.front().name);
+    return;
+  }
+  staging_->commit(numbered_files(), [&](const fs::path& path, const std::string& prefix) {
+    Json files = Json::object();
+    Json checksums = Json::object();
+    for (const Part& part : parts_) {
+      checksums[prefix + part.name] = part.seal.value_or(Seal()).header_checksum;
+      for (const SafetensorsWriter::Entry& entry : part.entries) {
+        files[entry.name] = prefix + part.name;
+      }
     }
-  }
-  if (parts_.size() > 1) {
-    const Json index{{"metadata", {{"total_size", total_bytes_}}}, {"weight_map", files}};
-    write_whole(staging_.path() / kIndexFile, index.dump(2) + "\n");
-  }
-  staging_.commit();
+    const Json index{{"metadata", {{"total_size", total_bytes_}, {kHeaderChecksumsKey, checksums}}},
+                     {"weight_map", files}};
+    write_whole(path, index.dump(2) + "\n");
+  });
+  remove_file(folder_ / kSingleFile);  // Readers have taken it before the index.
+  File::open_folder(folder_).sync();
 }
 
 }  // namespace fsdp::detail

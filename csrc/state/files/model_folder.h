@@ -1,6 +1,7 @@
 #pragma once
 
 #include <memory>
+#include <optional>
 #include <string>
 #include <utility>
 #include <vector>
@@ -10,7 +11,8 @@
 
 namespace fsdp::detail {
 
-/// Replaces the weights in a Hugging Face model folder, atomically.
+/// Replaces the weights in a Hugging Face model folder, atomically: `model.safetensors`, the index,
+/// and the numbered files that the index names.
 class ModelFolderWriter {
  public:
   /// The entries are split among files in their order. One that exceeds the size has its own.
@@ -28,13 +30,15 @@ class ModelFolderWriter {
     std::vector<SafetensorsWriter::Entry> entries;
     std::int64_t bytes_left = 0;
     std::unique_ptr<SafetensorsWriter> writer;
-    bool finished = false;
+    std::optional<Seal> seal;  // Once it is finished.
   };
 
   SafetensorsWriter& writer_of(Part& part);
   void finish(Part& part);
+  [[nodiscard]] std::vector<std::string> numbered_files() const;
 
-  Staging staging_;
+  fs::path folder_;
+  std::unique_ptr<Staging> staging_;
   std::vector<Part> parts_;
   std::vector<std::pair<std::size_t, std::size_t>>
       places_;  // Of each entry: part, and index in it.

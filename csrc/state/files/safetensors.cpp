@@ -123,6 +123,10 @@ Header read_header(const File& file) {
   return header;
 }
 
+std::string header_checksum_of(const File& file) {
+  return checksum_of(read_header_text(file));
+}
+
 SafetensorsWriter::SafetensorsWriter(const fs::path& path, std::vector<Entry> entries, Kind kind)
     : entries_(std::move(entries)),
       progress_(entries_.size()),

@@ -35,6 +35,9 @@ struct Header {
 /// The tensors must fill the file, without gap or overlap.
 Header read_header(const File& file);
 
+/// As its seal has it. The rest of the file may be damaged.
+std::string header_checksum_of(const File& file);
+
 class SafetensorsWriter {
  public:
   struct Entry {

@@ -1,61 +1,50 @@
 #pragma once
 
-// Replaces a folder atomically. The new one is written under a hidden name beside it, and the two
-// are exchanged. Where the file system can't do that, the old one is first renamed aside, and
-// readers look there for a folder that is absent.
+// Replaces the files that a folder's list names, and touches nothing else in it. The new files are
+// written to a hidden staging folder inside it, and one rename of the list commits them. So a
+// reader that follows the list always finds the old files or the new ones.
 
+#include <functional>
 #include <optional>
 #include <string>
+#include <vector>
 
-#include "state/files/file.h"
+#include "state/files/leftovers.h"
 
 namespace fsdp::detail {
 
 class Staging {
  public:
-  struct Kind {
-    /// Goes into the hidden name, so that a save clears only leftovers whose files it knows.
-    std::string_view word;
-    /// Picks the files that the new folder replaces. The old folder's others move into it.
-    bool (*is_ours)(const std::string& name);
-  };
+  /// Creates and syncs a list at the path, with the prefix before each file's name.
+  using WriteList = std::function<void(const fs::path& path, const std::string& prefix)>;
 
-  /// Makes the hidden folder, and clears away what killed saves have left.
-  Staging(const fs::path& target, const Kind& kind);
-  /// Unless committed, removes the hidden folder.
+  /// Makes the folder if need be, clears away what killed saves have left in it, and makes the
+  /// staging folder. Throws if any of `needed` is there, and is not one of the list's files.
+  Staging(const fs::path& target, const FolderKind& kind, const std::vector<std::string>& needed);
+  /// Removes all that it has made and not committed.
   ~Staging();
   Staging(const Staging&) = delete;
   Staging& operator=(const Staging&) = delete;
 
-  [[nodiscard]] const fs::path& target() const { return target_; }
   [[nodiscard]] const fs::path& path() const { return path_; }
 
-  /// The files in the hidden folder must have been synced.
-  void commit();
+  /// The files are in the staging folder, and synced.
+  void commit(const std::vector<std::string>& files, const WriteList& write_list);
+
+  /// For one file that needs no list. It replaces any of that name, and the old list's files.
+  void commit_alone(const std::string& file);
 
  private:
-  [[nodiscard]] std::string tag() const { return fmt::format(".fsdp-{}-", kind_.word); }
-  void clear_leftovers() const;
-  void exchange();
+  /// Returns the list's files.
+  std::vector<std::string> require_room(const std::vector<std::string>& needed) const;
+  void link_or_copy(const fs::path& from, const fs::path& to) const;
+  void publish(const fs::path& from, std::string_view name) const;
+  void discard() noexcept;
 
   fs::path target_;
-  Kind kind_;
+  FolderKind kind_;
   fs::path path_;
-  std::optional<File> lock_;  // Tells other saves that the hidden folder is no leftover.
+  std::optional<StagingLock> lock_;
 };
-
-/// The folder itself, unless a save was killed while it stood aside.
-fs::path committed_folder(const fs::path& folder);
-
-/// The folder that an entry of its parent stands for: itself, or for one that stands aside, the
-/// name that it had. Empty for any other hidden entry.
-std::string committed_name(const std::string& entry);
-
-/// Makes the folder vanish at once, and then frees it. Several processes may do so together.
-void remove_folder(const fs::path& folder);
-
-/// As far as it can. pip's LibTorch exports a `std::filesystem::remove_all` of its own, which
-/// crashes.
-void remove_tree(const fs::path& folder);
 
 }  // namespace fsdp::detail
