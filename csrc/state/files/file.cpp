@@ -176,6 +176,10 @@ void sync_if_present(const fs::path& folder) {
   }
 }
 
+bool may_read(const fs::path& path) {
+  return ::faccessat(AT_FDCWD, path.c_str(), R_OK, AT_EACCESS) == 0;
+}
+
 std::vector<std::string> names_in(const fs::path& folder) {
   std::vector<std::string> names;
   std::error_code error;

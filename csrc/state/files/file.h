@@ -70,6 +70,9 @@ fs::path resolved(const fs::path& folder);
 void remove_file(const fs::path& path);
 void sync_if_present(const fs::path& folder);
 
+/// Whether it is there, and this process has permission to read it.
+bool may_read(const fs::path& path);
+
 /// Sorted. A folder that doesn't exist has none.
 std::vector<std::string> names_in(const fs::path& folder);
 

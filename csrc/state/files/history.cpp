@@ -1,8 +1,5 @@
 #include "state/files/history.h"
 
-#include <fcntl.h>
-#include <unistd.h>
-
 #include <algorithm>
 #include <functional>
 #include <set>
@@ -130,14 +127,7 @@ const Checkpoint& latest_of(const std::vector<Checkpoint>& found) {
 
 // A save must work without permission to list the parent of its folder.
 std::vector<std::string> names_if_readable(const fs::path& parent) {
-  try {
-    return names_in(parent);
-  } catch (const CheckpointError&) {
-    if (::faccessat(AT_FDCWD, parent.c_str(), R_OK, AT_EACCESS) == 0) {
-      throw;
-    }
-    return {};
-  }
+  return may_read(parent) ? names_in(parent) : std::vector<std::string>();
 }
 
 }  // namespace

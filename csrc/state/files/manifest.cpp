@@ -168,6 +168,9 @@ std::int64_t sequence_of(const fs::path& folder) {
   try {
     text = beginning_of_manifest(folder);
   } catch (const CheckpointError&) {
+    if (may_read(folder / kManifestFile)) {
+      throw;
+    }
     return 0;  // Nor will it be taken for the latest, or pruned.
   }
   std::int64_t sequence = 0;
