@@ -19,13 +19,15 @@ from ._extra_state import compare_keys, extra_keys_of, extra_state_of, restore_e
 from ._mirror import mirror_of
 from ._optimizer_state import follow_mirror, mirror_optimizer, missing_extra_state
 from ._packing import pack, unpack
+from ._records import world_of
 from ._state import LoadReport, Path
 
 Item = TypeVar("Item")
 Models = nn.Module | Mapping[str, nn.Module]
 Optimizers = Optimizer | Mapping[str, Optimizer] | None
 
-# Extra state goes among the values, under these and its object's name.
+# Extra state goes under these and its object's name: rank 0's among the values, which load on any
+# number of ranks, and the other ranks' among their own.
 _MODEL, _OPTIMIZER = _RESERVED = "libfsdp.model.", "libfsdp.optimizer."
 # Files of an earlier format, or of another library, leave an object's extra state as it is.
 _FIRST_WITH_EXTRA_STATE = 2
@@ -63,6 +65,16 @@ def _subjects(
     )
 
 
+def _place_of(model: Models) -> tuple[int, int]:
+    """This rank, and the number of ranks."""
+    worlds = [world for each in _by_name(model).values() if (world := world_of(each))]
+    return (worlds[0].rank(), worlds[0].size()) if worlds else (0, 1)
+
+
+def _without_extra_state(values: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in values.items() if not name.startswith(_RESERVED)}
+
+
 def _within(name: str, keys: list[str]) -> list[str]:
     return [f"{name}.{key}" if name else key for key in keys]
 
@@ -83,17 +95,17 @@ def _save(
     mirrors = {
         name: mirror_optimizer(each, to_load=False) for name, each in _by_name(optimizer).items()
     }
-    subjects, values = _subjects(model, mirrors, generators), dict(values or {})
-    for key in values:
+    subjects = _subjects(model, mirrors, generators)
+    values, rank_values = dict(values or {}), dict(rank_values or {})
+    for key in [*values, *rank_values]:
         if str(key).startswith(_RESERVED):
             raise refuse(f"can't save value '{key}': such names are kept for extra state")
+    own = values if _place_of(model)[0] == 0 else rank_values
     for name, module in _by_name(model).items():
-        values |= pack(_MODEL + name, extra_state_of(module))
+        own.update(pack(_MODEL + name, extra_state_of(module)))
     for name, (_, extra) in mirrors.items():
-        values |= pack(_OPTIMIZER + name, extra)
-    return _C.save_checkpoint(
-        folder, subjects, step, values, dict(rank_values or {}), keep_last, in_background
-    )
+        own.update(pack(_OPTIMIZER + name, extra))
+    return _C.save_checkpoint(folder, subjects, step, values, rank_values, keep_last, in_background)
 
 
 def save_checkpoint(
@@ -140,14 +152,16 @@ def load_checkpoint(
         return missing, unexpected
 
     found, version = _C.load_checkpoint(folder, subjects, strict, review)
-    loaded = LoadedCheckpoint(*found)
+    loaded, (rank, ranks) = LoadedCheckpoint(*found), _place_of(model)
+    own = loaded.rank_values if rank > 0 and ranks == loaded.saved_ranks else loaded.values
     for name, each in optimizers.items():
-        extra = unpack(_OPTIMIZER + name, loaded.values)
+        extra = unpack(_OPTIMIZER + name, own)
         follow_mirror(each, mirrors[name][0], extra if version >= _FIRST_WITH_EXTRA_STATE else None)
     for name, module in models.items():
-        left = restore_extra_state(module, unpack(_MODEL + name, loaded.values), strict=strict)
+        left = restore_extra_state(module, unpack(_MODEL + name, own), strict=strict)
         loaded.unexpected += [key for key in _within(name, left) if key not in loaded.unexpected]
-    loaded.values = {k: v for k, v in loaded.values.items() if not k.startswith(_RESERVED)}
+    loaded.values = _without_extra_state(loaded.values)
+    loaded.rank_values = _without_extra_state(loaded.rank_values)
     return loaded
 
 

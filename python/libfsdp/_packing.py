@@ -64,7 +64,7 @@ def pack(name: str, extra: Mapping[str, object]) -> dict[str, object]:
 
 
 def unpack(name: str, values: Mapping[str, Any]) -> dict[str, Any]:
-    def unpacked(value: object) -> object:
+    def unpacked(value: Any) -> object:  # noqa: ANN401
         match value:
             case dict():
                 return {key: unpacked(item) for key, item in value.items()}

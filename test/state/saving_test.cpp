@@ -21,12 +21,12 @@ struct Saver {
     optimizer = std::make_unique<torch::optim::Adam>(model.parameters());
   }
 
-  void save(const std::string& name, const SaveOptions& options = {}) {
+  void save(const std::string& name, const SaveOptions& options = {}) const {
     save_checkpoint(folder / name, model, *optimizer, options);
   }
 
   void save_steps(const std::string& prefix, std::initializer_list<int> steps,
-                  std::optional<int> keep_last = std::nullopt) {
+                  std::optional<int> keep_last = std::nullopt) const {
     for (const int step : steps) {
       save(c10::str(prefix, step), {.step = step, .keep_last = keep_last});
     }

@@ -1,7 +1,7 @@
 #include "state/files/history.h"
 
 #include <algorithm>
-#include <functional>
+#include <ranges>
 #include <set>
 #include <tuple>
 
@@ -120,9 +120,9 @@ std::vector<Checkpoint> checkpoints_in(const fs::path& parent,
 
 // There must be one.
 const Checkpoint& latest_of(const std::vector<Checkpoint>& found) {
-  const auto resumable =
-      std::find_if(found.rbegin(), found.rend(), std::mem_fn(&Checkpoint::has_optimizer));
-  return resumable == found.rend() ? found.back() : *resumable;
+  const auto backwards = std::views::reverse(found);
+  const auto resumable = std::ranges::find_if(backwards, &Checkpoint::has_optimizer);
+  return resumable == backwards.end() ? found.back() : *resumable;
 }
 
 // A save must work without permission to list the parent of its folder.

@@ -85,7 +85,7 @@ void Staging::discard() noexcept {
   }
 }
 
-std::vector<std::string> Staging::require_room(const std::vector<std::string>& needed) const {
+void Staging::require_room(const std::vector<std::string>& needed) const {
   std::vector<std::string> files;
   try {
     files = current_files(target_, kind_);
@@ -104,7 +104,6 @@ std::vector<std::string> Staging::require_room(const std::vector<std::string>& n
           target_.string(), name, kind_.word);
     }
   }
-  return files;
 }
 
 // Some file systems have no hard links.

@@ -35,8 +35,7 @@ class Staging {
   void commit_alone(const std::string& file);
 
  private:
-  /// Returns the list's files.
-  std::vector<std::string> require_room(const std::vector<std::string>& needed) const;
+  void require_room(const std::vector<std::string>& needed) const;
   void link_or_copy(const fs::path& from, const fs::path& to) const;
   void publish(const fs::path& from, std::string_view name) const;
   void discard() noexcept;

@@ -193,6 +193,16 @@ def test_extra_state_has_the_plain_names_and_rounds_no_weight(folder, wrap):
     assert_close(state, expected, 0)
 
 
+def test_each_rank_gets_its_own_extra_state_back(folder):
+    model, plain = SHARDED.shard(Warming()), Warming()
+    model.calls = 10 + RANK
+    libfsdp.save_checkpoint(folder, model, rank_values={"a": RANK})
+    model.calls = 0
+    assert libfsdp.load_checkpoint(folder, model).rank_values == {"a": RANK}
+    libfsdp.load_checkpoint(folder, plain)
+    assert (model.calls, plain.calls) == (10 + RANK, 10)
+
+
 def test_state_that_was_absent_is_absent_afterwards(folder):
     model = warming_net(SHARDED)
     optimizer = Decaying(model.parameters())
