@@ -26,13 +26,15 @@ target_include_directories(annotations-alone PRIVATE ${PROJECT_SOURCE_DIR}/inclu
 target_link_libraries(annotations-alone PRIVATE fsdp::torch)
 add_test(NAME annotations COMMAND annotations-alone)
 
+add_subdirectory(device)
+
 # Every rank runs the same cases in the same order. A file's cases have its name as their tag.
 file(GLOB_RECURSE rank_tests CONFIGURE_DEPENDS *_test.cpp)
 list(REMOVE_ITEM rank_tests ${logic_tests})
 file(GLOB support CONFIGURE_DEPENDS support/*.cpp)
 add_executable(rank-tests ${rank_tests} ${support})
 fsdp_set_options(rank-tests)
-target_link_libraries(rank-tests PRIVATE test_options)
+target_link_libraries(rank-tests PRIVATE test_options test-device)
 target_precompile_headers(rank-tests PRIVATE <torch/torch.h> <fmt/format.h>
   <torch/csrc/distributed/c10d/Backend.hpp> <catch2/catch_all.hpp>)
 fsdp_compile_by_folder(rank-tests)
@@ -47,12 +49,10 @@ foreach(ranks 1 2 3 4)
   add_rank_test(ranks-${ranks} ${ranks} shm)
 endforeach()
 add_rank_test(gloo-3 3 gloo CASES "~[.]~[backend]")
-add_rank_test(checked-4 4 gloo CASES "~[.]~[backend],[ordering],[checker]"
-              ENVIRONMENT FSDP_TEST_WORLD=checked)
 # A file for each way in which the engine issues a collective.
-add_rank_test(checked-null-work-3 3 gloo
+add_rank_test(sim-null-work-3 3 nccl
               CASES "[ordering],[loop],[accumulation],[mesh],[collectives],[comm-hooks],[writes],[state_dict]"
-              ENVIRONMENT FSDP_TEST_WORLD=checked FSDP_TEST_NULL_WORK=1)
+              ENVIRONMENT FSDP_TEST_DEVICE=sim FSDP_TEST_NULL_WORK=1)
 add_rank_test(fuzz 2 shm CASES "[fuzz]")
 
 # Whole programs: the launchers, failing ranks, the examples and the installed package.
@@ -64,7 +64,7 @@ foreach(program probe saver crash)
 endforeach()
 set(pytest pytest -q -p no:cacheprovider)
 add_test(NAME programs COMMAND ${pytest} ${CMAKE_CURRENT_SOURCE_DIR}/programs)
-add_test(NAME waits COMMAND ${pytest} ${CMAKE_CURRENT_SOURCE_DIR}/ordering)
+add_test(NAME waits COMMAND ${pytest} ${CMAKE_CURRENT_SOURCE_DIR}/gpu/test_waits.py)
 set(environment FSDP_BUILD_DIR=${PROJECT_BINARY_DIR} FSDP_PYTHON=${FSDP_PYTHON}
                 FSDP_TORCH_DIR=${Torch_DIR} CUDA_VISIBLE_DEVICES= PYTHONDONTWRITEBYTECODE=1)
 set_tests_properties(programs waits PROPERTIES ENVIRONMENT "${environment}")
@@ -87,15 +87,25 @@ if(FSDP_BUILD_PYTHON)
     ENVIRONMENT "${environment}" ENVIRONMENT_MODIFICATION "${paths}")
   set_property(TEST python-2 APPEND PROPERTY ENVIRONMENT FSDP_BACKEND=gloo)
 
+  # The steps of `tools/dev gpu-check`, on the test device. The last two have one GPU for all ranks.
+  foreach(step cpp-4 python-2 python-4 jobs bench)
+    add_test(NAME sim-${step} COMMAND ${Python_EXECUTABLE} ${PROJECT_SOURCE_DIR}/tools/gpu/check.py
+             --seconds 1400 ${step})
+    set_tests_properties(sim-${step} PROPERTIES
+      ENVIRONMENT "${environment};FSDP_TEST_DEVICE=sim" ENVIRONMENT_MODIFICATION "${paths}")
+  endforeach()
+  set_property(TEST sim-jobs sim-bench APPEND PROPERTY ENVIRONMENT FSDP_TEST_GPUS=1)
+
   # For the linter alone: the test builds it as a user would.
   add_library(own-extension OBJECT EXCLUDE_FROM_ALL python/extension.cpp)
   target_link_libraries(own-extension PRIVATE fsdp::fsdp Python::Module)
 endif()
 
 # Two tests run at a time, so the longest start first.
-set_tests_properties(programs checked-4 PROPERTIES COST 2)
+set_tests_properties(programs PROPERTIES COST 2)
 if(FSDP_BUILD_PYTHON)
-  set_tests_properties(python-programs python-3 PROPERTIES COST 1)
+  set_tests_properties(sim-cpp-4 PROPERTIES COST 2)
+  set_tests_properties(python-programs python-3 sim-python-2 PROPERTIES COST 1)
 endif()
 get_directory_property(tests TESTS)
 list(REMOVE_ITEM tests fuzz) # A long run of it is asked for.

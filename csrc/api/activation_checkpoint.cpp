@@ -62,10 +62,14 @@ std::vector<c10::Device> devices_that_may_draw(const Tensors& inputs) {
   for (const at::Tensor& input : inputs) {
     add(input.device());
   }
-  if (at::hasCUDA()) {
-    const c10::Device current = c10::impl::VirtualGuardImpl(at::kCUDA).getDevice();
-    if (at::detail::getCUDAHooks().hasPrimaryContext(current.index())) {
-      add(current);
+  if (const std::optional<c10::DeviceType> type = at::getAccelerator()) {
+    const at::AcceleratorHooksInterface& hooks =
+        at::globalContext().getAcceleratorHooksInterface(type);
+    if (hooks.isAvailable()) {
+      const c10::Device current = c10::impl::VirtualGuardImpl(*type).getDevice();
+      if (hooks.hasPrimaryContext(current.index())) {
+        add(current);
+      }
     }
   }
   return devices;
@@ -140,7 +144,7 @@ struct CheckpointScope::State {
   std::vector<c10::Device> devices = devices_that_may_draw(inputs);
   Circumstances circumstances{devices};
   Activations activations = ActivationScope::current();
-  std::uint64_t first_node = compat::next_node_number();
+  compat::NewNodes nodes{};
 };
 
 CheckpointScope::CheckpointScope(const TensorSlots& inputs, torch::nn::Module* module) {
@@ -159,7 +163,7 @@ void CheckpointScope::finish(const TensorSlots& outputs, compat::Rerun run_again
         "the function in activation_checkpoint wrote to one of its arguments, so it can't be "
         "repeated. Let it clone() that first.");
   }
-  compat::collapse_graph(outputs, state_->first_node, [state = state_, run = std::move(run_again)] {
+  compat::collapse_graph(outputs, state_->nodes, [state = state_, run = std::move(run_again)] {
     return state->run_as_before(run);
   });
 }

@@ -13,6 +13,7 @@
 #include <span>
 
 #include "compat/dispatch.h"
+#include "compat/gpus.h"
 #include "runtime/flat_runs.h"
 #include "support/hash.h"
 
@@ -47,8 +48,8 @@ bool is_fusable(const Stepped& each, const AdamWOptions& options) {
            other.device() == parameter.device() && (each.shard || !compat::is_keyed(other));
   };
   bool fits = parameter.is_floating_point() && parameter.element_size() > 1 &&
-              (parameter.is_cpu() || parameter.is_cuda()) && is_alike(parameter) &&
-              is_alike(parameter.grad());
+              (parameter.is_cpu() || parameter.device().type() == compat::gpus().type) &&
+              is_alike(parameter) && is_alike(parameter.grad());
   for (std::size_t which = 0; each.state != nullptr && which < moments_under(options); ++which) {
     fits = fits && is_alike(each.moment(which));
   }

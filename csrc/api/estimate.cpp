@@ -15,15 +15,14 @@ namespace {
 // Makes the units that `fully_shard` would, and guesses at a forward through them.
 class Planner {
  public:
-  Planner(const EstimateOptions& options, Ignored ignored)
+  Planner(const EstimateOptions& options, std::string backend, Ignored ignored)
       : through_call_(options.through_call),
         unavailable_(std::move(ignored)),
-        forecast_{
-            .units = {},
-            .forward = {},
-            .optimizer_states = options.optimizer_states,
-            .needs_scratch = options.backend.value_or(read_backend(c10::utils::get_env)) == "gloo",
-            .resident_budget = options.resident_budget} {}
+        forecast_{.units = {},
+                  .forward = {},
+                  .optimizer_states = options.optimizer_states,
+                  .backend = std::move(backend),
+                  .resident_budget = options.resident_budget} {}
 
   void add_unit(const PlannedUnit& planned) {
     const Survey found = survey({planned.root}, unavailable_, /*rank=*/0);
@@ -37,6 +36,9 @@ class Planner {
     const auto id = static_cast<UnitId>(forecast_.units.size());
     Forecast::Member& unit =
         forecast_.units.emplace_back(Forecast::Member{{}, {}, planned.options});
+    for (const at::Tensor& parameter : planned.root.module->parameters()) {
+      unit.options.has_inner_units |= places_.contains(parameter.unsafeGetTensorImpl());
+    }
     for (const Survey::Found& fresh : found.fresh) {
       places_[fresh.tensor().unsafeGetTensorImpl()] = {id, unit.parameters.size()};
       unavailable_.insert(fresh.tensor().unsafeGetTensorImpl());
@@ -92,8 +94,10 @@ MemoryUse estimate_memory(ModuleRef module, const EstimateOptions& options) {
         "estimate_memory got {} ranks and {} optimizer_states; expected 1 to {}, and 0 or more",
         options.ranks, options.optimizer_states, kMostRanks);
   }
-  const std::string backend = options.backend.value_or("shm");
-  if (options.resident_budget < 0 || (backend != "nccl" && backend != "gloo" && backend != "shm")) {
+  const std::string chosen = detail::read_backend(c10::utils::get_env);
+  const std::string backend = options.backend.value_or(chosen.empty() ? "nccl" : chosen);
+  if (options.resident_budget < 0 ||
+      (!backend.starts_with("nccl") && backend != "gloo" && backend != "shm")) {
     detail::fail(
         "estimate_memory got the backend \"{}\" and a resident_budget of {}; expected nccl, gloo "
         "or "
@@ -109,7 +113,7 @@ MemoryUse estimate_memory(ModuleRef module, const EstimateOptions& options) {
       detail::plan_auto_wrap({root}, ignored, options.shard, world);
   units.push_back({root, detail::resolve_options(options.shard, world, module->name())});
 
-  detail::Planner planner(options, ignored);
+  detail::Planner planner(options, backend, ignored);
   for (const detail::PlannedUnit& unit : units) {
     planner.add_unit(unit);
   }

@@ -100,7 +100,7 @@ struct CallScope::State {
 
   torch::nn::Module* module;
   std::shared_ptr<ModuleRecord> record;
-  std::uint64_t first_node = compat::next_node_number();
+  compat::NewNodes nodes{};
   Boundary boundary{record->boundary};
   TensorList inputs{};
   std::unique_ptr<ActivationScope> activations{};
@@ -150,7 +150,7 @@ void CallScope::after(const TensorSlots& outputs) {
   const TensorList results = state_->run(&ModuleRecord::hooks, outputs, state_->inputs);
   if (!state_->record->boundary.empty()) {
     // If the node throws, the hold lasts until the next write or end of backward.
-    compat::around_custom_nodes(results, state_->first_node, [units = state_->record->boundary] {
+    compat::around_custom_nodes(results, state_->nodes, [units = state_->record->boundary] {
       return [boundary = Boundary(units)]() mutable { boundary.end(); };
     });
   }

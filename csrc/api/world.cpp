@@ -1,5 +1,6 @@
+#include "api/world.h"
+
 #include <c10/util/env.h>
-#include <fsdp/world.h>
 #include <unistd.h>
 
 #include <atomic>
@@ -20,8 +21,12 @@ namespace {
 struct DefaultWorld {
   std::mutex mutex;
   std::shared_ptr<detail::Engine> engine;
-  bool owns_groups = false;
-  pid_t process = 0;
+};
+
+// A world that lasts until the process ends.
+struct Lasting {
+  std::shared_ptr<detail::Engine> engine;
+  pid_t process = ::getpid();
 };
 
 DefaultWorld& default_world() {
@@ -32,24 +37,26 @@ DefaultWorld& default_world() {
 // A rank that closed its sockets early could cut off data that a peer has yet to read, and NCCL's
 // watchdog must stop before CUDA unloads. A rank that fails doesn't wait, so its peers find out at
 // once.
-void leave_at_exit(int status, void* /*argument*/) {
-  if (::getpid() != default_world().process) {
+void leave_at_exit(int status, void* argument) {
+  const Lasting& world = *static_cast<const Lasting*>(argument);
+  if (::getpid() != world.process) {
     return;  // A forked child shares the rank's sockets, and must not speak for it.
   }
   // The exiting thread's thread-local state, which LibTorch needs, is gone by now.
-  std::thread([status] {
-    detail::Engine& engine = *default_world().engine;
+  std::thread([&] {
+    detail::Engine& engine = *world.engine;
+    const bool was_aborted = engine.is_aborted_unheard();
     const bool together = (status == 0 || engine.is_stopping) && engine.leave();
     engine.finish_trace();
     try {
-      if (default_world().owns_groups && engine.device().is_cuda()) {
-        engine.close_groups(together);
-      }
+      engine.close_groups(together);
     } catch (const std::exception& error) {
       std::cerr << "libfsdp: NCCL did not shut down cleanly: " << error.what() << '\n';
     }
-    if (status == 0 && engine.forgery()) {  // Nobody else will say that the results were NaN.
-      std::cerr << fmt::format("libfsdp, rank {}: {}\n", engine.rank(), *engine.forgery());
+    if (status == 0 && (engine.forgery() || was_aborted)) {  // Nobody else will say so.
+      const std::string spoiled = engine.forgery().value_or(
+          "NCCL was aborted, so the last results that this rank read from its GPU may be wrong");
+      std::cerr << fmt::format("libfsdp, rank {}: {}\n", engine.rank(), spoiled);
       std::cout.flush();
       static_cast<void>(std::fflush(nullptr));
       std::_Exit(1);
@@ -76,29 +83,45 @@ std::shared_ptr<detail::Engine> make_engine(detail::Connection connection,
   return std::make_shared<detail::Engine>(connection);
 }
 
-std::shared_ptr<detail::Engine> engine_on_own_group(const InitOptions& options) {
+std::shared_ptr<detail::Engine> engine_on_own_group(
+    const InitOptions& options, const detail::GroupIfOpen& programs_group = {}) {
   if (!options.group) {
     detail::fail("a further World needs InitOptions::group. For the default one, call init().");
   }
   detail::Connection connection = detail::adopt_groups(options.group, options.control_group,
                                                        options.device, timeout_of(options));
   connection.make_subgroup = options.make_subgroup;
+  connection.programs_group = programs_group;
+  connection.owns_groups = programs_group != nullptr;
   return make_engine(std::move(connection), options);
 }
 
+std::shared_ptr<detail::Engine> lasting(std::shared_ptr<detail::Engine> engine) {
+  ::on_exit(leave_at_exit, new Lasting{engine});
+  return engine;
+}
+
 void make_default(DefaultWorld& world, const InitOptions& options) {
-  world.owns_groups = !options.group && !options.control_group;
-  world.engine =
-      world.owns_groups
-          ? make_engine(detail::connect(detail::read_launch(c10::utils::get_env), options.device,
+  world.engine = lasting(
+      options.group || options.control_group
+          ? engine_on_own_group(options)
+          : make_engine(detail::connect(detail::read_launch(c10::utils::get_env), options.device,
                                         timeout_of(options).value_or(detail::kDefaultTimeout)),
-                        options)
-          : engine_on_own_group(options);
-  world.process = ::getpid();
-  ::on_exit(leave_at_exit, nullptr);
+                        options));
 }
 
 }  // namespace
+
+World detail::make_world(const InitOptions& options, const GroupIfOpen& programs_group,
+                         bool as_default) {
+  DefaultWorld& world = default_world();
+  const std::scoped_lock lock(world.mutex);
+  const std::shared_ptr<Engine> engine = engine_on_own_group(options, programs_group);
+  if (as_default && !world.engine) {
+    world.engine = engine;
+  }
+  return World(world.engine == engine || programs_group ? lasting(engine) : engine);
+}
 
 bool detail::has_default_world() {
   const std::scoped_lock lock(default_world().mutex);

@@ -13,7 +13,7 @@
 #include "comm/broken_pipe.h"
 #include "comm/group_maker.h"
 #include "comm/shared_memory.h"
-#include "compat/backends.h"
+#include "compat/gpus.h"
 #include "support/fail.h"
 #include "watch/address.h"
 
@@ -60,18 +60,12 @@ Store open_store(const Launch& launch, std::chrono::milliseconds timeout) {
   }
 }
 
-c10::Device with_index(c10::Device device) {
-  if (device.is_cpu()) {
-    return c10::kCPU;
-  }
-  return device.has_index() ? device : c10::impl::VirtualGuardImpl(device.type()).getDevice();
-}
-
 c10::Device choose_device(const Launch& launch, std::optional<c10::Device> wanted) {
-  const int gpus = compat::nccl_device_count();
+  const int gpus = compat::gpus().count();
+  const c10::DeviceType gpu = compat::gpus().type;
   const bool by_default = launch.backend.empty() ? gpus > 0 : launch.backend == "nccl";
-  const bool on_gpu = wanted ? wanted->is_cuda() : by_default;
-  if (wanted && !wanted->is_cuda() && !wanted->is_cpu()) {
+  const bool on_gpu = wanted ? wanted->type() == gpu : by_default;
+  if (wanted && !on_gpu && !wanted->is_cpu()) {
     fail_on(launch.rank, "the device is {}; expected the CPU or a CUDA device", wanted->str());
   }
   if (!on_gpu) {
@@ -92,7 +86,7 @@ c10::Device choose_device(const Launch& launch, std::optional<c10::Device> wante
   }
   // A scheduler may show each rank only its own GPU. NCCL itself refuses two ranks on one.
   if (gpus == 1) {
-    return {c10::kCUDA, 0};
+    return {gpu, 0};
   }
   if (launch.local_rank < 0) {
     fail_on(launch.rank, "LOCAL_RANK is not set, and is needed to choose among {} GPUs", gpus);
@@ -103,22 +97,29 @@ c10::Device choose_device(const Launch& launch, std::optional<c10::Device> wante
             "FSDP_BACKEND=gloo to train on the CPU.",
             launch.local_rank, gpus);
   }
-  return {c10::kCUDA, static_cast<c10::DeviceIndex>(launch.local_rank)};
+  return {gpu, static_cast<c10::DeviceIndex>(launch.local_rank)};
 }
 
 }  // namespace
+
+c10::Device with_index(c10::Device device) {
+  if (device.is_cpu()) {
+    return c10::kCPU;
+  }
+  return device.has_index() ? device : c10::impl::VirtualGuardImpl(device.type()).getDevice();
+}
 
 Connection connect(const Launch& launch, std::optional<c10::Device> device,
                    std::chrono::milliseconds timeout) {
   Connection connection;
   connection.device = choose_device(launch, device);
-  if (connection.device.is_cuda()) {
-    at::globalContext().lazyInitDevice(c10::kCUDA);
-    c10::impl::VirtualGuardImpl(c10::kCUDA).setDevice(connection.device);
+  if (!connection.device.is_cpu()) {
+    at::globalContext().lazyInitDevice(connection.device.type());
+    c10::impl::VirtualGuardImpl(connection.device.type()).setDevice(connection.device);
   }
-  connection.streams = device_streams(connection.device);
+  connection.owns_groups = true;
   connection.stock_collectives = launch.stock_collectives;
-  const bool nccl = connection.device.is_cuda() && launch.backend != "gloo";
+  const bool nccl = !connection.device.is_cpu() && launch.backend != "gloo";
   connection.timeout = timeout;
   connection.store_host = launch.host;
   try {
@@ -151,9 +152,9 @@ Connection adopt_groups(Backend group, Backend control, std::optional<c10::Devic
                         std::optional<std::chrono::milliseconds> timeout) {
   survive_broken_sockets();
   const int rank = group->getRank();
-  const bool nccl = group->getBackendName().starts_with("nccl");
+  const bool nccl = compat::is_nccl(group);
   if (!device) {
-    device = group->getBoundDeviceId().value_or(nccl ? c10::kCUDA : c10::kCPU);
+    device = group->getBoundDeviceId().value_or(nccl ? compat::gpus().type : c10::kCPU);
   }
   if (!control && !nccl) {
     control = group;
@@ -168,11 +169,9 @@ Connection adopt_groups(Backend group, Backend control, std::optional<c10::Devic
   if (!timeout && control && (control->getBackendName() == "gloo" || is_shared_memory(control))) {
     timeout = control->getBackendOptions()->timeout;
   }
-  const c10::Device indexed = with_index(*device);
-  return {.device = indexed,
+  return {.device = with_index(*device),
           .group = std::move(group),
           .control = std::move(control),
-          .streams = device_streams(indexed),
           .timeout = timeout.value_or(kDefaultTimeout),
           .store_host = c10::utils::get_env("MASTER_ADDR").value_or("")};
 }

@@ -5,12 +5,11 @@
 #include <chrono>
 #include <filesystem>
 #include <functional>
-#include <memory>
 #include <optional>
 #include <vector>
 
+#include "comm/communicators.h"
 #include "comm/launch_env.h"
-#include "comm/streams.h"
 #include "comm/transport.h"
 
 namespace fsdp::detail {
@@ -22,7 +21,12 @@ struct Connection {
   c10::Device device = c10::kCPU;
   Backend group;    ///< For parameters and gradients. Null for a lone CPU rank.
   Backend control;  ///< For votes. Null for a lone rank.
-  std::shared_ptr<Streams> streams;
+
+  /// Whether the library has made `group` and its subgroups, and so must shut them down.
+  bool owns_groups = false;
+
+  /// An NCCL group of the same ranks that only the program uses. A dead rank stalls that one too.
+  GroupIfOpen programs_group{};
 
   /// Called on its members alone. May be empty.
   std::function<Backend(const std::vector<int>& ranks)> make_subgroup{};
@@ -33,10 +37,10 @@ struct Connection {
   std::filesystem::path trace{};  ///< A folder, or empty for no trace.
 
   bool stock_collectives = false;  ///< Always call the backend's own, even where we know better.
-
-  /// For tests: sees each buffer that goes back to the pool.
-  std::function<void(const at::Tensor&)> on_pool_return{};
 };
+
+/// A GPU that has none gets the index of the calling thread's current one.
+c10::Device with_index(c10::Device device);
 
 /// Meets the job's other ranks. Without a device it takes the rank's GPU, if NCCL has one to use.
 Connection connect(const Launch& launch, std::optional<c10::Device> device,

@@ -8,7 +8,7 @@
 
 #include "comm/broken_pipe.h"
 #include "comm/shared_memory.h"
-#include "compat/backends.h"
+#include "compat/gpus.h"
 #include "watch/address.h"
 
 namespace fsdp::detail {
@@ -43,7 +43,7 @@ Backend GroupMaker::make(bool nccl, const std::vector<int>& ranks) const {
       .size = static_cast<int>(ranks.size()),
       .timeout = nccl ? job_.timeout + kNcclMargin : job_.timeout};
   if (nccl) {
-    return compat::create_nccl(spec, job_.device);
+    return compat::gpus().create_nccl(spec, job_.device);
   }
   const auto group = std::make_shared<Backend>();
   within(deadline(), job_.store_server,
@@ -63,7 +63,7 @@ Backend GroupMaker::fastest_beside(const Backend& gloo) const {
 
 std::function<Backend(const std::vector<int>&)> GroupMaker::subgroups_like(
     const Backend& world) const {
-  const bool nccl = world && world->getBackendName().starts_with("nccl");
+  const bool nccl = compat::is_nccl(world);
   return [maker = *this, nccl, shares = is_shared_memory(world)](const std::vector<int>& ranks) {
     const Backend group = maker.make(nccl, ranks);
     return shares ? maker.fastest_beside(group) : group;

@@ -12,16 +12,28 @@ Groups::Groups(const Connection& connection, Watch& watch)
     : watch_(&watch),
       device_(connection.device),
       stock_collectives_(connection.stock_collectives),
+      owns_groups_(connection.owns_groups),
       make_subgroup_(connection.make_subgroup),
       world_(transport_for(connection.group)) {
   if (connection.control != connection.group) {
     watch_over(connection.control);
   }
+  nccl_->add_programs(connection.programs_group);
+  // Last, so that no vote can succeed on a rank that has half a result. The host may be reading one
+  // outside the engine, where nothing can throw, so the user hears the cause first.
+  watch.on_trip([nccl = nccl_, &watch] {
+    if (!nccl->empty()) {
+      watch.tell_the_user();
+      nccl->abort();
+    }
+  });
 }
 
 void Groups::watch_over(const Backend& backend) const {
   if (is_shared_memory(backend)) {
     watch_->on_trip([backend] { backend->abort(); });
+  } else if (compat::is_nccl(backend)) {
+    nccl_->add(backend);
   } else if (backend) {
     watch_->on_trip([backend] { compat::sever(*backend); });
   }
@@ -79,12 +91,9 @@ void Groups::count_into(Stats& stats) const {
 }
 
 void Groups::close(bool gracefully) {
-  for (const auto& [shape, transport] : subgroups_) {
-    if (transport) {
-      transport->close(gracefully);
-    }
+  if (owns_groups_) {
+    gracefully ? nccl_->shut_down() : nccl_->abort();
   }
-  world_->close(gracefully);
 }
 
 }  // namespace fsdp::detail

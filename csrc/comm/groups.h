@@ -8,6 +8,7 @@
 #include <utility>
 #include <vector>
 
+#include "comm/communicators.h"
 #include "comm/connect.h"
 #include "comm/transport.h"
 #include "watch/watch.h"
@@ -43,7 +44,12 @@ class Groups {
   UnitGroups for_mesh(const MeshShape& mesh);
 
   void count_into(Stats& stats) const;
+
+  /// Lets the NCCL groups that the library has made finish their work, or else aborts them.
   void close(bool gracefully);
+
+  /// If so, what the device has computed since may rest on half a collective.
+  [[nodiscard]] bool are_aborted() const { return nccl_->are_aborted(); }
 
  private:
   // This rank's group, when the world is split into groups of `size` ranks that lie `stride` apart.
@@ -56,6 +62,8 @@ class Groups {
   Watch* watch_;
   c10::Device device_;
   bool stock_collectives_;
+  bool owns_groups_;
+  std::shared_ptr<Communicators> nccl_ = std::make_shared<Communicators>();
   std::function<Backend(const std::vector<int>&)> make_subgroup_;
   std::shared_ptr<Transport> world_;
   std::map<std::pair<int, int>, std::shared_ptr<Transport>> subgroups_;

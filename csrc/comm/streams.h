@@ -1,60 +1,47 @@
 #pragma once
 
-#include <ATen/core/Tensor.h>
+// All that the engine knows of a device's streams and events. On the CPU, work is done when its
+// call returns, and none of this does anything.
+
 #include <c10/core/Device.h>
+#include <c10/core/Event.h>
 #include <c10/core/Stream.h>
+#include <c10/core/impl/VirtualGuardImpl.h>
 
 #include <cstdint>
 #include <functional>
+#include <map>
 #include <memory>
 #include <mutex>
+#include <optional>
 #include <vector>
 
 namespace fsdp::detail {
 
-/// A point in a stream's work.
+/// The end of the work that a stream holds now.
 class Mark {
  public:
-  virtual ~Mark() = default;
+  explicit Mark(c10::Stream stream);
 
-  /// Orders later work on the calling thread's stream after it. It never blocks the host.
-  virtual void wait() = 0;
-  virtual void wait_on_host() = 0;
+  /// Orders later work on the stream after it. It never blocks the host.
+  void wait(c10::Stream waiter) const;
+  void wait_on_host() const;
+
+ private:
+  std::optional<c10::Event> event_;
 };
 
 enum class Direction : std::uint8_t { ToDevice, ToHost };
 
-/// All that the engine knows of one device's streams and events. Tests replace it.
-class Streams {
- public:
-  virtual ~Streams() = default;
-
-  /// The calling thread's stream.
-  virtual c10::Stream current() = 0;
-
-  /// Orders later work on `waiter` after what `other` holds now. It never blocks the host.
-  virtual void wait(c10::Stream waiter, c10::Stream other) = 0;
-
-  /// One for each direction, so that copies overlap with compute and with each other.
-  virtual c10::Stream copy_stream(Direction direction) = 0;
-
-  /// Queues work on the stream, and marks its end.
-  virtual std::shared_ptr<Mark> run_on(c10::Stream stream, const std::function<void()>& work) = 0;
-
-  /// Host memory for such copies.
-  virtual at::Tensor host_bytes(std::int64_t count, bool pinned) = 0;
-};
-
-/// The real ones. The CPU has a single stream.
-std::shared_ptr<Streams> device_streams(c10::Device device);
-
 /// Puts all work on the engine's memory in one order, whichever streams the program uses. With one
 /// stream it records no event. Any thread may call.
-class StreamOrder {
+class Streams {
  public:
-  explicit StreamOrder(std::shared_ptr<Streams> streams) : streams_(std::move(streams)) {}
+  explicit Streams(c10::Device device) : device_(device), runtime_(device.type()) {}
 
-  [[nodiscard]] c10::Stream current() const { return streams_->current(); }
+  /// The calling thread's stream.
+  [[nodiscard]] c10::Stream current() const { return runtime_.getStream(device_); }
+  [[nodiscard]] bool is_capturing() const;
 
   /// Before work is queued: the current stream waits for the others that have queued any.
   void enter();
@@ -66,21 +53,21 @@ class StreamOrder {
   /// The caching allocator hands freed memory to the stream that allocated it, without a wait.
   void before_free(c10::Stream allocated_on);
 
-  /// Queues copies between host and device, after what the current stream holds now.
+  /// Queues copies between host and device, after what the current stream holds now. Each direction
+  /// has a stream of its own, so that they overlap with compute and with each other.
   std::shared_ptr<Mark> copy(Direction direction, const std::function<void()>& work);
 
-  /// Before the host changes or frees memory that a copy to the device may still read.
+  /// Before the host changes memory that a copy to the device may still read.
   void finish_uploads();
 
-  [[nodiscard]] at::Tensor host_bytes(std::int64_t count, bool pinned) const {
-    return streams_->host_bytes(count, pinned);
-  }
-
  private:
+  c10::Stream copy_stream(Direction direction);
   void wait_for_busy(c10::Stream waiter);
 
-  std::shared_ptr<Streams> streams_;
+  c10::Device device_;
+  c10::impl::VirtualGuardImpl runtime_;
   std::mutex mutex_;
+  std::map<Direction, c10::Stream> copy_streams_;
   std::vector<c10::Stream> busy_;
   std::shared_ptr<Mark> last_upload_;
 };

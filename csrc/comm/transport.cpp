@@ -118,12 +118,6 @@ void Transport::count_into(Stats& stats) const {
   stats.all_reduce_bytes += sent_.all_reduce_bytes;
 }
 
-void Transport::close(bool gracefully) {
-  if (backend_) {
-    gracefully ? backend_->shutdown() : backend_->abort();
-  }
-}
-
 Pending Transport::all_gather(Tensors full, Tensors pieces) {
   sent_.all_gather_bytes += bytes_sent(full);
   return start_all_gather(std::move(full), std::move(pieces));

@@ -64,9 +64,6 @@ class Transport {
   /// Adds what this transport has sent.
   void count_into(Stats& stats) const;
 
-  /// Lets NCCL finish its work, or else aborts it.
-  void close(bool gracefully);
-
  protected:
   virtual Pending start_all_gather(Tensors full, Tensors pieces) = 0;
   virtual Pending start_reduce_scatter(Tensors pieces, Tensors full, const at::Tensor& scratch) = 0;
@@ -89,6 +86,10 @@ std::shared_ptr<Transport> pairwise_transport(Backend backend);
 
 /// The faster of the two for this backend and device.
 std::shared_ptr<Transport> make_transport(Backend backend, c10::Device device);
+
+/// For an estimate: it moves nothing, but asks for the memory that a job on "nccl", "gloo" or "shm"
+/// would.
+std::shared_ptr<Transport> dry_transport(const std::string& backend, int rank, int size);
 
 /// Tags for `send` and `recv`, far from those that a program which shares the group would pick.
 inline constexpr int kDataTag = 0x66736400;

@@ -149,18 +149,21 @@ void at_end_of_backward(std::function<void()> finish) {
   });
 }
 
-std::uint64_t next_node_number() {
-  return at::sequence_number::peek();
+NewNodes::NewNodes()
+    : thread_(at::RecordFunction::currentThreadId()), first_number_(at::sequence_number::peek()) {}
+
+bool NewNodes::include(const autograd::Node& node) const {
+  // A leaf's accumulator has the highest number, whenever it was made.
+  return node.thread_id() == thread_ && node.sequence_nr() >= first_number_ &&
+         node.sequence_nr() != UINT64_MAX;
 }
 
-void around_custom_nodes(const std::vector<at::Tensor>& outputs, std::uint64_t first_number,
+void around_custom_nodes(const std::vector<at::Tensor>& outputs, NewNodes nodes,
                          const std::function<std::function<void()>()>& before) {
   std::unordered_set<autograd::Node*> seen;
   std::vector<autograd::Node*> open;
   const auto reach = [&](autograd::Node* node) {
-    // A leaf's accumulator has the highest number, and no edges.
-    if (node != nullptr && node->sequence_nr() >= first_number && node->num_outputs() > 0 &&
-        seen.insert(node).second) {
+    if (node != nullptr && nodes.include(*node) && seen.insert(node).second) {
       open.push_back(node);
     }
   };

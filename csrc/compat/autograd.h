@@ -29,12 +29,21 @@ bool expects_gradient(const at::Tensor& leaf);
 /// destroyed without a call.
 void at_end_of_backward(std::function<void()> finish);
 
-/// Marks the point after which this thread's new autograd nodes come.
-std::uint64_t next_node_number();
+/// The nodes that this thread makes from now on. Each thread numbers its own, and a recomputation
+/// runs on a device's thread, among nodes that the program's thread has made.
+class NewNodes {
+ public:
+  NewNodes();
+  [[nodiscard]] bool include(const torch::autograd::Node& node) const;
 
-/// Hooks each node between that point and the outputs that is not one of LibTorch's own, and so may
+ private:
+  std::uint64_t thread_;
+  std::uint64_t first_number_;
+};
+
+/// Hooks each of those behind the outputs that is not one of LibTorch's own, and so may
 /// read raw pointers. `before` runs ahead of its backward, and what `before` returns, after it.
-void around_custom_nodes(const std::vector<at::Tensor>& outputs, std::uint64_t first_number,
+void around_custom_nodes(const std::vector<at::Tensor>& outputs, NewNodes nodes,
                          const std::function<std::function<void()>()>& before);
 
 /// Returns the result with a history whose backward throws the message, if the input has any.

@@ -1,8 +1,7 @@
 #pragma once
 
-// Creates c10d's backends. CMake picks nccl.cpp or no_nccl.cpp to suit the LibTorch build.
+// c10d's backends.
 
-#include <c10/core/Device.h>
 #include <torch/csrc/distributed/c10d/Backend.hpp>
 #include <torch/csrc/distributed/c10d/Store.hpp>
 
@@ -25,16 +24,14 @@ struct GroupSpec {
 Backend create_gloo(const GroupSpec& spec, const std::string& address);
 
 /// Closes a Gloo group's connections, so that every wait on it throws. Any thread may call it.
-/// Other backends are left alone: an aborted NCCL collective would let the host read half a result.
+/// Other backends are left alone.
 void sever(c10d::Backend& backend) noexcept;
 
 /// Whether a backend threw this for want of a peer.
 bool is_lost_peer(const std::exception& error);
 
-/// The number of GPUs that NCCL could run on: 0 when LibTorch was built without it.
-int nccl_device_count();
-
-/// Returns a connected group that is bound to the device.
-Backend create_nccl(const GroupSpec& spec, c10::Device device);
+inline bool is_nccl(const Backend& backend) {
+  return backend && backend->getBackendName().starts_with("nccl");
+}
 
 }  // namespace fsdp::compat

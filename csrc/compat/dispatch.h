@@ -56,9 +56,10 @@ class PlainScope {
   c10::AutoGradMode no_grad_{false};
   using Key = c10::DispatchKey;
   c10::impl::ExcludeDispatchKeyGuard excluded_{c10::DispatchKeySet(
-      {kTrapKey, Key::AutocastCPU, Key::AutocastCUDA, Key::FuncTorchDynamicLayerFrontMode,
-       Key::FuncTorchDynamicLayerBackMode, Key::FuncTorchVmapMode, Key::Functionalize, Key::Tracer,
-       Key::PreDispatch, Key::PythonDispatcher, Key::PythonTLSSnapshot, Key::Python})};
+      {kTrapKey, Key::AutocastCPU, Key::AutocastCUDA, Key::AutocastPrivateUse1,
+       Key::FuncTorchDynamicLayerFrontMode, Key::FuncTorchDynamicLayerBackMode,
+       Key::FuncTorchVmapMode, Key::Functionalize, Key::Tracer, Key::PreDispatch,
+       Key::PythonDispatcher, Key::PythonTLSSnapshot, Key::Python})};
 };
 
 }  // namespace fsdp::compat

@@ -219,13 +219,9 @@ class Recomputation final : public Node {
 
 }  // namespace
 
-void collapse_graph(const std::vector<at::Tensor*>& outputs, std::uint64_t first_number,
-                    Rerun rerun) {
-  // Each thread numbers its own nodes.
+void collapse_graph(const std::vector<at::Tensor*>& outputs, NewNodes nodes, Rerun rerun) {
   const auto is_inside = [&](const Edge& edge) {
-    return edge.is_valid() && edge.function->sequence_nr() >= first_number &&
-           edge.function->thread_id() == at::RecordFunction::currentThreadId() &&
-           leaf_behind(edge) == nullptr;
+    return edge.is_valid() && nodes.include(*edge.function);
   };
   edge_list roots;
   std::vector<std::size_t> numbers;

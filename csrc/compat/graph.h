@@ -5,19 +5,19 @@
 
 #include <ATen/core/Tensor.h>
 
-#include <cstdint>
 #include <functional>
 #include <vector>
+
+#include "compat/autograd.h"
 
 namespace fsdp::compat {
 
 /// Computes the same outputs by the same operators.
 using Rerun = std::function<std::vector<at::Tensor>()>;
 
-/// Replaces the outputs by aliases whose history is one node, in place of all that this thread has
-/// recorded since `first_number`. That node has an edge to everything that those led to, leaves and
-/// earlier results alike, so it serves `autograd::grad` and `create_graph` too.
-void collapse_graph(const std::vector<at::Tensor*>& outputs, std::uint64_t first_number,
-                    Rerun rerun);
+/// Replaces the outputs by aliases whose history is one node, in place of the `nodes`. That node
+/// has an edge to everything that those led to, leaves and earlier results alike, so it serves
+/// `autograd::grad` and `create_graph` too.
+void collapse_graph(const std::vector<at::Tensor*>& outputs, NewNodes nodes, Rerun rerun);
 
 }  // namespace fsdp::compat

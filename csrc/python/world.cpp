@@ -7,9 +7,12 @@
 
 #include <algorithm>
 
+#include "api/world.h"
+#include "comm/connect.h"
 #include "comm/group_maker.h"
 #include "comm/shared_memory.h"
 #include "compat/autograd.h"
+#include "compat/backends.h"
 #include "compat/storage.h"
 #include "python/bindings.h"
 #include "runtime/meeting.h"
@@ -32,8 +35,8 @@ InitOptions options_on(c10d::ProcessGroup& group, c10::Device device,
   }
   InitOptions options{
       .device = device, .timeout = timeout, .group = group.getBackend(device.type())};
-  const std::string kind = options.group->getBackendName();
-  if (kind != "gloo" && !kind.starts_with("nccl")) {
+  const bool nccl = compat::is_nccl(options.group);
+  if (!nccl && options.group->getBackendName() != "gloo") {
     options.control_group = has_backend(at::kCPU) ? group.getBackend(at::kCPU) : nullptr;
     return options;
   }
@@ -55,7 +58,9 @@ InitOptions options_on(c10d::ProcessGroup& group, c10::Device device,
     } else if (group.getSize() > 1) {
       options.control_group = maker.make_for_all(/*nccl=*/false);
     }
-    options.group = maker.fastest_beside(options.group);
+    // Collectives on one communicator match by their order, and the program's own would fall
+    // between different prefetches on different ranks.
+    options.group = nccl ? maker.make_for_all(nccl) : maker.fastest_beside(options.group);
     if (detail::is_shared_memory(options.group)) {
       options.control_group = maker.fastest_beside(options.control_group);
     }
@@ -70,11 +75,27 @@ InitOptions options_on(c10d::ProcessGroup& group, c10::Device device,
   return options;
 }
 
+// `destroy_process_group` takes the name out of the registry, and a later group may get it.
+detail::GroupIfOpen if_open(const std::string& name, const detail::Backend& backend,
+                            c10::DeviceType type) {
+  return [=]() -> detail::Backend {
+    try {
+      return c10d::resolve_process_group(name)->getBackend(type) == backend ? backend : nullptr;
+    } catch (const c10::Error&) {
+      return {};
+    }
+  };
+}
+
 World world_on(const std::string& group_name, c10::Device device, std::optional<Timeout> timeout,
                const std::optional<std::string>& trace, bool as_default) {
-  InitOptions options = options_on(*c10d::resolve_process_group(group_name), device, timeout);
+  const auto group = c10d::resolve_process_group(group_name);
+  InitOptions options = options_on(*group, detail::with_index(device), timeout);
   options.trace = trace;
-  return as_default && !detail::has_default_world() ? init(options) : World(options);
+  const detail::Backend programs = group->getBackend(device.type());
+  return detail::make_world(
+      options, compat::is_nccl(programs) ? if_open(group_name, programs, device.type()) : nullptr,
+      as_default);
 }
 
 // Another thread's barrier, or one inside backward, has no place in the engine's order.

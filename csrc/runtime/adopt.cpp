@@ -256,7 +256,7 @@ void mark(torch::nn::Module& module, const std::string& path) {
 
 }  // namespace
 
-void adopt(const std::shared_ptr<Engine>& engine, const Roots& roots, const UnitOptions& options) {
+void adopt(const std::shared_ptr<Engine>& engine, const Roots& roots, UnitOptions options) {
   install_trap();
   const Survey found = survey(roots, {}, engine->rank());
   Meeting meeting(*engine, "calling fully_shard" + found.description + options.describe());
@@ -264,6 +264,7 @@ void adopt(const std::shared_ptr<Engine>& engine, const Roots& roots, const Unit
     replicate(meeting, buffer);
   }
   link_earlier_units(found.taken);
+  options.has_inner_units = !found.taken.empty();
   std::string type;
   for (const Root& root : roots) {
     type += (type.empty() ? "" : " + ") + root.module->name();

@@ -8,6 +8,6 @@
 namespace fsdp::detail {
 
 /// Makes a unit of the modules' parameters that have none, hooks them, and marks the modules.
-void adopt(const std::shared_ptr<Engine>& engine, const Roots& roots, const UnitOptions& options);
+void adopt(const std::shared_ptr<Engine>& engine, const Roots& roots, UnitOptions options);
 
 }  // namespace fsdp::detail

@@ -38,6 +38,7 @@ Engine::~Engine() {
   try {
     const Entry entry(*this);
     await_all_but(0);
+    synchronize();  // An NCCL group that goes with the engine would abort what is under way.
   } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): nobody is left to tell.
   }
 }
@@ -47,8 +48,8 @@ Engine::Entry::Entry(Engine& engine, bool trains) : lock_(engine.mutex_) {
 }
 
 void Engine::check_entry(bool trains) {
-  if (failure_) {
-    throw CommError(*failure_);
+  if (failure_ || groups_.are_aborted()) {
+    give_up(CommError("NCCL was aborted"));  // An earlier failure stands.
   }
   if (performing_) {
     throw UsageError("a comm hook may communicate only through its bucket, and not use the model");
@@ -57,6 +58,12 @@ void Engine::check_entry(bool trains) {
     fail_on(rank(),
             "a sharded model was used in a forked child, but its memory is the parent's. Give the "
             "child a plain copy, made with fsdp::refresh_copy.");
+  }
+  if (memory_.ledger().order.is_capturing()) {
+    fail_on(rank(),
+            "a sharded model or its world was used during the capture of a CUDA graph. The ranks "
+            "agree on the host what to gather, and where, so a replay would read memory that is no "
+            "longer the model's. Capture only code that uses no sharded parameter or gradient.");
   }
   threads_.admit(rank(), trains);
   memory_.ledger().order.enter();
@@ -117,9 +124,6 @@ void Engine::begin_local(bool writes_shard) {
   // An optimizer comes here several times a parameter, and mostly needs none of an `Entry`'s modes.
   const std::scoped_lock lock(mutex_);
   check_entry(/*trains=*/false);
-  if (writes_shard) {
-    memory_.ledger().order.finish_uploads();
-  }
   if (!pass_ && (!writes_shard || (lent_.empty() && !coordinator_.may_hold_copies()))) {
     return;
   }
@@ -148,12 +152,17 @@ void Engine::await(Deferred& deferred) {
   progress_.note("waiting for a collective");
   communicate([&] { deferred.pending.wait(); });
   deferred.inputs.clear();
+  std::erase_if(deferred_, [&](const auto& each) { return each.get() == &deferred; });
 }
 
 void Engine::await_all_but(std::size_t count) {
-  for (; deferred_.size() > count; deferred_.pop_front()) {
-    await(*deferred_.front());
+  while (deferred_.size() > count) {
+    await(*std::shared_ptr(deferred_.front()));
   }
+}
+
+void Engine::synchronize() {
+  communicate([&] { Mark(memory_.ledger().order.current()).wait_on_host(); });
 }
 
 void Engine::hold(Unit& unit, Gatherer::Holder holder) {
@@ -304,6 +313,7 @@ void Engine::give_up(const std::exception& error) {
     failure_ = fmt::format("libfsdp, rank {}: failed while {}: {}", rank(), progress_.describe(),
                            coordinator_.control().explain(error));
   }
+  has_thrown_ = true;
   throw CommError(*failure_);
 }
 

@@ -101,6 +101,10 @@ class Engine final : public std::enable_shared_from_this<Engine>, private Coordi
   /// Set if this rank has computed with a unit that a peer had dropped.
   [[nodiscard]] const std::optional<std::string>& forgery() const { return forgery_; }
 
+  /// If so, what the program has read from its GPU may rest on half a collective, and no error has
+  /// told it.
+  [[nodiscard]] bool is_aborted_unheard() const { return groups_.are_aborted() && !has_thrown_; }
+
   /// Completes the trace, if there is one, and has rank 0 print the summary.
   void finish_trace();
 
@@ -143,6 +147,7 @@ class Engine final : public std::enable_shared_from_this<Engine>, private Coordi
   void release_copies(Occasion occasion);
   void check_entry(bool trains);
   void await_all_but(std::size_t count);
+  void synchronize();
   void refuse_in_backward(const char* what) const;
 
   void begin_backward();
@@ -184,6 +189,7 @@ class Engine final : public std::enable_shared_from_this<Engine>, private Coordi
 
   std::optional<std::string> forgery_;
   std::optional<std::string> failure_;
+  bool has_thrown_ = false;  // Whether the failure has reached the program.
 };
 
 }  // namespace fsdp::detail

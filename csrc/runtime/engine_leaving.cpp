@@ -16,6 +16,7 @@ void Engine::drop(Unit& unit) noexcept {
   // Waiting for the unit's collectives must not delay an error on its way out. The next vote frees
   // what is left.
   if (!host().is_failing()) {
+    const bool had_thrown = has_thrown_;
     try {
       const Entry entry(*this);
       const std::string before = progress_.doing();  // A tensor may be freed in mid-wait.
@@ -25,7 +26,8 @@ void Engine::drop(Unit& unit) noexcept {
         reducer_.drop(unit);
       });
       progress_.note(before);
-    } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): the next call reports it.
+    } catch (const std::exception&) {  // The next call reports it.
+      has_thrown_ = had_thrown;
     }
   }
   if (failure_) {  // No vote will come, and the gradients of the last pass own the engine.

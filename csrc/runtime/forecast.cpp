@@ -1,74 +1,114 @@
 #include "runtime/forecast.h"
 
+#include <ATen/ops/empty.h>
+
 #include <algorithm>
 #include <array>
-#include <list>
 #include <map>
 #include <ranges>
+#include <utility>
 
-#include "runtime/pool.h"
+#include "compat/dispatch.h"
+#include "runtime/gatherer.h"
+#include "runtime/reducer.h"
 #include "schedule/scheduler.h"
 
 namespace fsdp::detail {
 namespace {
 
-// The first has no route, and the pool settles in the next two.
+// The first has no route, and a pool settles in the next two.
 constexpr int kForecastSteps = 3;
 
 using Moment = Forecast::Moment;
 
-struct Block {
-  Block(Accounts& accounts, const Request& request) : booked(accounts, request) {}
-  Booking& booking() { return booked; }
+// A gradient's storage, which keeps its buffer counted.
+struct StorageOver final : c10::StorageImpl {
+  explicit StorageOver(std::shared_ptr<Buffer> buffer)
+      : StorageImpl(use_byte_size_t(), buffer->size(), c10::DataPtr(nullptr, at::kMeta),
+                    /*allocator=*/nullptr, /*resizable=*/false),
+        buffer(std::move(buffer)) {}
 
-  Booking booked;
+  std::shared_ptr<Buffer> buffer;
 };
 
-using Loan = std::shared_ptr<Block>;
+// The bytes of one rank's rows of the parameters that train, or of the replicated ones.
+std::int64_t trained_bytes(const Forecast::Member& member, const Layout& layout, int rank,
+                           bool replicated) {
+  std::int64_t bytes = 0;
+  for (std::size_t i = 0; i < member.trains.size(); ++i) {
+    const Outline& parameter = member.parameters[i];
+    if (member.trains[i] && parameter.replicated == replicated) {
+      bytes += replicated
+                   ? parameter.whole_bytes()
+                   : layout.rows(i, rank % layout.ranks()).count * parameter.extent().row_bytes;
+    }
+  }
+  return bytes;
+}
 
-// What `Gatherer` and `Reducer` would ask of `Memory`.
+int fullest_rank(const std::vector<Forecast::Member>& members) {
+  const MeshShape& mesh = members.front().options.mesh;
+  std::vector<std::int64_t> bytes(static_cast<std::size_t>(mesh.copies) * mesh.shards);
+  for (const Forecast::Member& member : members) {
+    const UnitOptions& options = member.options;
+    const Forms forms = make_forms(member.parameters, options.precision, options.mesh.shards, 0);
+    for (int rank = 0; rank < std::ssize(bytes); ++rank) {
+      bytes[rank] += trained_bytes(member, forms.stored.layout(), rank, /*replicated=*/false);
+    }
+  }
+  return static_cast<int>(std::ranges::max_element(bytes) - bytes.begin());
+}
+
+// Stands in for the model and for autograd. All that takes memory is the engine's own code.
 class DryRun {
  public:
-  explicit DryRun(const Forecast& forecast) : forecast_(&forecast) {
-    for (const Forecast::Member& member : forecast.units) {
-      const State& state = states_.emplace_back(State{
-          &member,
-          make_forms(member.parameters, member.options.precision, member.options.mesh.shards, 0)});
-      scheduler_.residency().add(static_cast<UnitId>(states_.size() - 1),
-                                 {.bytes = state.forms.gathered.layout().full_bytes(),
-                                  .reshard_after_forward = member.options.reshard_after_forward});
-    }
+  explicit DryRun(const Forecast& forecast)
+      : forecast_(&forecast),
+        rank_(fullest_rank(forecast.units)),
+        memory_(!forecast.backend.starts_with("nccl")) {
     scheduler_.residency().set_budget(forecast.resident_budget);
-    book_what_stays();
+    for (const Forecast::Member& member : forecast.units) {
+      add(member);
+    }
   }
 
   void step() {
+    for (const at::Tensor& shard : shards_) {
+      shard.mutable_grad().reset();
+    }
     std::map<std::pair<UnitId, std::size_t>, int> uses;
+    std::map<UnitId, int> awaited;
     for (const Moment& moment : forecast_->forward) {
-      State& state = states_[moment.unit];
-      if (moment.kind != Moment::Kind::Leave && !state.held) {
-        require({.need = Need::Forward, .unit = moment.unit});
+      const Unit& unit = *units_[moment.unit];
+      if (moment.kind == Moment::Kind::Leave) {
+        gatherer_.let_go(unit, Gatherer::Holder::Call);
+        continue;
       }
-      if (moment.kind == Moment::Kind::Enter || moment.kind == Moment::Kind::Leave) {
-        state.held = moment.kind == Moment::Kind::Enter ? state.copy : nullptr;
-      } else if (state.member->trains[moment.index]) {
-        state.awaited += uses[{moment.unit, moment.index}]++ == 0 ? 1 : 0;
+      use(unit, Need::Forward, /*holds=*/moment.kind == Moment::Kind::Enter);
+      if (moment.kind != Moment::Kind::Enter &&
+          forecast_->units[moment.unit].trains[moment.index]) {
+        awaited[moment.unit] += uses[{moment.unit, moment.index}]++ == 0 ? 1 : 0;
       }
     }
+    reducer_.begin_pass();
     for (const Moment& moment : std::views::reverse(forecast_->forward)) {
+      const Unit& unit = *units_[moment.unit];
       if (moment.kind == Moment::Kind::Use) {
-        require({.need = Need::Backward, .unit = moment.unit});
+        use(unit, Need::Backward, /*holds=*/false);
       }
       const auto left = uses.find({moment.unit, moment.index});
       if (moment.kind >= Moment::Kind::Use && left != uses.end() && --left->second == 0) {
-        take_gradient(moment.unit);
+        give_gradient(unit, moment.index);
+        if (--awaited[moment.unit] == 0) {
+          require({.need = Need::Reduce, .unit = moment.unit});
+        }
       }
     }
     end_backward();
   }
 
   [[nodiscard]] MemoryUse peaks() const {
-    MemoryUse use = accounts_.report().peak;
+    MemoryUse use = memory_.ledger().report().peak;
     use.optimizer = optimizer_;
     use.total += optimizer_;
     use.offloaded += offloaded_optimizer_;
@@ -76,84 +116,65 @@ class DryRun {
   }
 
  private:
-  struct State {
-    const Forecast::Member* member;
-    Forms forms;
-    Loan copy{};
-    Loan held{};
-    Loan part{};
-    Loan inbox{};
-    int awaited = 0;
-
-    [[nodiscard]] bool trains_whole() const {
-      for (std::size_t i = 0; i < member->trains.size(); ++i) {
-        if (!member->trains[i] && !member->parameters[i].replicated) {
-          return false;
-        }
-      }
-      return true;
-    }
-
-    [[nodiscard]] std::int64_t trained_bytes(int rank, bool replicated) const {
-      std::int64_t bytes = 0;
-      for (std::size_t i = 0; i < member->trains.size(); ++i) {
-        const Outline& parameter = member->parameters[i];
-        const Layout& layout = forms.stored.layout();
-        if (member->trains[i] && parameter.replicated == replicated) {
-          bytes += replicated
-                       ? parameter.whole_bytes()
-                       : layout.rows(i, rank % layout.ranks()).count * parameter.extent().row_bytes;
-        }
-      }
-      return bytes;
-    }
-  };
-
-  struct Flight {
-    const State* state;
-    int stages;
-    Loan inbox;
-    Loan scratch;
-    Loan landing{};
-  };
-
-  [[nodiscard]] int fullest_rank() const {
-    const MeshShape& mesh = forecast_->units.front().options.mesh;
-    std::vector<std::int64_t> bytes(static_cast<std::size_t>(mesh.copies) * mesh.shards);
-    for (std::size_t rank = 0; rank < bytes.size(); ++rank) {
-      for (const State& state : states_) {
-        bytes[rank] += state.trained_bytes(static_cast<int>(rank), /*replicated=*/false);
-      }
-    }
-    return static_cast<int>(std::ranges::max_element(bytes) - bytes.begin());
+  Transport* transport(int size, int rank) {
+    return transports_.emplace_back(dry_transport(forecast_->backend, rank % size, size)).get();
   }
 
-  void book_what_stays() {
-    const int rank = fullest_rank();
-    for (const State& state : states_) {
-      const Place place = state.member->options.place;
-      const std::int64_t flat = state.forms.stored.layout().shard_bytes();
-      const std::int64_t rows = state.trained_bytes(rank, /*replicated=*/false);
-      const std::int64_t whole = state.trained_bytes(rank, /*replicated=*/true);
-      kept_.emplace_back(accounts_, Request{flat, Use::Shards, place});
-      kept_.emplace_back(accounts_,
-                         Request{state.trains_whole() ? flat : rows, Use::Gradients, place});
-      kept_.emplace_back(accounts_, Request{whole, Use::Gradients});
-      for (const Outline& parameter : state.member->parameters) {
-        kept_.emplace_back(
-            accounts_, Request{parameter.replicated ? parameter.whole_bytes() : 0, Use::Shards});
-      }
-      optimizer_ += forecast_->optimizer_states * (rows + whole);
-      offloaded_optimizer_ += place == Place::Device ? 0 : forecast_->optimizer_states * rows;
+  void add(const Forecast::Member& member) {
+    const UnitOptions& options = member.options;
+    const MeshShape& mesh = options.mesh;
+    const UnitGroups groups{.world = transport(mesh.copies * mesh.shards, rank_),
+                            .shards = transport(mesh.shards, rank_),
+                            .copies = transport(mesh.copies, rank_ / mesh.shards),
+                            .after_forward = mesh.shards_after_forward < mesh.shards
+                                                 ? transport(mesh.shards_after_forward, rank_)
+                                                 : nullptr};
+    std::vector<Parameter> parameters;
+    parameters.reserve(member.parameters.size());
+    for (const Outline& outline : member.parameters) {
+      parameters.push_back({outline});
     }
+    const auto id = static_cast<UnitId>(units_.size());
+    Unit& unit = *units_.emplace_back(
+        std::make_unique<Unit>(id, "", std::move(parameters), groups, options));
+    unit.flat_shard = memory_.allocate(unit.layout().shard_bytes(), Use::Shards, unit.place());
+    for (std::size_t i = 0; i < unit.size(); ++i) {
+      const auto dtype = at::TensorOptions(at::kMeta).dtype(unit[i].dtype);
+      unit[i].shard = WeakTensor(shards_.emplace_back(
+          at::empty(unit.shard_sizes(i), dtype).set_requires_grad(member.trains[i])));
+      if (unit[i].replicated) {
+        replicated_.push_back(memory_.allocate(unit[i].whole_bytes(), Use::Shards));
+      }
+    }
+    scheduler_.residency().add(id, options.plan(unit.gathered().layout().full_bytes()));
+    reducer_.add(unit, [&unit](std::size_t index, const std::shared_ptr<Buffer>& buffer,
+                               std::int64_t offset) {
+      return compat::tensor_over(c10::Storage(c10::make_intrusive<StorageOver>(buffer)), offset,
+                                 unit[index].dtype, unit.shard_sizes(index));
+    });
+
+    const std::int64_t rows = trained_bytes(member, unit.layout(), rank_, /*replicated=*/false);
+    const std::int64_t whole = trained_bytes(member, unit.layout(), rank_, /*replicated=*/true);
+    optimizer_ += forecast_->optimizer_states * (rows + whole);
+    offloaded_optimizer_ += unit.is_offloaded() ? forecast_->optimizer_states * rows : 0;
   }
 
-  Loan borrow(const Request& request) {
-    std::unique_ptr<Block> block = pool_.take(request);
-    if (!block) {
-      block = std::make_unique<Block>(accounts_, request);
+  void use(const Unit& unit, Need need, bool holds) {
+    if (!gatherer_.is_held(unit)) {
+      require({.need = need, .unit = unit.id()});
     }
-    return {block.release(), [this](Block* idle) { pool_.put(std::unique_ptr<Block>(idle)); }};
+    gatherer_.pin(unit);
+    if (holds) {
+      gatherer_.hold(unit, Gatherer::Holder::Call);
+    }
+    gatherer_.unpin(unit);
+  }
+
+  void give_gradient(const Unit& unit, std::size_t index) {
+    const at::ScalarType dtype =
+        unit[index].replicated ? unit[index].dtype : unit.gathered().dtype(index);
+    reducer_.of(unit).take(
+        index, at::empty(unit[index].sizes, at::TensorOptions(at::kMeta).dtype(dtype)), 1);
   }
 
   void vote(std::optional<Event> want) {
@@ -170,78 +191,48 @@ class DryRun {
 
   void perform(const Actions& actions) {
     for (const Action action : actions) {
-      State& state = states_[action.unit];
-      const UnitOptions& options = state.member->options;
-      const std::int64_t bytes = state.forms.gathered.layout().full_bytes();
+      const Unit& unit = *units_[action.unit];
       if (action.kind == Action::Kind::Gather) {
-        const bool is_the_shard = options.mesh.shards == 1 && !state.forms.gathered.is_cast() &&
-                                  options.place == Place::Device;
-        state.copy = borrow({is_the_shard ? 0 : bytes, Use::Gathered});
+        gatherer_.gather(unit);
       } else if (action.kind == Action::Kind::Release) {
-        if (!state.part && options.mesh.shards_after_forward < options.mesh.shards) {
-          state.part = borrow({bytes / options.mesh.shards_after_forward, Use::Gathered});
-        }
-        state.copy.reset();
+        gatherer_.release(unit);
       } else {
-        reduce(state);
+        reducer_.reduce(unit, /*put_off=*/false);
       }
-    }
-  }
-
-  void take_gradient(UnitId unit) {
-    State& state = states_[unit];
-    if (!state.inbox) {
-      state.inbox = borrow({state.forms.reduced.layout().full_bytes()});
-    }
-    if (--state.awaited == 0) {
-      require({.need = Need::Reduce, .unit = unit});
-    }
-  }
-
-  void reduce(State& state) {
-    advance();
-    const UnitOptions& options = state.member->options;
-    const std::int64_t peers = forecast_->needs_scratch ? options.mesh.shards - 1 : 0;
-    flights_.push_back(
-        {.state = &state,
-         .stages = 1 + (options.mesh.copies > 1 ? 1 : 0) + (options.place != Place::Device ? 1 : 0),
-         .inbox = std::move(state.inbox),
-         .scratch = borrow({peers * state.forms.reduced.layout().shard_bytes()})});
-  }
-
-  void advance() {
-    for (auto flight = flights_.begin(); flight != flights_.end();) {
-      flight->scratch.reset();
-      const State& state = *flight->state;
-      const Place place = state.member->options.place;
-      if (--flight->stages == 1 && place != Place::Device && !state.trains_whole()) {
-        flight->landing = borrow({state.forms.stored.layout().shard_bytes(), Use::Pool, place});
-      }
-      flight = flight->stages == 0 ? flights_.erase(flight) : std::next(flight);
     }
   }
 
   void end_backward() {
+    for (const auto& unit : units_) {
+      for (std::size_t i = 0; i < unit->size(); ++i) {
+        if ((*unit)[i].replicated && forecast_->units[unit->id()].trains[i]) {
+          give_gradient(*unit, i);
+        }
+      }
+    }
     Actions actions;
     scheduler_.play_out(actions);
     vote(std::nullopt);
     perform(std::exchange(actions, {}));
-    while (!flights_.empty()) {
-      advance();
-    }
+    reducer_.land();
+    reducer_.publish({reducer_.arrivals()});
     scheduler_.residency().release_all(actions, /*end_of_backward=*/true);
     perform(actions);
-    for (State& state : states_) {
-      state.part.reset();
+    for (const auto& unit : units_) {
+      gatherer_.expire(*unit);
     }
   }
 
   const Forecast* forecast_;
-  Accounts accounts_;
-  Pool<Block> pool_;
-  std::list<Booking> kept_;
-  std::vector<State> states_;
-  std::list<Flight> flights_;
+  int rank_;
+  Memory memory_;
+  Tracer tracer_{{}, 0};
+  std::vector<std::shared_ptr<Transport>> transports_;
+  std::vector<std::unique_ptr<Unit>> units_;
+  Tensors shards_;
+  std::vector<std::shared_ptr<Buffer>> replicated_;
+  Gatherer gatherer_{memory_, tracer_};
+  Reducer reducer_{memory_, tracer_, [](const Unit& /*unit*/) {}};
   Scheduler scheduler_;
   std::int64_t optimizer_ = 0;
   std::int64_t offloaded_optimizer_ = 0;
@@ -253,6 +244,7 @@ MemoryUse Forecast::peaks() const {
   if (units.empty()) {
     return {};
   }
+  const compat::PlainScope plain;
   DryRun run(*this);
   for (int step = 0; step < kForecastSteps; ++step) {
     run.step();

@@ -1,10 +1,12 @@
 #pragma once
 
-// Plays training steps through the real scheduler and pool, with sizes in place of buffers.
+// Plays training steps through the engine's own scheduler, gatherer and reducer, on the meta
+// device.
 
 #include <fsdp/stats.h>
 
 #include <cstddef>
+#include <string>
 #include <vector>
 
 #include "runtime/unit.h"
@@ -35,7 +37,7 @@ struct Forecast {
   std::vector<Member> units;
   std::vector<Moment> forward;
   int optimizer_states = 0;
-  bool needs_scratch = false;  ///< For the peers' pieces of a reduction.
+  std::string backend;  ///< "nccl", "gloo" or "shm".
   std::int64_t resident_budget = 0;
 
   [[nodiscard]] MemoryUse peaks() const;

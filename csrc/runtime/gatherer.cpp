@@ -60,13 +60,14 @@ Pending Gatherer::fill(const Unit& unit, const Buffer& flat_shard, const Buffer&
   Pending pending;
   const auto copy_and_gather = [&] {
     copy_pieces(form.own_pieces_in(full), stored);
-    if (transport.size() > 1) {
+    if (!transport.is_local()) {
       pending = transport.all_gather(form.segments_in(full), form.own_pieces_in(full));
     }
   };
   if (unit.is_offloaded()) {
-    const auto uploaded = memory_->ledger().order.copy(Direction::ToDevice, copy_and_gather);
-    pending.then([uploaded] { uploaded->wait(); });
+    Streams& streams = memory_->ledger().order;
+    const auto uploaded = streams.copy(Direction::ToDevice, copy_and_gather);
+    pending.then([uploaded, &streams] { uploaded->wait(streams.current()); });
   } else {
     copy_and_gather();
   }

@@ -3,6 +3,7 @@
 #include <ATen/Parallel.h>
 #include <ATen/ScalarOps.h>
 #include <ATen/ops/_foreach_add.h>
+#include <ATen/ops/full.h>
 #include <ATen/ops/mul.h>
 #include <c10/util/accumulate.h>
 
@@ -21,6 +22,20 @@ namespace fsdp::detail {
 namespace {
 
 constexpr std::int64_t kLargeGradient = 131'072;
+
+// One pass over the memory. A number as the factor would make the product round in the source's
+// dtype, so a wider target takes a tensor that has a say in the promotion.
+void copy_scaled(at::Tensor target, const at::Tensor& source, double scale) {
+  const at::ScalarType widest = c10::promoteTypes(target.scalar_type(), source.scalar_type());
+  if (scale == 1) {
+    target.copy_(source);
+  } else if (widest == source.scalar_type()) {
+    at::mul_out(target, source, at::native::wrapped_scalar_tensor(scale));
+  } else {
+    target = target.unsqueeze(0);
+    at::mul_out(target, source.unsqueeze(0), at::full({1}, scale, source.options().dtype(widest)));
+  }
+}
 
 }  // namespace
 
@@ -75,17 +90,29 @@ bool UnitGradients::take(std::size_t index, const at::Tensor& gradient, double d
     count_awaited();
   }
   // Dividing first costs nothing beyond the copy, and keeps a half-precision sum in range.
-  const double scale = 1 / divisor;
-  if (!copy_directly(index, gradient, scale)) {
-    add_to_inbox(index, gradient, scale);
+  scale_ = 1 / divisor;
+  if (!hold(index, gradient) && !copy_directly(index, gradient)) {
+    add_to_inbox(index, gradient);
   }
   slot.arrived = true;
   return !unit[index].replicated && --awaited_ == 0;
 }
 
+// With a pool the inbox exists anyway, and the gradient is still in the cache. A keyed
+// gradient may lose its memory before the reduction.
+bool UnitGradients::hold(std::size_t index, const at::Tensor& gradient) {
+  Slot& slot = slots_[index];
+  if (memory_->has_pool() || inbox_ || slot.held || !unit_->reduction() ||
+      (*unit_)[index].replicated || gradient.is_sparse() || compat::is_keyed(gradient)) {
+    return false;
+  }
+  slot.held = memory_->adopt(gradient);
+  return true;
+}
+
 // A peer has just read the inbox, so an operator's stores would be slow, as is setting one up for a
 // small gradient. But it would share a large one among threads.
-bool UnitGradients::copy_directly(std::size_t index, const at::Tensor& gradient, double scale) {
+bool UnitGradients::copy_directly(std::size_t index, const at::Tensor& gradient) {
   const at::ScalarType dtype = unit_->reduced().dtype(index);
   if (!memory_->is_shared() || slots_[index].in_inbox || (*unit_)[index].replicated ||
       !compat::is_plain_memory(gradient) || !shm::can_sum(dtype, dtype) ||
@@ -96,12 +123,12 @@ bool UnitGradients::copy_directly(std::size_t index, const at::Tensor& gradient,
   open_inbox();
   void* const place = inbox_->at(unit_->reduced().layout().full_offset(index));
   shm::sum(std::array{static_cast<const char*>(gradient.const_data_ptr())}, dtype, gradient.numel(),
-           scale, {.data = static_cast<char*>(place), .dtype = dtype, .bypasses_cache = true});
+           scale_, {.data = static_cast<char*>(place), .dtype = dtype, .bypasses_cache = true});
   slots_[index].in_inbox = true;
   return true;
 }
 
-void UnitGradients::add_to_inbox(std::size_t index, const at::Tensor& gradient, double scale) {
+void UnitGradients::add_to_inbox(std::size_t index, const at::Tensor& gradient) {
   const Unit& unit = *unit_;
   Slot& slot = slots_[index];
   at::Tensor target = slot.whole;
@@ -114,11 +141,9 @@ void UnitGradients::add_to_inbox(std::size_t index, const at::Tensor& gradient, 
     target = slot.whole = new_gradient(index);
   }
   if (adds || gradient.is_sparse()) {
-    (adds ? target : target.zero_()).add_(gradient, scale);
-  } else if (target.dtype() != gradient.dtype()) {  // A product would round in the gradient's.
-    target.copy_(gradient).mul_(scale);
+    (adds ? target : target.zero_()).add_(gradient, scale_);
   } else {
-    at::mul_out(target, gradient, at::native::wrapped_scalar_tensor(scale));
+    copy_scaled(target, gradient, scale_);
   }
 }
 
@@ -133,13 +158,24 @@ void UnitGradients::count_awaited() {
   }
 }
 
-Lease UnitGradients::close_inbox(bool in_backward) {
-  if (!in_backward || !inbox_) {
-    Lease zeros = memory_->lease(unit_->reduced().layout().full_bytes());
+bool UnitGradients::has_inbox() const {
+  return inbox_ || std::ranges::any_of(slots_, [](const Slot& slot) { return !!slot.held; });
+}
+
+Lease UnitGradients::close_inbox(bool in_backward, Lease room) {
+  if (!in_backward || !has_inbox()) {
+    Lease zeros = room ? room : memory_->lease(unit_->reduced().layout().full_bytes());
     zeros->view(0, at::kByte, {unit_->reduced().layout().full_bytes()}).zero_();
     return zeros;
   }
+  if (!inbox_) {
+    inbox_ = std::move(room);
+  }
+  open_inbox();
   for (std::size_t i = 0; i < slots_.size(); ++i) {
+    if (const Lease held = std::move(slots_[i].held)) {
+      add_to_inbox(i, held->bytes());
+    }
     if (!std::exchange(slots_[i].in_inbox, false) && !(*unit_)[i].replicated) {
       unit_->reduced().whole_in(*inbox_, i).zero_();
     }
@@ -151,7 +187,7 @@ Lease UnitGradients::close_inbox(bool in_backward) {
   return std::move(inbox_);
 }
 
-const Buffer* UnitGradients::stage_flat() {
+std::shared_ptr<Buffer> UnitGradients::stage_flat() {
   const Unit& unit = *unit_;
   for (std::size_t i = 0; i < unit.size(); ++i) {
     const at::Tensor shard = unit[i].shard.lock();
@@ -160,15 +196,19 @@ const Buffer* UnitGradients::stage_flat() {
       return nullptr;
     }
   }
-  if (flat_.use_count() != 1) {
-    flat_ = memory_->allocate(unit.layout().shard_bytes(), Use::Gradients, unit.place());
+  std::shared_ptr<Buffer> flat =
+      flat_.use_count() == 1
+          ? flat_
+          : memory_->allocate(unit.layout().shard_bytes(), Use::Gradients, unit.place());
+  if (memory_->has_pool()) {
+    flat_ = flat;
   }
   for (std::size_t i = 0; i < unit.size(); ++i) {
     if (!unit[i].replicated) {
-      slots_[i].staged = make_gradient_(i, flat_, unit.rows(i).shard_offset);
+      slots_[i].staged = make_gradient_(i, flat, unit.rows(i).shard_offset);
     }
   }
-  return flat_.get();
+  return flat;
 }
 
 void UnitGradients::accumulate(const std::function<at::Tensor(std::size_t)>& rows_of,
@@ -219,6 +259,15 @@ bool UnitGradients::has_gradient(std::size_t index) const {
   return slots_[index].arrived || (*unit_)[index].unreduced_gradient;
 }
 
+at::Tensor UnitGradients::stage_whole(std::size_t index) {
+  if (!(*unit_)[index].replicated || unit_->reduction() != Need::Reduce) {
+    return {};
+  }
+  Slot& slot = slots_[index];
+  slot.staged = slot.whole.defined() ? std::move(slot.whole) : new_gradient(index).zero_();
+  return slot.staged;
+}
+
 void UnitGradients::publish(std::size_t index, std::vector<HookedGradient>& hooked) {
   Parameter& parameter = (*unit_)[index];
   Slot& slot = slots_[index];
@@ -227,10 +276,6 @@ void UnitGradients::publish(std::size_t index, std::vector<HookedGradient>& hook
     return;
   }
   const bool complete = unit_->reduction() == Need::Reduce;
-  if (parameter.replicated && complete) {
-    slot.staged = slot.whole.defined() ? std::move(slot.whole) : new_gradient(index).zero_();
-    unit_->groups().world->all_reduce({slot.staged}, c10d::ReduceOp::SUM).wait();
-  }
   if (compat::has_hooks(shard) && !complete) {
     hooked.push_back({shard, {}});
   } else if (compat::has_hooks(shard) && slot.staged.defined()) {
@@ -240,8 +285,8 @@ void UnitGradients::publish(std::size_t index, std::vector<HookedGradient>& hook
   }
   at::Tensor& grad = shard.mutable_grad();
   // While sums are unreduced, a `.grad` of zeros lets the trap refuse it, and shows `zero_grad`.
-  if (!grad.defined() && !slot.staged.defined() && stage_flat() != nullptr) {
-    flat_->bytes().zero_();
+  if (const auto flat = grad.defined() || slot.staged.defined() ? nullptr : stage_flat()) {
+    flat->bytes().zero_();
   }
   if (!grad.defined()) {
     grad = slot.staged.defined() ? std::move(slot.staged) : new_gradient(index).zero_();

@@ -2,10 +2,11 @@
 
 // One unit's gradients, on their way from the handles to the shards' `.grad`.
 //
-// A gradient is copied, and divided, into the *inbox*, a pooled buffer in the reduced form. A
-// reduction sums the inboxes of all ranks. Its result is *staged* until the end of backward, when
-// the ranks learn which parameters got a gradient anywhere: the others must keep an undefined
-// `.grad`.
+// A gradient is copied, and divided, into the *inbox*, a buffer in the reduced form. Until the
+// reduction it is *held* as it came, so that the inbox takes no memory while backward is still at
+// the activations' peak. A reduction sums the inboxes of all ranks. Its result is *staged* until
+// the end of backward, when the ranks learn which parameters got a gradient anywhere: the others
+// must keep an undefined `.grad`.
 
 #include <cstddef>
 #include <cstdint>
@@ -47,12 +48,13 @@ class UnitGradients {
 
   /// Hands over the inbox, with zeros for the gradients that this rank lacks. Outside its own
   /// backward a rank hands over only zeros, since `zero_grad` may yet clear what it has.
-  Lease close_inbox(bool in_backward);
-  [[nodiscard]] bool has_inbox() const { return inbox_ != nullptr; }
+  /// If there is no inbox yet and `room` is given, that becomes it.
+  Lease close_inbox(bool in_backward, Lease room);
+  [[nodiscard]] bool has_inbox() const;
 
   /// If the whole unit trains and has no gradient yet, a reduction can write straight into the flat
   /// shard that becomes the `.grad`s. Stages and returns that, or else null.
-  const Buffer* stage_flat();
+  std::shared_ptr<Buffer> stage_flat();
 
   /// Adds a result, given this rank's rows of each parameter. Inside a backward it goes straight
   /// to an existing `.grad`. Outside, it may be another rank's, from a pass that will never end.
@@ -67,6 +69,9 @@ class UnitGradients {
   [[nodiscard]] bool has_gradient(std::size_t index) const;
 
   /// At the end of backward, on every rank, for a parameter that has a gradient on any.
+  /// `stage_whole` comes first, and gives what must be summed over the ranks in between, if the
+  /// parameter is replicated.
+  at::Tensor stage_whole(std::size_t index);
   void publish(std::size_t index, std::vector<HookedGradient>& hooked);
   void end_pass();
 
@@ -94,13 +99,15 @@ class UnitGradients {
     bool in_inbox = false;
     bool arrived = false;
     bool lost = false;  // An unreduced sum went with a backward that threw.
+    Lease held{};
     at::Tensor staged{};
     at::Tensor whole{};  // The inbox of a replicated parameter.
   };
 
   void open_inbox();
-  bool copy_directly(std::size_t index, const at::Tensor& gradient, double scale);
-  void add_to_inbox(std::size_t index, const at::Tensor& gradient, double scale);
+  bool hold(std::size_t index, const at::Tensor& gradient);
+  bool copy_directly(std::size_t index, const at::Tensor& gradient);
+  void add_to_inbox(std::size_t index, const at::Tensor& gradient);
   void count_awaited();
   at::Tensor new_gradient(std::size_t index);
 
@@ -112,7 +119,8 @@ class UnitGradients {
   // From earlier passes, which `zero_grad` clears, and from peers that may be past theirs.
   Lease put_off_before_;
   Lease put_off_now_;
-  std::shared_ptr<Buffer> flat_;  // Reused when no `.grad` holds it any more.
+  std::shared_ptr<Buffer> flat_;  // With a pool: reused when no `.grad` holds it any more.
+  double scale_ = 1;              // For this pass's gradients.
   int graph_task_ = -1;
   std::int64_t awaited_ = 0;  // From that task.
 };

@@ -1,22 +1,19 @@
 #include <fsdp/local_scope.h>
 
+#include "compat/thread_flag.h"
+
 namespace fsdp {
-namespace {
 
-thread_local int depth = 0;  // NOLINT(*-avoid-non-const-global-variables)
-
-}  // namespace
-
-LocalScope::LocalScope() {
-  ++depth;
+LocalScope::LocalScope() : was_active_(is_active()) {
+  compat::kInLocalScope.set(true);
 }
 
 LocalScope::~LocalScope() {
-  --depth;
+  compat::kInLocalScope.set(was_active_);
 }
 
 bool LocalScope::is_active() {
-  return depth > 0;
+  return compat::kInLocalScope.get();
 }
 
 }  // namespace fsdp

@@ -46,8 +46,6 @@ Lease Meeting::gather(const Unit& unit) {
 
 void Meeting::defer(const std::shared_ptr<Deferred>& deferred,
                     const std::function<Pending(Transport&)>& issue) {
-  // Those that have been read, and dropped, need no place.
-  std::erase_if(engine_->deferred_, [](const auto& earlier) { return earlier->pending.is_done(); });
   deferred->pending = engine_->communicate([&] { return issue(engine_->groups_.world()); });
   engine_->deferred_.push_back(deferred);
   engine_->await_all_but(kMaxDeferred);
@@ -85,12 +83,11 @@ std::shared_ptr<Unit> Meeting::add_unit(std::string type, std::vector<Parameter>
                                               buffer->at(offset), unit->shard_sizes(index));
                       });
   Residency& residency = engine.coordinator_.residency();
-  residency.add(unit->id(), {.bytes = unit->gathered().layout().full_bytes(),
-                             .reshard_after_forward = options.reshard_after_forward});
+  residency.add(unit->id(), options.plan(unit->gathered().layout().full_bytes()));
   if (unit->gathered().is_cast()) {
     unit->add_twin(engine.next_unit_++);
     engine.units_[unit->twin->id()] = unit->twin;
-    residency.add(unit->twin->id(), {.bytes = unit->layout().full_bytes(), .sets_budget = false});
+    residency.add(unit->twin->id(), {.bytes = unit->layout().full_bytes()});
   }
   return unit;
 }

@@ -26,6 +26,10 @@ class Meeting {
   void broadcast(const at::Tensor& tensor);
   void all_gather(Transport& among, Tensors full, Tensors pieces);
 
+  /// Blocks the host until the current stream's collectives have ended. A vote after it fails if
+  /// one of them was cut short.
+  void synchronize() { engine_->synchronize(); }
+
   /// For messages of the caller's own. With the votes' tag, it may be used only during the meeting.
   [[nodiscard]] ControlChannel channel(int tag) const {
     return engine_->coordinator_.control().sibling(tag);

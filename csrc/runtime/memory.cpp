@@ -2,41 +2,26 @@
 
 #include <ATen/ops/empty.h>
 
+#include <algorithm>
+#include <bit>
 #include <utility>
 
 #include "comm/shared_memory.h"
 #include "compat/dispatch.h"
 
 namespace fsdp::detail {
-namespace {
 
-at::Tensor new_bytes(const Ledger& ledger, c10::Device device, const Request& request,
-                     c10d::Backend* shared_with) {
-  if (request.place != Place::Device) {
-    return ledger.order.host_bytes(request.bytes, request.place == Place::Pinned);
-  }
-  const auto options = at::TensorOptions(device).dtype(at::kByte);
-  return shared_with != nullptr ? shared_with->allocateTensor(request.bytes, options)
-                                : at::empty({request.bytes}, options);
-}
-
-}  // namespace
-
-Buffer::Buffer(std::shared_ptr<Ledger> ledger, c10::Device device, const Request& request,
-               c10d::Backend* shared_with)
+Buffer::Buffer(std::shared_ptr<Ledger> ledger, at::Tensor bytes, const Request& request)
     : ledger_(std::move(ledger)),
       allocated_on_(ledger_->order.current()),
-      bytes_(new_bytes(*ledger_, device, request, shared_with)),
-      booking_(*ledger_, request) {
-  ++ledger_->allocations;
-}
+      bytes_(std::move(bytes)),
+      booking_(*ledger_, request) {}
 
+// Pinned memory needs no wait: its allocator follows the copies.
 Buffer::~Buffer() {
   try {
     if (booking_.request().place == Place::Device) {
       ledger_->order.before_free(allocated_on_);
-    } else if (booking_.request().use == Use::Shards) {
-      ledger_->order.finish_uploads();
     }
   } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch)
     // The device has failed or shut down, so nothing will reuse the memory.
@@ -53,33 +38,74 @@ at::Tensor Buffer::view(std::int64_t offset, at::ScalarType dtype, at::IntArrayR
 
 Memory::Memory(const Connection& connection)
     : device_(connection.device),
+      has_pool_(device_.is_cpu()),
       shared_with_(is_shared_memory(connection.group) ? connection.group : Backend()),
-      arena_(shared_with_ ? &shm::Arena::own() : nullptr),
-      ledger_(std::make_shared<Ledger>(connection.streams)),
-      on_return_(connection.on_pool_return) {}
+      arena_(shared_with_ ? &shm::Arena::own() : nullptr) {}
 
-void Memory::Return::operator()(Buffer* buffer) const {
-  memory->pool_.put(std::unique_ptr<Buffer>(buffer));
-  if (memory->on_return_) {
-    memory->on_return_(buffer->bytes());
+Memory::Memory(bool has_pool) : device_(at::kMeta), has_pool_(has_pool) {}
+
+std::unique_ptr<Buffer> Memory::make(const Request& request, c10d::Backend* shared_with) {
+  auto options = at::TensorOptions(device_).dtype(at::kByte);
+  if (request.place != Place::Device && !device_.is_meta()) {
+    options =
+        options.device(at::kCPU).pinned_memory(request.place == Place::Pinned && !device_.is_cpu());
   }
+  at::Tensor bytes = shared_with != nullptr && request.place == Place::Device
+                         ? shared_with->allocateTensor(request.bytes, options)
+                         : at::empty({request.bytes}, options);
+  ++ledger_->allocations;
+  return std::make_unique<Buffer>(ledger_, std::move(bytes), request);
 }
 
 std::shared_ptr<Buffer> Memory::allocate(std::int64_t bytes, Use use, Place place) {
-  return std::make_shared<Buffer>(ledger_, device_, Request{bytes, use, place}, shared_with_.get());
+  return make({bytes, use, place}, shared_with_.get());
 }
 
 std::shared_ptr<Buffer> Memory::allocate_private(const Request& request) {
-  return std::make_shared<Buffer>(ledger_, device_, request, nullptr);
+  return make(request, nullptr);
+}
+
+Lease Memory::adopt(const at::Tensor& gradient) {
+  return std::make_shared<Buffer>(ledger_, gradient,
+                                  Request{static_cast<std::int64_t>(gradient.nbytes())});
+}
+
+// Sizes between two powers of two share buffers, which grow to the largest of them. So the pool
+// settles after a step or two, and a small unit never occupies a large buffer.
+std::unique_ptr<Buffer> Memory::take_idle(const Request& request) {
+  const auto alike = [&](const std::unique_ptr<Buffer>& buffer) {
+    const Request& idle = buffer->booking().request();
+    return idle.place == request.place &&
+           std::bit_width(static_cast<std::uint64_t>(idle.bytes)) ==
+               std::bit_width(static_cast<std::uint64_t>(request.bytes));
+  };
+  const auto fits = [&](const std::unique_ptr<Buffer>& buffer) {
+    return alike(buffer) && buffer->size() >= request.bytes;
+  };
+  std::unique_ptr<Buffer> buffer;
+  if (const auto found = std::ranges::find_if(idle_, fits); found != idle_.end()) {
+    buffer = std::move(*found);
+    idle_.erase(found);
+    buffer->booking().move_to(request.use);
+  } else if (const auto small = std::ranges::find_if(idle_, alike); small != idle_.end()) {
+    idle_.erase(small);
+  }
+  return buffer;
 }
 
 Lease Memory::lease(std::int64_t bytes, Use use, Place place) {
-  const Request request{bytes, use, place};
-  std::unique_ptr<Buffer> buffer = pool_.take(request);
-  if (!buffer) {
-    buffer = std::make_unique<Buffer>(ledger_, device_, request, shared_with_.get());
+  if (!has_pool_) {
+    return allocate(bytes, use, place);
   }
-  return {buffer.release(), Return{this}};
+  const Request request{bytes, use, place};
+  std::unique_ptr<Buffer> buffer = take_idle(request);
+  if (!buffer) {
+    buffer = make(request, shared_with_.get());
+  }
+  return {buffer.release(), [this](Buffer* returned) {
+            returned->booking().move_to(Use::Pool);
+            idle_.emplace_back(returned);
+          }};
 }
 
 }  // namespace fsdp::detail

@@ -5,32 +5,29 @@
 #include <ATen/core/Tensor.h>
 
 #include <cstdint>
-#include <functional>
 #include <memory>
 #include <vector>
 
 #include "comm/connect.h"
 #include "comm/streams.h"
 #include "runtime/accounts.h"
-#include "runtime/pool.h"
 #include "shm/arena.h"
 
 namespace fsdp::detail {
 
 /// What a buffer needs of its engine, which it may outlive.
 struct Ledger : Accounts {
-  explicit Ledger(std::shared_ptr<Streams> streams) : order(std::move(streams)) {}
+  explicit Ledger(c10::Device device) : order(device) {}
 
-  StreamOrder order;
+  Streams order;
   Gauge resident;
   std::int64_t allocations = 0;
 };
 
 class Buffer {
  public:
-  /// If a group is given, the bytes come from its allocator.
-  Buffer(std::shared_ptr<Ledger> ledger, c10::Device device, const Request& request,
-         c10d::Backend* shared_with);
+  /// The tensor must be ready for use on the current stream, and to be freed there.
+  Buffer(std::shared_ptr<Ledger> ledger, at::Tensor bytes, const Request& request);
   ~Buffer();
   Buffer(const Buffer&) = delete;
   Buffer& operator=(const Buffer&) = delete;
@@ -49,18 +46,21 @@ class Buffer {
   Booking booking_;
 };
 
+/// A buffer for part of a step. Every collective on it must have been waited for when it is
+/// dropped.
+using Lease = std::shared_ptr<Buffer>;
+
 /// Used under the engine's lock.
+///
+/// On a GPU a lease goes back to the device's allocator, where activations can have it. The CPU has
+/// no caching allocator: its pages would be faulted in again at every step, and the holes in the
+/// heap would raise the peak. So there the engine keeps a pool of idle buffers.
 class Memory {
-  struct Return {
-    Memory* memory;
-    void operator()(Buffer* buffer) const;
-  };
-
  public:
-  /// A buffer from the pool. Every collective on it must have been waited for when it goes back.
-  using Lease = std::unique_ptr<Buffer, Return>;
-
   explicit Memory(const Connection& connection);
+
+  /// For an estimate: its buffers are on the meta device, and have sizes but no memory.
+  explicit Memory(bool has_pool);
 
   [[nodiscard]] c10::Device device() const { return device_; }
   [[nodiscard]] Ledger& ledger() const { return *ledger_; }
@@ -71,8 +71,13 @@ class Memory {
   /// One that the other ranks don't map. A collective on it costs a copy.
   std::shared_ptr<Buffer> allocate_private(const Request& request);
 
+  /// Counts a gradient that autograd has made, and frees it in stream order. `bytes()` is that
+  /// tensor.
+  Lease adopt(const at::Tensor& gradient);
+
   /// Whether the other ranks map the buffers. The host then does all work on them itself, at once.
   [[nodiscard]] bool is_shared() const { return arena_ != nullptr; }
+  [[nodiscard]] bool has_pool() const { return has_pool_; }
 
   /// Whether this process is a forked child, to which shared buffers are closed.
   [[nodiscard]] bool is_out_of_reach() const { return is_shared() && arena_->is_inherited(); }
@@ -81,17 +86,18 @@ class Memory {
   Lease lease(std::int64_t bytes, Use use = Use::Pool, Place place = Place::Device);
 
   /// Frees the buffers that are not on lease.
-  void trim() { pool_.clear(); }
+  void trim() { idle_.clear(); }
 
  private:
-  c10::Device device_;
-  Backend shared_with_;
-  const shm::Arena* arena_;
-  std::shared_ptr<Ledger> ledger_;
-  std::function<void(const at::Tensor&)> on_return_;
-  Pool<Buffer> pool_;
-};
+  std::unique_ptr<Buffer> make(const Request& request, c10d::Backend* shared_with);
+  std::unique_ptr<Buffer> take_idle(const Request& request);
 
-using Lease = Memory::Lease;
+  c10::Device device_;
+  bool has_pool_;
+  Backend shared_with_;
+  const shm::Arena* arena_ = nullptr;
+  std::shared_ptr<Ledger> ledger_ = std::make_shared<Ledger>(device_);
+  std::vector<std::unique_ptr<Buffer>> idle_;
+};
 
 }  // namespace fsdp::detail

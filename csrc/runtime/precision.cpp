@@ -8,6 +8,7 @@
 #include <utility>
 
 #include "compat/autograd.h"
+#include "compat/thread_flag.h"
 #include "runtime/engine.h"
 #include "runtime/paging.h"
 #include "support/fail.h"
@@ -15,8 +16,17 @@
 namespace fsdp::detail {
 namespace {
 
-// NOLINTNEXTLINE(*-avoid-non-const-global-variables)
-thread_local Activations thread_activations = Activations::Unknown;
+Activations thread_activations() {
+  if (compat::kActivationsAreCast.get()) {
+    return Activations::Cast;
+  }
+  return compat::kActivationsAreAsBuilt.get() ? Activations::AsBuilt : Activations::Unknown;
+}
+
+void set_thread_activations(Activations activations) {
+  compat::kActivationsAreCast.set(activations == Activations::Cast);
+  compat::kActivationsAreAsBuilt.set(activations == Activations::AsBuilt);
+}
 
 bool is_castable(const at::Tensor& tensor) {
   return tensor.is_floating_point() && tensor.element_size() > 1;
@@ -103,15 +113,15 @@ void write_exactly(TrappedCall& call) {
 }
 
 bool is_outside_calls() {
-  return thread_activations == Activations::AsBuilt ||
-         (thread_activations == Activations::Unknown &&
+  return thread_activations() == Activations::AsBuilt ||
+         (thread_activations() == Activations::Unknown &&
           compat::graph_task_id() == compat::kNoGraphTask);
 }
 
 // A derivative's formula expects the dtypes that forward saved, and runs without recording.
 bool expects_dtypes_as_built() {
-  if (thread_activations != Activations::Unknown) {
-    return thread_activations == Activations::AsBuilt;
+  if (thread_activations() != Activations::Unknown) {
+    return thread_activations() == Activations::AsBuilt;
   }
   return !host().has_module_hooks() &&
          (compat::graph_task_id() == compat::kNoGraphTask || c10::GradMode::is_enabled());
@@ -178,11 +188,12 @@ void run_with_activations(TrappedCall& call, const Managed& first, at::ScalarTyp
 
 }  // namespace
 
-ActivationScope::ActivationScope(Activations activations)
-    : before_(std::exchange(thread_activations, activations)) {}
+ActivationScope::ActivationScope(Activations activations) : before_(thread_activations()) {
+  set_thread_activations(activations);
+}
 
 ActivationScope::~ActivationScope() {
-  thread_activations = before_;
+  set_thread_activations(before_);
 }
 
 Activations ActivationScope::current() {

@@ -15,7 +15,7 @@ enum class Activations : std::uint8_t {
   Cast,
 };
 
-/// Sets that for the calling thread.
+/// Sets that for the calling thread, and for any backward that it starts.
 class ActivationScope {
  public:
   explicit ActivationScope(Activations activations);

@@ -3,8 +3,6 @@
 #include <stdexcept>
 #include <utility>
 
-#include "runtime/bucket.h"
-
 namespace fsdp::detail {
 namespace {
 
@@ -37,23 +35,37 @@ bool can_write_stored_form(const Unit& unit) {
 }  // namespace
 
 Reduction::Reduction(UnitGradients& gradients, Memory& memory, bool put_off, bool in_backward)
-    : gradients_(&gradients),
-      memory_(&memory),
-      put_off_(put_off),
-      staged_(put_off ? nullptr : gradients.stage_flat()),
-      direct_(staged_ != nullptr && !unit().is_offloaded() && can_write_stored_form(unit())),
-      inbox_(gradients.close_inbox(in_backward)) {
+    : gradients_(&gradients), memory_(&memory), put_off_(put_off) {
+  const Form& form = unit().reduced();
+  Transport& shards = *unit().groups().shards;
+  const bool can_be_direct = !unit().is_offloaded() && can_write_stored_form(unit());
+  // With nobody to scatter to, the gradients can go straight to where they will stay. Otherwise
+  // they leave for the inbox first, which makes room for the result.
+  if (!can_be_direct || !shards.is_local() || unit().settings.hook) {
+    inbox_ = gradients.close_inbox(in_backward, nullptr);
+  }
+  staged_ = put_off ? nullptr : gradients.stage_flat();
+  direct_ = staged_ && can_be_direct;
+  if (!inbox_) {
+    inbox_ = gradients.close_inbox(in_backward, staged_);
+  }
   if (in_backward && !put_off) {
     earlier_ = gradients.take_put_off();
   }
-  const Form& form = unit().reduced();
-  results_ =
-      differentiable(direct_ ? unit().stored().pieces_in(*staged_) : form.own_pieces_in(*inbox_));
+  const bool has_later_stage =
+      !put_off && (unit().is_offloaded() || !unit().groups().copies->is_local());
+  if (direct_) {
+    results_ = differentiable(unit().stored().pieces_in(*staged_));
+  } else if (has_later_stage && shards.size() > 1) {
+    pieces_ = memory.lease(form.layout().shard_bytes());
+    results_ = differentiable(form.pieces_in(*pieces_));
+  } else {
+    results_ = differentiable(form.own_pieces_in(*inbox_));
+  }
   const Tensors segments = differentiable(form.segments_in(*inbox_));
   if (unit().settings.hook) {
     start_hooks(segments);
-  } else {
-    Transport& shards = *unit().groups().shards;
+  } else if (inbox_ != staged_) {
     scratch_ = memory.lease(shards.scratch_bytes(form.layout().shard_bytes()));
     pending_ = shards.reduce_scatter(results_, segments, scratch_->bytes());
   }
@@ -61,9 +73,17 @@ Reduction::Reduction(UnitGradients& gradients, Memory& memory, bool put_off, boo
 
 void Reduction::start_hooks(const Tensors& segments) {
   for (const at::Tensor& segment : segments) {
-    buckets_.push_back(make_bucket(unit(), *memory_, segment, buckets_.size()));
+    buckets_.push_back(std::make_unique<Bucket>(unit(), *memory_, segment, buckets_.size()));
     futures_.push_back(in_hook([&] { return unit().settings.hook(*buckets_.back()); }));
   }
+}
+
+bool Reduction::continue_hooks() {
+  bool started = false;
+  for (const auto& bucket : buckets_) {
+    started |= bucket->start_sums_over_copies();
+  }
+  return started;
 }
 
 void Reduction::finish_hooks() {
@@ -108,8 +128,11 @@ void Reduction::deliver(bool in_backward) {
   if (staged_ == nullptr) {
     gradients_->accumulate(
         [&](std::size_t index) {
-          return landing_ ? unit().stored().shard_in(*landing_, index)
-                          : unit().reduced().own_rows_in(*inbox_, index);
+          if (landing_) {
+            return unit().stored().shard_in(*landing_, index);
+          }
+          return pieces_ ? unit().reduced().shard_in(*pieces_, index)
+                         : unit().reduced().own_rows_in(*inbox_, index);
         },
         in_backward);
   } else if (!direct_ && !downloaded_) {
@@ -119,9 +142,15 @@ void Reduction::deliver(bool in_backward) {
 
 bool Reduction::advance(bool in_backward) {
   pending_.wait();
+  if (!scattered_ && continue_hooks()) {
+    return false;
+  }
   if (!std::exchange(scattered_, true)) {
     scratch_.reset();
     finish_hooks();
+    if (direct_ || pieces_) {
+      inbox_.reset();
+    }
     if (put_off_) {
       gradients_->put_off(results_);
       return true;

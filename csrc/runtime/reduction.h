@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "comm/transport.h"
+#include "runtime/bucket.h"
 #include "runtime/gradients.h"
 
 namespace fsdp::detail {
@@ -26,6 +27,7 @@ class Reduction {
 
  private:
   void start_hooks(const Tensors& segments);
+  bool continue_hooks();
   void finish_hooks();
   bool start_all_reduce();
   void start_download();
@@ -36,16 +38,17 @@ class Reduction {
 
   bool put_off_;
   bool scattered_ = false;
-  const Buffer* staged_ = nullptr;  // The flat shard that becomes the `.grad`s, if there is one.
-  bool direct_ = false;             // `results_` lie in that. Else they lie in the inbox.
+  std::shared_ptr<Buffer> staged_;  // The flat shard that becomes the `.grad`s, if there is one.
+  bool direct_ = false;  // `results_` lie in that. Else in `pieces_`, or else in the inbox.
   Lease inbox_;
+  Lease pieces_;  // So that the inbox need not outlast the first stage.
   Lease scratch_;
   Lease landing_;  // On the host, for a result that is to be added.
   std::shared_ptr<Mark> downloaded_;
   std::vector<Lease> earlier_;  // Sums that were put off, and now go along.
   Tensors results_;
   Pending pending_;
-  std::vector<std::unique_ptr<GradBucket>> buckets_;
+  std::vector<std::unique_ptr<Bucket>> buckets_;
   std::vector<GradFuture> futures_;
 };
 

@@ -52,16 +52,20 @@ void TrappedCall::replace(std::size_t operand, const at::Tensor& tensor) {
     }
     argument.toList().set(old.position, tensor);
   }
+  has_moved_ |= tensor.device().type() != old.tensor.device().type();
   old.tensor = tensor;
   old.managed = find_by_storage(tensor);
 }
 
 void TrappedCall::redispatch() const {
-  compat::redispatch(*op_, keys_, stack_);
+  const c10::impl::ExcludeDispatchKeyGuard untrapped(compat::kTrapKey);
+  decompose();
 }
 
+// The keys name the first operands' device, and would run a CPU kernel on an offloaded shard's
+// handle.
 void TrappedCall::decompose() const {
-  compat::decompose(*op_, keys_, stack_);
+  has_moved_ ? op_->callBoxed(stack_) : compat::decompose(*op_, keys_, stack_);
 }
 
 void TrappedCall::finish_with(const at::Tensor& result) const {

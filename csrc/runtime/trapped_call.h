@@ -66,6 +66,7 @@ class TrappedCall {
   torch::jit::Stack* stack_;
   const OpTraits* traits_;
   Operands operands_;
+  bool has_moved_ = false;  // An operand was replaced by one on another kind of device.
 };
 
 /// Calls the function for the value if it is a defined tensor, or for those in it if it is a list.

@@ -20,7 +20,7 @@
 
 #include "comm/groups.h"
 #include "runtime/form.h"
-#include "schedule/event.h"
+#include "schedule/residency.h"
 
 namespace fsdp::detail {
 
@@ -73,9 +73,17 @@ struct UnitOptions {
   bool reshard_after_forward = true;
   MixedPrecisionPolicy precision{};
   Place place = Place::Device;  ///< Of the shards and their gradients.
+  bool has_inner_units = false;
 
   /// A line for a meeting's purpose.
   [[nodiscard]] std::string describe() const;
+
+  /// What the scheduler starts from, for a unit of that many bytes when gathered.
+  [[nodiscard]] UnitPlan plan(std::int64_t bytes) const {
+    return {.bytes = bytes,
+            .has_inner_units = has_inner_units,
+            .reshard_after_forward = reshard_after_forward};
+  }
 };
 
 /// How a unit's gradients are reduced.

@@ -13,8 +13,8 @@
 namespace fsdp::detail {
 
 struct UnitPlan {
-  std::int64_t bytes = 0;   ///< When gathered.
-  bool sets_budget = true;  ///< False for a unit that a training step rarely uses.
+  std::int64_t bytes = 0;  ///< When gathered.
+  bool has_inner_units = false;
   bool reshard_after_forward = true;
   bool reshard_after_backward = true;
 
@@ -25,6 +25,8 @@ struct UnitPlan {
 
 /// Decides which units are resident. It sees only the agreed route, never timing, free memory or
 /// one rank's needs, so every rank decides the same.
+///
+/// Beyond the budget it keeps only the unit in use, the next one, and the root during its forward.
 class Residency {
  public:
   void add(UnitId unit, UnitPlan plan);
@@ -39,6 +41,10 @@ class Residency {
 
   /// Makes the unit that the route uses at `position` resident, and prefetches those after it.
   void use(const Route& route, std::size_t position, Actions& actions);
+
+  /// Before the reduction at `position`, which needs memory: releases its unit, unless that is
+  /// still wanted or all fits in the budget.
+  void finish(const Route& route, std::size_t position, Actions& actions);
 
   void release(UnitId unit, Actions& actions);
 
@@ -55,19 +61,20 @@ class Residency {
     std::int64_t bytes = 0;
   };
 
-  // Evicts units whose next use lies after `horizon` until `bytes` more fit in the budget. A
+  // Evicts units whose next use lies after `horizon` until `bytes` more fit in the room. A
   // prefetch that would still not fit evicts nothing and returns false.
   bool make_room(const Route& route, std::size_t position, std::size_t horizon, std::int64_t bytes,
                  Actions& actions);
   void prefetch(const Route& route, std::size_t position, Actions& actions);
   void gather(UnitId unit, Reason reason, Actions& actions);
   [[nodiscard]] bool is_kept(Resident resident, std::size_t next_use) const;
-  [[nodiscard]] std::int64_t charge(UnitId unit) const;
-  [[nodiscard]] std::int64_t budget() const;
+  [[nodiscard]] bool is_open_root(const Route& route, std::size_t position, UnitId unit) const;
+  [[nodiscard]] std::int64_t charge(const Route& route, std::size_t position, UnitId unit) const;
+  [[nodiscard]] std::int64_t room(const Route& route, std::size_t position) const;
+  [[nodiscard]] std::int64_t resident_bytes() const;
 
   std::map<UnitId, UnitPlan> plans_;
   std::vector<Resident> resident_;  // Least recently used first.
-  std::int64_t largest_ = 0;
   std::int64_t budget_ = kDefaultResidentBudget;
 };
 

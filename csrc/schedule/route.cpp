@@ -79,6 +79,9 @@ Route::Route(Trace events) : events_(std::move(events)) {
     if (events_[position].is_use()) {
       uses_[events_[position].unit].push_back(position);
     }
+    if (events_[position].need == Need::Backward) {
+      first_backward_ = std::min(first_backward_, position);
+    }
   }
 }
 

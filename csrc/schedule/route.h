@@ -25,8 +25,12 @@ class Route {
   /// The first position at or after `from` that uses the unit, or kNever.
   [[nodiscard]] std::size_t next_use(UnitId unit, std::size_t from) const;
 
+  /// The first position of a use in backward, or kNever.
+  [[nodiscard]] std::size_t first_backward() const { return first_backward_; }
+
  private:
   Trace events_;
+  std::size_t first_backward_ = kNever;
   std::unordered_map<UnitId, std::vector<std::size_t>> uses_;
 };
 

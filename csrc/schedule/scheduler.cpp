@@ -64,6 +64,7 @@ void Scheduler::step(Actions& actions) {
   } else if (event.need == Need::Reshard) {
     residency_.release(event.unit, actions);
   } else {
+    residency_.finish(*route_, cursor_, actions);
     actions.push_back(
         {.kind = event.need == Need::Reduce ? Action::Kind::Reduce : Action::Kind::Scatter,
          .unit = event.unit});

@@ -163,6 +163,7 @@ void gather_items(Session& session, std::span<const Item> items, bool rank0_only
       guarded(i, 0, as_rows(items[i].local_or_zeros()));
     }
   }
+  session.meeting().synchronize();
   session.team().together([&] {
     if (failure) {
       std::rethrow_exception(failure);

@@ -108,6 +108,12 @@ void Watch::note_exit(int status) {
   stop(status == 0 ? Fate::Left : Fate::Exited, "has exited with status " + std::to_string(status));
 }
 
+void Watch::tell_the_user() {
+  if (const std::scoped_lock lock(mutex_); !finished_) {
+    print_verdict();
+  }
+}
+
 void Watch::note_finished() {
   const std::scoped_lock lock(mutex_);
   finished_ = true;
@@ -243,7 +249,8 @@ void Watch::tick(std::unique_lock<std::mutex>& lock) {
   if (tripped_at_ && now_ - *tripped_at_ >= kTimeToCollect) {
     print_verdict();
   }
-  if (board_.report().fate != Fate::Alive || !must_trip()) {
+  // Also after this rank has had its error, since its GPU may still be waiting.
+  if (tripped_at_ || !must_trip()) {
     return;
   }
   tripped_at_ = now_;

@@ -61,6 +61,9 @@ class Watch {
   /// All ranks are done with one another, so this one's exit is no news, whatever its status.
   void dismiss();
 
+  /// Prints why it has tripped, unless the program or the user knows already.
+  void tell_the_user();
+
   /// Tells the others that this rank has stopped, and returns why. If it was for want of them, that
   /// may take a second.
   std::string explain(const std::string& reason, bool for_want_of_peers);

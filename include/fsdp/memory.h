@@ -33,8 +33,8 @@ struct EstimateOptions {
   /// Whether the units are called through `fsdp::call`, which holds each for its whole forward.
   bool through_call = false;
 
-  /// As `World::backend` would say: over "gloo", ranks need room for their peers' gradients. By
-  /// default FSDP_BACKEND.
+  /// As `World::backend` would say: over "gloo", ranks need room for their peers' gradients, and
+  /// it and "shm" are for CPUs, which keep idle buffers. By default FSDP_BACKEND, or else "nccl".
   std::optional<std::string> backend = std::nullopt;
 
   std::int64_t resident_budget = kDefaultResidentBudget;

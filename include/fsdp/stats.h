@@ -30,7 +30,7 @@ struct Stats {
   std::int64_t reduce_scatter_bytes = 0;
   std::int64_t all_reduce_bytes = 0;
 
-  std::int64_t live_bytes = 0;  ///< Shards, their gradients and the buffer pool.
+  std::int64_t live_bytes = 0;  ///< Shards, their gradients, and buffers.
   std::int64_t peak_live_bytes = 0;
   std::int64_t resident_bytes = 0;  ///< Gathered parameters, a part of `live_bytes`.
   std::int64_t peak_resident_bytes = 0;
@@ -42,7 +42,7 @@ struct MemoryUse {
   std::int64_t gradients = 0;
   std::int64_t optimizer = 0;
   std::int64_t gathered = 0;
-  std::int64_t pool = 0;  ///< Gradients on their way to other ranks, and idle buffers.
+  std::int64_t pool = 0;  ///< Gradients on their way to other ranks; on the CPU, idle buffers too.
 
   /// The five kinds peak at different times, so the peak of their total is less than their sum.
   std::int64_t total = 0;

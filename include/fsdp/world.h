@@ -60,8 +60,8 @@ class World {
   [[nodiscard]] std::string backend() const;
 
   /// Gathered units stay resident while they fit in this many bytes, which saves gathering them
-  /// again. There is always room for two of the largest. Every rank must set the same, and the
-  /// default is 16 MiB.
+  /// again. There is always room for the unit in use and the next. Every rank must set the same,
+  /// and the default is 16 MiB.
   void set_resident_budget(std::int64_t bytes) const;
 
   /// Only one thread may use a world and its models. This makes it the calling one, so the one

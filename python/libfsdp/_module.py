@@ -96,10 +96,10 @@ class FSDPModule:
         "set_manual_backward_finalization": "every backward ends with its gradients in place",
         "finalize_backward": "every backward ends with its gradients in place",
         "get_all_gather_copy_in_stream": "a gather reads the shards with no copy",
-        "set_keep_unsharded_storage": "buffers come from the engine's pool",
+        "set_keep_unsharded_storage": "buffers come from PyTorch's allocator",
         "set_custom_all_gather": "gathers use the process group's backend",
-        "set_symm_mem_for_comm": "buffers come from the engine's pool",
-        "set_allocate_memory_from_process_group_for_comm": "buffers come from the engine's pool",
+        "set_symm_mem_for_comm": "buffers come from PyTorch's allocator",
+        "set_allocate_memory_from_process_group_for_comm": "buffers come from PyTorch's allocator",
         "set_reduce_scatter_max_input_buffers": "one reduce-scatter is in flight at a time",
         "set_separate_reduce_scatter_group": "reductions use the gathers' group",
     }.items():

@@ -77,8 +77,8 @@ def unpack(name: str, values: Mapping[str, Any]) -> dict[str, Any]:
             case ("bytes", digits):
                 return bytes.fromhex(digits)
             case ("tensor", own, device):
-                is_on_gpu = device == "cuda" and torch.cuda.is_available()
-                return values[own].cuda() if is_on_gpu else values[own]
+                gpu = torch.accelerator.current_accelerator(check_available=True)
+                return values[own].to(gpu) if gpu and gpu.type == device else values[own]
         return value
 
     return {key: unpacked(value) for key, value in values.get(name, {}).items()}

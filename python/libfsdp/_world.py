@@ -33,8 +33,9 @@ def init(
 ) -> _C.World:
     """Returns the world of a group, by default `torch.distributed`'s. Its ranks all call it.
 
-    The device is the current GPU if the group has NCCL, and else the CPU. If there is no process
-    group, it joins the launcher's job by itself, and without a launcher there is one rank.
+    The device is a GPU if the group has NCCL, and else the CPU. The GPU is the current one if the
+    program has used CUDA, and else that of `LOCAL_RANK`. If there is no process group, it joins the
+    launcher's job by itself, and without a launcher there is one rank.
 
     `timeout`, in seconds if it is a number, is how long a rank waits for the others, and can only
     shorten a group's own. `trace` is a folder for traces that Perfetto opens. Both are for the
@@ -60,8 +61,7 @@ def _world_on(
     if not isinstance(group, dist.ProcessGroup):
         raise refuse(f"expected a process group that this rank is in, and got {group!r}")
     if group not in _worlds:
-        has_gpu = "nccl" in dist.get_backend_config(group) and torch.cuda.is_available()
-        device = device or torch.device("cuda" if has_gpu else "cpu")
+        device = _select(device or _default_device(group), group)
         _worlds[group] = _C.world_on(
             group.group_name, device, timeout, trace, group is dist.group.WORLD
         )
@@ -70,6 +70,39 @@ def _world_on(
         option = "timeout" if timeout else "trace"
         raise refuse(f"init was given a {option}, but the world exists already. Call it first.")
     return _worlds[group]
+
+
+def _default_device(group: dist.ProcessGroup) -> torch.device:
+    for entry in dist.get_backend_config(group).split(","):
+        kind, _, backend = entry.partition(":")
+        if backend.startswith("nccl") and torch.get_device_module(kind).is_available():
+            return torch.device(kind)
+    return torch.device("cpu")
+
+
+def _select(device: torch.device, group: dist.ProcessGroup) -> torch.device:
+    """Makes the rank's GPU the current one, chosen as `init_device_mesh` would."""
+    if device.type == "cpu":
+        return device
+    gpus = torch.get_device_module(device)
+    bound = group.bound_device_id
+    index: int | None = device.index
+    if index is None and bound and bound.type == device.type:
+        index = bound.index
+    if index is None:
+        index = gpus.current_device() if gpus.is_initialized() else _local_gpu(gpus.device_count())
+    gpus.set_device(index)
+    return torch.device(device.type, index)
+
+
+def _local_gpu(count: int) -> int:
+    # A scheduler may show each rank only its own GPU, and `multiprocessing.spawn` sets no variable.
+    if count == 1 or "LOCAL_RANK" not in os.environ:
+        return dist.get_rank() % max(count, 1)
+    index = int(os.environ["LOCAL_RANK"])
+    if index >= count:
+        raise refuse(f"this is local rank {index}, but the host has {count} GPUs")
+    return index
 
 
 @functools.cache

@@ -79,9 +79,10 @@ TEST_CASE("clip_grad_norm without gradients, with a NaN, and with bad arguments"
 }
 
 TEST_CASE("a world on the caller's own group", "[controls]") {
-  const World own({.device = world().device(), .group = new_gloo_group()});
+  const InitOptions options = own_groups();
+  const World own(options);
   REQUIRE(own.rank() == rank());
-  REQUIRE(own.backend() == "gloo");
+  REQUIRE(own.backend() == options.group->getBackendName());
   check_parity([&](Run& run) {
     Stack model;
     run.shard_children(model, {.world = own});

@@ -10,7 +10,8 @@ using torch::autograd::variable_list;
 
 // What a kernel sees: the memory, with no dispatcher between.
 Tensor raw(const Tensor& tensor) {
-  return torch::from_blob(tensor.data_ptr(), tensor.sizes(), tensor.options());
+  return at::from_blob(tensor.data_ptr(), tensor.sizes(), nullptr, tensor.options(),
+                       tensor.device());
 }
 
 struct RawProduct : torch::autograd::Function<RawProduct> {

@@ -39,7 +39,7 @@ Forecasted estimate_and_measure(int depth, ShardOptions options, bool through_ca
       estimate_memory(model, {.ranks = ranks(),
                               .shard = options,
                               .through_call = through_call,
-                              .backend = is_checked() || ranks() == 1 ? "nccl" : world().backend(),
+                              .backend = world().backend() == "none" ? "shm" : world().backend(),
                               .resident_budget = 0});
   shard(model, options);
   materialize(model);

@@ -129,7 +129,7 @@ TEST_CASE("a user's hook keeps state and finishes later", "[comm-hooks]") {
 }
 
 TEST_CASE("a hook that fails is reported with its unit", "[comm-hooks]") {
-  const World own({.device = world().device(), .group = new_gloo_group()});
+  const World own(own_groups());
   const auto [hook, message] = GENERATE(table<CommHook, std::string>({
       {[](GradBucket&) -> GradFuture { throw std::runtime_error("on purpose"); },
        "threw: on purpose"},
@@ -148,7 +148,7 @@ TEST_CASE("a hook that fails is reported with its unit", "[comm-hooks]") {
 }
 
 TEST_CASE("a hook that comes back into the engine is refused", "[comm-hooks]") {
-  const World own({.device = world().device(), .group = new_gloo_group()});
+  const World own(own_groups());
   Stack model(1);
   shard(model, {.world = own}).register_comm_hook([&](GradBucket& bucket) -> GradFuture {
     return collectives::reduce_scatter(bucket.gradient(), collectives::ReduceOp::Sum, own);

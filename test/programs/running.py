@@ -84,7 +84,8 @@ def wait_until(condition, what):
 def latest_step(folder):
     """Of the checkpoints that an example trainer has committed there, or 0."""
     names = os.listdir(folder) if folder.exists() else []
-    return max((int(name[5:]) for name in names if re.fullmatch(r"step-\d+", name)), default=0)
+    saved = [name for name in names if (folder / name / "manifest.json").exists()]
+    return max((int(name[5:]) for name in saved if re.fullmatch(r"step-\d+", name)), default=0)
 
 
 def children_of(pid):

@@ -184,7 +184,7 @@ TEST_CASE("explicit prefetch lists", "[accumulation]") {
 }
 
 TEST_CASE("a larger budget saves gathers, and is kept to", "[accumulation]") {
-  const World own = without_budget(World({.device = world().device(), .group = new_gloo_group()}));
+  const World own = without_budget(World(own_groups()));
   const auto [units, gathers] = GENERATE(table<int, int>({{0, 8 + 5}, {5, 8 + 2}, {8, 8}}));
   check_parity([&](Run& run) {
     Stack model(8, 24);
@@ -205,7 +205,7 @@ TEST_CASE("a larger budget saves gathers, and is kept to", "[accumulation]") {
 }
 
 TEST_CASE("by default a small model is gathered once a step", "[accumulation]") {
-  const World own({.device = world().device(), .group = new_gloo_group()});
+  const World own(own_groups());
   check_parity([&](Run& run) {
     Stack model(8, 24);
     run.shard_children(model, {.world = own});

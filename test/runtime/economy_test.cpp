@@ -31,7 +31,7 @@ TEST_CASE("a steady step", "[economy]") {
   REQUIRE(cost.gathers == (reshard ? 8 + 5 : 8));
   REQUIRE(cost.reductions == 8);
   REQUIRE(cost.votes == 2);
-  REQUIRE(cost.allocations == 0);
+  require_steady_buffers(cost, model);
   REQUIRE(cost.prefetch_misses == 1);  // Nothing comes before the first.
   REQUIRE(cost.prefetch_hits == cost.gathers - 1);
   REQUIRE(cost.resident_bytes == 0);

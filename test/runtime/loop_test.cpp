@@ -200,13 +200,12 @@ TEST_CASE("two models and two optimizers", "[loop]") {
 // On the CPU there is one stream, but on a GPU these are real.
 TEST_CASE("two models on two streams that are not the default", "[loop]") {
   const c10::impl::VirtualGuardImpl runtime(world().device().type());
-  const auto streams = detail::device_streams(world().device());
-  const c10::Stream main = streams->current();
+  const c10::Stream main = runtime.getStream(device());
   const std::array sides{runtime.getNewStream(world().device()),
                          runtime.getNewStream(world().device())};
   const auto wait = [&](c10::Stream waiter, c10::Stream other) {
     if (waiter != other) {
-      streams->wait(waiter, other);
+      detail::Mark(other).wait(waiter);
     }
   };
   check_parity([&](Run& run) {

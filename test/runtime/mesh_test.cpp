@@ -10,8 +10,7 @@ constexpr std::int64_t kMeshWidth = 24;
 
 // A group of one rank sends nothing, unless the backend is called regardless.
 bool sends(int group_size) {
-  return group_size > 1 ||
-         (ranks() == 1 && (is_checked() || c10::utils::has_env("FSDP_STOCK_COLLECTIVES")));
+  return group_size > 1 || (ranks() == 1 && c10::utils::has_env("FSDP_STOCK_COLLECTIVES"));
 }
 
 TEST_CASE("every mesh trains and clips as one process", "[mesh]") {
@@ -86,12 +85,12 @@ TEST_CASE("resharding to a smaller group after forward", "[mesh]") {
 TEST_CASE("the smaller group is one of consecutive ranks", "[mesh]") {
   const int group = ranks() == 4 ? 2 : ranks();
   std::vector<std::vector<int>> asked;
-  const World own({.device = world().device(),
-                   .group = new_gloo_group(),
-                   .make_subgroup = [&](const std::vector<int>& members) {
-                     asked.push_back(members);
-                     return gloo_group("smaller", members);
-                   }});
+  InitOptions options = own_groups();
+  options.make_subgroup = [&](const std::vector<int>& members) {
+    asked.push_back(members);
+    return device_group("smaller", members);
+  };
+  const World own(options);
   own.set_resident_budget(0);
   check_parity([&](Run& run) {
     Stack model(6, kMeshWidth);
@@ -114,7 +113,7 @@ TEST_CASE("a mesh that doesn't fit is refused", "[mesh]") {
   require_refusal([&] { shard(model, {.reshard_after_forward = 5}); }, {"is 5; expected"});
   require_refusal([&] { replicate(model, {.mesh = {.shard = 1}}); }, {"takes no mesh"});
   if (ranks() == 4) {
-    const World own({.device = world().device(), .group = new_gloo_group()});
+    const World own(own_groups());
     require_refusal([&] { shard(model, {.mesh = {.shard = 2}, .world = own}); }, {"make_subgroup"});
     collectives::barrier(world());
   }

@@ -40,7 +40,7 @@ TEST_CASE("offload keeps shards, gradients and optimizer state on the host, and 
   for (int step = 0; step < 3; ++step) {
     take_step(model, optimizer);
   }
-  REQUIRE(cost_of([&] { take_step(model, optimizer); }).allocations == 0);
+  require_steady_buffers(cost_of([&] { take_step(model, optimizer); }), model);
   REQUIRE(model.parameters()[0].is_cpu());
   REQUIRE(model.parameters()[0].grad().is_cpu());
   REQUIRE(model.layers[0]->weight.device() == world().device());

@@ -69,7 +69,7 @@ TEST_CASE("bf16 compute sums microbatches in fp32, also for a weight that only t
   }
 }
 
-TEST_CASE("a policy halves what is sent, and allocates nothing in a steady step", "[precision]") {
+TEST_CASE("a policy halves what is sent, and needs no further buffers", "[precision]") {
   std::vector<Stats> costs;
 
   for (const auto& policy : {MixedPrecisionPolicy{.reduce_dtype = torch::kBFloat16},
@@ -84,7 +84,7 @@ TEST_CASE("a policy halves what is sent, and allocates nothing in a steady step"
     costs.push_back(cost_of([&] { take_step(model, optimizer); }));
 
     REQUIRE(model.parameters()[0].grad().dtype() == torch::kFloat);
-    REQUIRE(costs.back().allocations == 0);
+    require_steady_buffers(costs.back(), model);
     REQUIRE(costs.back().gathers == costs.front().gathers);
   }
   REQUIRE(costs[1].all_gather_bytes * 2 == costs[0].all_gather_bytes);

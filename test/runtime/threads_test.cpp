@@ -4,7 +4,7 @@
 #include <future>
 #include <mutex>
 
-#include "support/checker.h"
+#include "device/device.h"
 #include "support/saved.h"
 
 namespace fsdp::test {
@@ -12,7 +12,7 @@ namespace {
 
 void on_new_thread(const std::function<void()>& work) {
   std::async(std::launch::async, [&] {
-    const auto logged = is_checked() ? std::make_unique<Checker::On>(0) : nullptr;
+    const sim::WatchHost watched;
     work();
   }).get();
 }

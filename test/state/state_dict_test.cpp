@@ -159,7 +159,7 @@ TEST_CASE("a sparse buffer passes through state dicts, and no file takes it",
           "[state][state_dict]") {
   const SharedFolder folder;
   Stack model(1);
-  model.register_buffer("edges", torch::eye(3).to_sparse());
+  model.register_buffer("edges", torch::eye(3).to_sparse().to(device()));
   shard(model);
   const StateDict state = full_state_dict(model);
   for (const bool rank0_only : {false, true}) {

@@ -38,6 +38,15 @@ Stats cost_of(const std::function<void()>& work) {
   return after;
 }
 
+void require_steady_buffers(const Stats& step, ModuleRef model) {
+  if (device().is_cpu()) {
+    REQUIRE(step.allocations == 0);
+  } else {
+    collectives::barrier(world());  // For results of earlier cases that nobody has read.
+    REQUIRE(memory_report(model).current.pool == 0);
+  }
+}
+
 std::vector<Mesh> all_meshes() {
   std::vector<Mesh> meshes;
   for (int shards = 1; shards <= ranks(); ++shards) {

@@ -38,26 +38,28 @@ void compare(const Run::Observation& plain, const Run::Observation& sharded, dou
   if (!plain.value.defined()) {
     return;
   }
-  Tensor expected = plain.value.to_dense();
+  // An offloaded shard is on the host, where the plain parameter is on the device.
+  const Tensor found = sharded.value.cpu();
+  Tensor expected = plain.value.to_dense().cpu();
   if (sharded.first_row) {
     expected = torch::atleast_1d(expected).narrow(0, *sharded.first_row, sharded.value.size(0));
   }
   REQUIRE(sharded.value.sizes() == expected.sizes());
   REQUIRE(sharded.value.scalar_type() == expected.scalar_type());
-  if (!torch::allclose(sharded.value, expected, tolerance, tolerance)) {
-    FAIL("differs by " << (sharded.value - expected).abs().max().item<double>());
+  if (!torch::allclose(found, expected, tolerance, tolerance)) {
+    FAIL("differs by " << (found - expected).abs().max().item<double>());
   }
 }
 
 }  // namespace
 
 Tensor batch(int rank, int step, at::IntArrayRef sizes) {
-  return torch::randn(sizes, generator_for(rank, step)).to(world().device());
+  return torch::randn(sizes, generator_for(rank, step)).to(device(), /*non_blocking=*/true);
 }
 
 Tensor token_batch(int rank, int step, at::IntArrayRef sizes, std::int64_t vocabulary) {
   return torch::randint(vocabulary, sizes, generator_for(rank, step), torch::kLong)
-      .to(world().device());
+      .to(device(), /*non_blocking=*/true);
 }
 
 std::vector<Tensor> distinct_parameters(ModuleRef module) {
@@ -152,7 +154,7 @@ void check_parity(const std::function<void(Run&)>& program, Precision precision)
   Run plain(false);
   Run sharded(true);
   for (Run* const run : {&plain, &sharded}) {
-    torch::manual_seed(0);
+    seed(0);
     program(*run);
   }
   REQUIRE_FALSE(plain.observations().empty());

@@ -108,7 +108,7 @@ void in_world_of(int size, const std::function<void(const World&)>& work) {
   if (rank() < size) {
     std::vector<int> members(size);
     std::iota(members.begin(), members.end(), 0);
-    part.emplace(InitOptions{.device = world().device(), .group = gloo_group(name, members)});
+    part.emplace(own_groups(name, members));
     work(*part);
   }
   collectives::barrier(world());

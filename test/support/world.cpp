@@ -2,6 +2,7 @@
 
 #include <c10/util/env.h>
 #include <fmt/ranges.h>
+#include <torch/utils.h>
 #include <torch/csrc/distributed/c10d/HashStore.hpp>
 #include <torch/csrc/distributed/c10d/PrefixStore.hpp>
 #include <torch/csrc/distributed/c10d/TCPStore.hpp>
@@ -9,57 +10,59 @@
 #include <algorithm>
 #include <numeric>
 
-#include "runtime/engine.h"
-#include "support/checker.h"
-#include "support/late_backend.h"
-#include "support/watched_allocator.h"
+#include "compat/gpus.h"
+#include "device/device.h"
 
 namespace fsdp::test {
 namespace {
 
 constexpr std::chrono::seconds kTimeout{60};
 
-// With FSDP_TEST_DEVICE=cuda, a rank that finds no GPU fails.
-const World& launched_world() {
+World launch() {
   const auto device = c10::utils::get_env("FSDP_TEST_DEVICE");
-  static const World launched = init(
+  return init(
       {.device = device ? std::optional(c10::Device(*device)) : std::nullopt, .timeout = kTimeout});
-  return launched;
 }
 
-World checked_world() {
-  const std::shared_ptr<Checker>& checker = Checker::instance();
-  watch_allocations([&](const void* data, std::size_t bytes) { checker->allocated(data, bytes); },
-                    [&](const void* data) { checker->freed(data); });
-  const bool null_work = c10::utils::has_env("FSDP_TEST_NULL_WORK");
-  const auto poison = [](const at::Tensor& bytes) {
-    std::fill_n(static_cast<std::uint8_t*>(bytes.data_ptr()), bytes.nbytes(), kNanByte);
-  };
-  return World(std::make_shared<detail::Engine>(
-      detail::Connection{.device = c10::kCPU,
-                         .group = late_backend(new_gloo_group(), null_work),
-                         .control = new_gloo_group(),
-                         .streams = checker,
-                         .make_subgroup =
-                             [=](const std::vector<int>& members) {
-                               return late_backend(gloo_group("checked", members), null_work);
-                             },
-                         .timeout = kTimeout,
-                         .stock_collectives = true,
-                         .on_pool_return = poison}));
+std::string new_name() {
+  static int names = 0;
+  return "all-" + std::to_string(names++);
+}
+
+std::vector<int> all_ranks() {
+  std::vector<int> all(ranks());
+  std::iota(all.begin(), all.end(), 0);
+  return all;
+}
+
+compat::GroupSpec spec_of(const std::string& name, const std::vector<int>& members) {
+  c10::intrusive_ptr<c10d::Store> store = c10::make_intrusive<c10d::HashStore>();
+  if (ranks() > 1) {
+    c10d::TCPStoreOptions options;
+    options.port = std::stoi(c10::utils::get_env("MASTER_PORT").value_or(""));
+    options.waitWorkers = false;
+    store = c10::make_intrusive<c10d::TCPStore>("127.0.0.1", options);
+  }
+  const std::string prefix = fmt::format("test/{}/{}", name, fmt::join(members, ","));
+  return {.store = c10::make_intrusive<c10d::PrefixStore>(prefix, store),
+          .name = prefix,
+          .rank = static_cast<int>(std::ranges::find(members, rank()) - members.begin()),
+          .size = static_cast<int>(members.size()),
+          .timeout = kTimeout};
 }
 
 }  // namespace
 
-bool is_checked() {
-  return c10::utils::get_env("FSDP_TEST_WORLD") == "checked";
+const World& world() {
+  static const World* const launched = new World(without_budget(launch()));  // Never destroyed.
+  return *launched;
 }
 
-const World& world() {
-  // Never destroyed, like the default world.
-  static const World* const chosen =
-      new World(without_budget(is_checked() ? checked_world() : launched_world()));
-  return *chosen;
+void seed(std::uint64_t value) {
+  torch::manual_seed(value);
+  if (sim::is_installed()) {  // LibTorch seeds only its own devices.
+    at::Generator(at::globalContext().defaultGenerator(world().device())).set_current_seed(value);
+  }
 }
 
 World without_budget(World world) {
@@ -68,28 +71,25 @@ World without_budget(World world) {
 }
 
 compat::Backend new_gloo_group() {
-  static int groups = 0;
-  std::vector<int> all(launched_world().size());
-  std::iota(all.begin(), all.end(), 0);
-  return gloo_group("all-" + std::to_string(groups++), all);
+  return compat::create_gloo(spec_of(new_name(), all_ranks()), "127.0.0.1");
 }
 
-compat::Backend gloo_group(const std::string& name, const std::vector<int>& members) {
-  const World& launched = launched_world();
-  c10::intrusive_ptr<c10d::Store> store = c10::make_intrusive<c10d::HashStore>();
-  if (launched.size() > 1) {
-    c10d::TCPStoreOptions options;
-    options.port = std::stoi(c10::utils::get_env("MASTER_PORT").value_or(""));
-    options.waitWorkers = false;
-    store = c10::make_intrusive<c10d::TCPStore>("127.0.0.1", options);
+compat::Backend device_group(const std::string& name, const std::vector<int>& members) {
+  const compat::GroupSpec spec = spec_of(name, members);
+  return world().backend().starts_with("nccl") ? compat::gpus().create_nccl(spec, device())
+                                               : compat::create_gloo(spec, "127.0.0.1");
+}
+
+InitOptions own_groups() {
+  return own_groups(new_name(), all_ranks());
+}
+
+InitOptions own_groups(const std::string& name, const std::vector<int>& members) {
+  InitOptions options{.device = device(), .group = device_group(name, members)};
+  if (compat::is_nccl(options.group)) {
+    options.control_group = compat::create_gloo(spec_of(name + "-votes", members), "127.0.0.1");
   }
-  const std::string prefix = fmt::format("test/{}/{}", name, fmt::join(members, ","));
-  const auto own = std::ranges::find(members, launched.rank()) - members.begin();
-  return compat::create_gloo({.store = c10::make_intrusive<c10d::PrefixStore>(prefix, store),
-                              .rank = static_cast<int>(own),
-                              .size = static_cast<int>(members.size()),
-                              .timeout = kTimeout},
-                             "127.0.0.1");
+  return options;
 }
 
 ShardedModule shard(ModuleRef module, ShardOptions options) {

@@ -11,14 +11,19 @@ namespace fsdp::test {
 
 using Catch::Matchers::ContainsSubstring;
 
-/// FSDP_TEST_WORLD=checked runs the suite under the ordering checker, on the late backend.
-bool is_checked();
-
-/// The world that the suite runs in.
+/// The world that the suite runs in. With FSDP_TEST_DEVICE, "cuda" or "sim", a rank that finds no
+/// such device fails.
 const World& world();
 
 /// The tests' models would all stay resident by default, and nothing would be gathered twice.
 World without_budget(World world);
+
+inline c10::Device device() {
+  return world().device();
+}
+
+/// `torch::manual_seed`, for the test device too.
+void seed(std::uint64_t value);
 
 inline int rank() {
   return world().rank();
@@ -31,8 +36,13 @@ inline int ranks() {
 /// A new Gloo group of all ranks. Every rank must call it.
 compat::Backend new_gloo_group();
 
-/// A Gloo group of these ranks, which all call it with a name that they have not used before.
-compat::Backend gloo_group(const std::string& name, const std::vector<int>& members);
+/// A group of these ranks for the suite's device, which all call it with a name that they have not
+/// used before.
+compat::Backend device_group(const std::string& name, const std::vector<int>& members);
+
+/// The options for a further world on such groups, by default of all ranks.
+InitOptions own_groups();
+InitOptions own_groups(const std::string& name, const std::vector<int>& members);
 
 /// `fully_shard` in the suite's world.
 ShardedModule shard(ModuleRef module, ShardOptions options = {});

@@ -40,7 +40,7 @@ def parse() -> argparse.Namespace:
     for part, text in PARTS.items():
         parser.add_argument(f"--{part}", dest="parts", action="append_const", const=part, help=text)
     parser.add_argument("--ranks", type=int, default=2)
-    parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
+    parser.add_argument("--device", choices=["cpu", "cuda", "sim"], default="cpu")
     parser.add_argument("--steps", type=int, help="timed turns, after the warm-up")
     parser.add_argument("--optimizer", choices=["fused", "stock"], default="fused")
     parser.add_argument("--few", action="store_true", help="only FSDP2, the floor and libfsdp")

@@ -51,3 +51,10 @@ def plan_llamas() -> None:
             seconds.append(time.perf_counter() - start)
             paddings.append(f"{estimate.shards * ranks / whole - 1:.2%}")
         print(f"| {name} | " + " | ".join(paddings) + f" | {max(seconds):.2f} |")
+
+    model = build(*MODELS["8B"])
+    precision = libfsdp.MixedPrecisionPolicy(torch.bfloat16)
+    peak = libfsdp.estimate_memory(model, 8, auto_wrap=policy, mp_policy=precision, backend="nccl")
+    kinds = ["shards", "gradients", "optimizer", "gathered", "pool", "total"]
+    print("\n| Peak GB a GPU | " + " | ".join(kinds) + " |\n" + "|---" * 7 + "|")
+    print("| 8B in bf16 | " + " | ".join(f"{getattr(peak, k) / 1e9:.2f}" for k in kinds) + " |")

@@ -6,7 +6,6 @@ memory they run in heats, each with libfsdp, whose time then links the heats.
 
 import argparse
 import importlib.util
-import math
 import re
 import statistics
 import sys
@@ -56,7 +55,8 @@ def take_turns(runs: list[Run], shape: Shape, turns: int | None) -> None:
 
 def plan_heats(names: list[str], shape: Shape, arguments: argparse.Namespace) -> list[list[str]]:
     available = re.findall(r"MemAvailable: +(\d+)", Path("/proc/meminfo").read_text())
-    room = 0.9 * 1024 * int(available[0]) if arguments.device == "cpu" else math.inf
+    # A GPU holds two at a time: the large shape takes a quarter of 80 GB or more under each.
+    room = 0.9 * 1024 * int(available[0]) if arguments.device == "cpu" else 0
 
     def need(heat: list[str]) -> float:
         sizes = [ENTRIES[name].copies * shape.bytes + 400 * MEBIBYTE for name in heat]

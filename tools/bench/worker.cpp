@@ -1,7 +1,7 @@
 // One rank of the benchmark, in C++. contender.py describes the protocol, and worker.py is its
 // twin.
 //
-//   bench-worker libfsdp|floor fused|stock|none real|fake|slow cpu|cuda WIDTH BLOCKS TOKENS BATCH
+//   bench-worker libfsdp|floor fused|stock|none real|fake|slow DEVICE WIDTH BLOCKS TOKENS BATCH
 
 #include <ATen/CPUGeneratorImpl.h>
 #include <ATen/Context.h>
@@ -28,7 +28,7 @@
 namespace {
 
 std::int64_t peak_bytes(c10::Device device) {
-  if (device.is_cuda()) {
+  if (!device.is_cpu()) {
     return at::accelerator::getDeviceStats(device.index()).allocated_bytes[0].peak;
   }
   rusage usage{};
@@ -69,9 +69,9 @@ Outcome export_model(const std::string& folder, gpt::Gpt& model, c10::Device dev
     }
     std::int64_t kibibytes = 0;
     status >> kibibytes;
-    return device.is_cuda() ? peak_bytes(device) : kibibytes * 1024;
+    return device.is_cpu() ? kibibytes * 1024 : peak_bytes(device);
   };
-  if (device.is_cuda()) {
+  if (!device.is_cpu()) {
     at::accelerator::resetPeakStats(device.index());
   }
   ::malloc_trim(0);

@@ -1,6 +1,6 @@
 """One rank of the benchmark, in Python. It is the twin of worker.cpp.
 
-worker.py STORE_FILE LIBRARY fused|stock|none real|fake|slow cpu|cuda WIDTH BLOCKS TOKENS BATCH
+worker.py STORE_FILE LIBRARY fused|stock|none real|fake|slow DEVICE WIDTH BLOCKS TOKENS BATCH
 """
 
 import ctypes
@@ -21,8 +21,8 @@ from torch.distributed.tensor import DTensor
 
 
 def peak_bytes(device: str) -> int:
-    if device == "cuda":
-        return torch.cuda.max_memory_allocated()
+    if device != "cpu":
+        return torch.accelerator.max_memory_allocated()
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
 
 
@@ -52,10 +52,10 @@ def link() -> ctypes.CDLL:
 
 def join_world(store: str, group: str, device: str) -> None:
     rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
-    if device == "cuda":
-        torch.cuda.set_device(rank)
+    if device != "cpu":
+        torch.get_device_module(device).set_device(rank)
     if group == "real":
-        backend = "nccl" if device == "cuda" else "gloo"
+        backend = dist.get_default_backend_for_device(device)
         dist.init_process_group(backend, init_method=f"file://{store}", rank=rank, world_size=size)
         return
     torch.set_flush_denormal(True)  # What it computes with is whatever the buffers hold.

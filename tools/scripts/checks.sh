@@ -15,7 +15,7 @@ versions() {
   command -v nvcc >/dev/null || die "the CUDA Toolkit is needed to link the NCCL path"
   for version in "$@"; do
     note "LibTorch $version"
-    FSDP_TORCH=pip==$version "$root/tools/dev" test --exclude-regex 'checked|waits'
+    FSDP_TORCH=pip==$version "$root/tools/dev" test --exclude-regex 'waits'
   done
 }
 
@@ -27,7 +27,7 @@ sanitize() {
   build fsdp-run logic-tests rank-tests
   export UBSAN_OPTIONS=print_stacktrace=1 LSAN_OPTIONS="suppressions='$root/tools/scripts/leaks.supp'"
   exec ctest --test-dir "$build_dir" --output-on-failure --no-tests=error \
-    --tests-regex 'logic|ranks-[14]|checked-null-work|fuzz' "$@"
+    --tests-regex 'logic|ranks-[14]|sim-null-work|fuzz' "$@"
 }
 
 # fuzz [ROUNDS [SEED]]
@@ -66,58 +66,31 @@ pack_tools() {
   note "take build/carry along with the source"
 }
 
-gpu_suite() {
-  local gpus=$1
-  local -x FSDP_STOCK_COLLECTIVES=1 # Else a lone rank would never call NCCL.
-  if ((gpus > 0)); then
-    export FSDP_TEST_DEVICE=cuda # The suite then fails where it finds no GPU.
-    note "NCCL on $gpus GPU(s)"
-    FSDP_BACKEND=nccl fsdp-run -n "$gpus" rank-tests
-  else
-    note "one rank, in place of NCCL"
-    FSDP_BACKEND=gloo fsdp-run -n 1 rank-tests
-  fi
-  note "two ranks over Gloo's stock collectives"
-  local visible=${CUDA_VISIBLE_DEVICES:-0}
-  FSDP_BACKEND=gloo CUDA_VISIBLE_DEVICES=${visible%%,*} fsdp-run -n 2 rank-tests
-}
-
-gpu_bench() {
-  local gpus=$1 compare=("$python" "$root/tools/bench/compare.py")
-  if ((gpus == 0)); then
-    "${compare[@]}" --ranks 1 --few smoke
-    return
-  fi
-  "${compare[@]}" --device cuda --ranks 1 tiny large
-  echo "Targets on one GPU: on tiny, libfsdp has 1.5x the speed of FSDP2 or more;"
-  echo "on large, its step takes at most 1.02x the floor, which is then the unsharded model."
-  ((gpus == 1)) || "${compare[@]}" --device cuda --ranks "$gpus" tiny large
-}
-
-# gpu_check [--rehearse] [pack|build|test|bench]: without a step, the last three.
+# gpu_check [--rehearse] [pack|build|STEP...]: tools/gpu/check.py has the steps, and runs all by default.
 gpu_check() {
-  local gpus step
-  gpus=$(gpu_count)
+  local targets=(fsdp-run rank-tests probe train-gpt train-llama bench-worker fsdp-python)
   if [[ ${1:-} == pack ]]; then
     pack_tools
     return
   elif [[ ${1:-} == --rehearse ]]; then
-    gpus=0
+    export FSDP_TEST_DEVICE=sim
+    targets+=(test-device-python)
     shift
-  elif ((gpus == 0)); then
-    die "nvidia-smi shows no GPU. To try the steps on the CPU, pass --rehearse."
+  elif (($(gpu_count) == 0)); then
+    die "nvidia-smi shows no GPU. To try the steps on the test device, pass --rehearse."
   else
+    export FSDP_TEST_DEVICE=cuda
     FSDP_TORCH=${FSDP_TORCH:-python3}
     cmake_arguments=(-DFSDP_CUDA=ON)
   fi
   [[ ! -d $root/build/carry || -n $(conda_client) ]] || FSDP_TOOLS=${FSDP_TOOLS:-$root/build/carry}
-  (($#)) || set -- build test bench
-  for step in "$@"; do
-    [[ $step =~ ^(build|test|bench)$ ]] || die "unknown step '$step'; expected pack, build, test or bench"
-    set_up
-    need_python
-    build fsdp-run rank-tests bench-worker fsdp-python
-    [[ $step != test ]] || gpu_suite "$gpus"
-    [[ $step != bench ]] || gpu_bench "$gpus"
-  done
+  set_up
+  need_python
+  # A machine with no network must have them already.
+  "$python" -c 'import importlib.util as u, sys
+sys.exit(not all(map(u.find_spec, ["pytest", "transformers", "peft"])))' || provide_python_packages
+  build "${targets[@]}"
+  [[ $* != build ]] || return 0
+  export FSDP_BUILD_DIR=$build_dir PYTHONDONTWRITEBYTECODE=1
+  unhurried "$python" "$root/tools/gpu/check.py" --seconds $((SECONDS < 480 ? 540 - SECONDS : 60)) "$@"
 }

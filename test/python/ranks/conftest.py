@@ -11,6 +11,20 @@ import libfsdp
 import pytest
 import torch
 import torch.distributed as dist
+from parity import DEVICE, take_faults
+
+collect_ignore = ["test_gpu.py"] if DEVICE == "cpu" else []
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "cpu: the case is about the CPU, and runs only there")
+
+
+def pytest_runtest_logstart(nodeid):
+    """Whoever runs the suite can then go on after a case that has failed or crashed."""
+    if folder := os.environ.get("FSDP_TEST_PROGRESS"):
+        with Path(folder, os.environ["RANK"]).open("a") as begun:
+            print(nodeid, file=begun)
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -20,7 +34,7 @@ def job():
     folder.mkdir(exist_ok=True)
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     dist.init_process_group(
-        "gloo",
+        dist.get_default_backend_for_device(DEVICE),
         init_method=f"file://{folder}/store",
         rank=int(os.environ["RANK"]),
         world_size=int(os.environ["WORLD_SIZE"]),
@@ -28,6 +42,9 @@ def job():
     )
     libfsdp.init().set_resident_budget(0)  # Else these small models would be gathered only once.
     torch.set_default_dtype(torch.float64)
+    if DEVICE != "cpu":
+        torch.set_default_device(libfsdp.init().device())
+        torch.backends.cudnn.allow_tf32 = False  # Its rounding would exceed the tolerances.
     gc.freeze()  # Some cases collect, and need not look at all that was imported.
     yield folder
     gc.unfreeze()
@@ -39,6 +56,7 @@ def job():
 def meet_afterwards():
     yield
     libfsdp.collectives.barrier()
+    assert take_faults() == []
 
 
 @pytest.fixture

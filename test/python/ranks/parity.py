@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 RANK, SIZE = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+DEVICE = os.environ.get("FSDP_TEST_DEVICE", "cpu")
 WIDTH = 6
 
 
@@ -36,7 +37,8 @@ class Net(nn.Module):
 
 
 def batch(rank, step=0):
-    return torch.randn(5, WIDTH, generator=torch.Generator().manual_seed(100 * step + rank))
+    draws = torch.Generator().manual_seed(100 * step + rank)
+    return torch.randn(5, WIDTH, generator=draws, device="cpu").to(DEVICE, non_blocking=True)
 
 
 class Run:
@@ -100,6 +102,11 @@ def same(program):
         check_same(program)
 
     return test
+
+
+def take_faults():
+    """What the test device's checker has found since the last call."""
+    return torch.sim.take_faults() if DEVICE == "sim" else []
 
 
 def sharded_net(**options):

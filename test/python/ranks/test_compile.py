@@ -3,7 +3,7 @@ import copy
 import libfsdp
 import pytest
 import torch
-from parity import Block, Net, batch, check_same
+from parity import DEVICE, Block, Net, batch, check_same
 from torch._dynamo.testing import CompileCounterWithBackend
 
 WAYS = ["each block first", "each block in place", "the whole model"]
@@ -14,8 +14,8 @@ def test_compiled_blocks_are_one_graph_that_is_kept(way):
     def program(run):
         model = called = Net(4)
         torch.compiler.reset()
-        # Inductor's kernels read raw pointers.
-        counter = CompileCounterWithBackend("inductor")
+        # Inductor's kernels read raw pointers. It makes none for the test device.
+        counter = CompileCounterWithBackend("aot_eager" if DEVICE == "sim" else "inductor")
         if run.sharded and way == "each block first":
             for i, block in enumerate(model.blocks):
                 model.blocks[i] = torch.compile(block, backend=counter, fullgraph=True)

@@ -11,6 +11,7 @@ import torch.distributed as dist
 import torch.distributed.fsdp as fsdp2
 from libfsdp import collectives, default_comm_hooks, wrap
 from parity import (
+    DEVICE,
     RANK,
     SIZE,
     WIDTH,
@@ -42,7 +43,7 @@ def test_every_argument_and_method_of_fsdp2_is_there():
 
 @pytest.mark.parametrize("shards", [n for n in range(1, SIZE + 1) if SIZE % n == 0] + [None])
 def test_a_device_mesh(shards):
-    mesh = init_device_mesh("cpu", (SIZE // shards, shards) if shards else (SIZE,))
+    mesh = init_device_mesh(DEVICE, (SIZE // shards, shards) if shards else (SIZE,))
 
     def program(run):
         model = run.shard(Net(), mesh=mesh, reshard_after_forward=False)
@@ -60,7 +61,7 @@ def test_a_device_mesh(shards):
 def test_a_mesh_that_is_sliced_from_a_larger_one():
     parts = 2 if SIZE % 2 == 0 else 1
     names = ("copies", "shards", "parts")
-    mesh = init_device_mesh("cpu", (1, SIZE // parts, parts), mesh_dim_names=names)
+    mesh = init_device_mesh(DEVICE, (1, SIZE // parts, parts), mesh_dim_names=names)
     model = libfsdp.fully_shard(nn.Linear(4, 12, bias=False), mesh=mesh["copies", "shards"])
     model(torch.full([4], float(RANK))).sum().backward()
     mean = torch.arange(float(RANK % parts), SIZE, parts).mean()
@@ -68,7 +69,7 @@ def test_a_mesh_that_is_sliced_from_a_larger_one():
 
 
 def test_a_mesh_of_some_of_the_ranks():
-    mesh = DeviceMesh("cpu", [0, 1] if SIZE > 2 else [0])
+    mesh = DeviceMesh(DEVICE, [0, 1] if SIZE > 2 else [0])
     if mesh.get_coordinate() is not None:
         model = libfsdp.fully_shard(nn.Linear(4, 12, bias=False), mesh=mesh)
         model(torch.full([4], float(RANK))).sum().backward()
@@ -216,7 +217,8 @@ def test_full_parameters_and_the_local_scope():
     model = libfsdp.fully_shard(nn.Linear(4, 12, bias=False))
     with libfsdp.FullParameters(model):
         if RANK == SIZE - 1:
-            next(model.parameters()).data.numpy()[:] = 2
+            whole = next(model.parameters()).data
+            whole.numpy().fill(2) if DEVICE == "cpu" else whole.fill_(2)
     with pytest.raises(KeyError), libfsdp.FullParameters(model):
         nn.init.zeros_(next(model.parameters()))
         raise KeyError
@@ -283,7 +285,7 @@ def test_collectives():
     assert collectives.all_reduce(own[0], collectives.ReduceOp.MAX).item() == SIZE - 1
     assert_close(collectives.all_gather(own[0]), ranks)
     assert_close(collectives.reduce_scatter(ranks), torch.tensor([float(RANK * SIZE)]))
-    assert collectives.wait(collectives.broadcast(own, root=1)).numpy()[0] == 1
+    assert collectives.wait(collectives.broadcast(own, root=1)).cpu().numpy()[0] == 1
     assert libfsdp.mean_over_ranks(RANK) == libfsdp.mean_over_ranks(own[0]) == ranks.mean()
     libfsdp.seed_ranks(5)
     assert len(set(collectives.all_gather(torch.rand([])).tolist())) == SIZE

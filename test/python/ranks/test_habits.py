@@ -9,6 +9,7 @@ import safetensors.torch
 import torch
 import torch.distributed as dist
 from parity import (
+    DEVICE,
     RANK,
     SIZE,
     WIDTH,
@@ -183,7 +184,7 @@ def test_to_the_same_device_changes_nothing(run):
     model = run.shard(nn.Sequential(Block(), nn.LSTM(WIDTH, 5)))
     loss = lambda step: run.loss(lambda x: model(x)[0], step)  # noqa: E731
     run.train(model, loss=loss)
-    return run.train(model.to("cpu").double(), loss=loss)
+    return run.train(model.to(DEVICE).double(), loss=loss)
 
 
 def test_any_other_conversion_is_refused():
@@ -193,6 +194,7 @@ def test_any_other_conversion_is_refused():
     assert model(batch(0)).dtype == torch.float64
 
 
+@pytest.mark.cpu
 def test_moving_shards_to_torchs_shared_memory_is_refused():
     model = sharded_net().share_memory()
     with refused("share_memory_"):
@@ -269,7 +271,7 @@ def test_a_state_dict_has_whole_tensors(how):
         elif how == "safetensors":
             state = safetensors.torch.load(safetensors.torch.save(state))
         elif how == "numpy":
-            state = {name: torch.from_numpy(t.numpy()) for name, t in state.items()}
+            state = {name: torch.from_numpy(t.cpu().numpy()) for name, t in state.items()}
         state = copy.deepcopy(state) if how == "deepcopy" or not run.sharded else state
         assert {type(tensor) for tensor in state.values()} == {torch.Tensor}
         return run.train(model), state
@@ -335,7 +337,7 @@ def test_no_file_or_array_of_fragments():
     for module in [model, model.first]:
         with refused("save_checkpoint"):
             pickle.dumps(module)
-    for export in [shard.grad.numpy, shard.tolist]:
+    for export in [lambda: shard.grad.cpu().numpy(), shard.tolist]:
         with refused("full_tensor"):
             export()
     if RANK == 0:

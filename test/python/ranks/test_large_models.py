@@ -2,7 +2,19 @@ import libfsdp
 import pytest
 import torch
 from libfsdp import CPUOffloadPolicy, MixedPrecisionPolicy, wrap
-from parity import RANK, SIZE, WIDTH, Block, Net, Run, assert_close, check_same, refused, same
+from parity import (
+    DEVICE,
+    RANK,
+    SIZE,
+    WIDTH,
+    Block,
+    Net,
+    Run,
+    assert_close,
+    check_same,
+    refused,
+    same,
+)
 from torch import nn
 
 
@@ -37,7 +49,7 @@ def on_meta(run, **options):
 
 def test_a_meta_model_is_initialized_after_to_empty():
     def program(run):
-        model = on_meta(run).to_empty(device="cpu") if run.sharded else Tied()
+        model = on_meta(run).to_empty(device=DEVICE) if run.sharded else Tied()
         torch.manual_seed(3)
         for module in model.modules():
             if hasattr(module, "reset_parameters"):
@@ -60,13 +72,13 @@ def test_a_meta_model_is_loaded(how, folder):
     else:
         with refused("'shift'.*meta device"):
             libfsdp.load_checkpoint(folder / "saved", model)
-        libfsdp.load_checkpoint(folder / "saved", model.to_empty(device="cpu"))
+        libfsdp.load_checkpoint(folder / "saved", model.to_empty(device=DEVICE))
     assert_close(dict(libfsdp.full_state_dict(model)), expected, 0)
     assert model(torch.zeros(WIDTH)).isfinite().all()
 
 
 def test_a_buffer_that_nothing_filled_is_named():
-    model = on_meta(Run(sharded=True)).to_empty(device="cpu")
+    model = on_meta(Run(sharded=True)).to_empty(device=DEVICE)
     with pytest.warns(UserWarning, match="buffer 'shift' since to_empty"):
         model(torch.zeros(WIDTH))
 
@@ -80,7 +92,7 @@ def test_the_estimate_of_a_meta_model_is_within_5_percent():
     with torch.device("meta"):
         model = Net(depth=6)
     estimate = libfsdp.estimate_memory(model, SIZE, backend=world.backend(), **options)
-    libfsdp.fully_shard(model, world=world, **options).to_empty(device="cpu")
+    libfsdp.fully_shard(model, world=world, **options).to_empty(device=DEVICE)
     for parameter in model.parameters():
         nn.init.constant_(parameter, 0.1)
     world.reset_peak_stats()

@@ -4,7 +4,20 @@ import libfsdp
 import pytest
 import torch
 from libfsdp import CPUOffloadPolicy, MixedPrecisionPolicy
-from parity import RANK, SIZE, WIDTH, Block, Net, Run, assert_close, batch, check_same, sharded_net
+from parity import (
+    DEVICE,
+    RANK,
+    SIZE,
+    WIDTH,
+    Block,
+    Net,
+    Run,
+    assert_close,
+    batch,
+    check_same,
+    sharded_net,
+    take_faults,
+)
 from torch import nn
 from torch.distributed import fsdp
 from torch.distributed.device_mesh import init_device_mesh
@@ -42,7 +55,8 @@ def test_bf16_losses_follow_fsdp2s(policy, tolerance):
             optimizer.step()
         return torch.stack(seen)
 
-    expected = losses(fsdp.fully_shard, mesh=init_device_mesh("cpu", (SIZE,)))
+    expected = losses(fsdp.fully_shard, mesh=init_device_mesh(DEVICE, (SIZE,)))
+    take_faults()  # FSDP2's order of streams is not ours to test.
     assert_close(losses(libfsdp.fully_shard), expected, tolerance)
 
 
@@ -147,7 +161,7 @@ def test_a_compiled_bf16_block_gives_the_eager_gradients():
 
 def test_the_stock_scaler_skips_on_all_ranks_when_one_overflows_in_fp16():
     model = sharded_net(mp_policy=MixedPrecisionPolicy(torch.float16))
-    optimizer, scaler = torch.optim.SGD(model.parameters(), 0.1), torch.amp.GradScaler("cpu", 8.0)
+    optimizer, scaler = torch.optim.SGD(model.parameters(), 0.1), torch.amp.GradScaler(DEVICE, 8.0)
     for overflows in [True, False]:
         before = libfsdp.full_tensor(model.head.bias)
         optimizer.zero_grad()

@@ -3,7 +3,18 @@ import copy
 import libfsdp
 import pytest
 import torch
-from parity import RANK, SIZE, Net, Run, assert_close, check_same, refused, same, sharded_net
+from parity import (
+    DEVICE,
+    RANK,
+    SIZE,
+    Net,
+    Run,
+    assert_close,
+    check_same,
+    refused,
+    same,
+    sharded_net,
+)
 
 SHARDED = Run(sharded=True)
 
@@ -71,7 +82,7 @@ def test_training_resumes(folder, kind, move):
 
 
 def test_a_checkpoint_holds_several_objects_and_values(folder):
-    model, draws = sharded_net(), torch.Generator().manual_seed(RANK)
+    model, draws = sharded_net(), torch.Generator(DEVICE).manual_seed(RANK)
     optimizer = torch.optim.AdamW(model.parameters())
     scheduler = torch.optim.lr_scheduler.MultiStepLR(optimizer, [2, 5])
     models = {"model": SHARDED.train(model, optimizer), "ema": copy.deepcopy(model)}

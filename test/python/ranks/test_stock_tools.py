@@ -5,7 +5,7 @@ import inspect
 import libfsdp
 import pytest
 import torch
-from parity import WIDTH, Block, Net, batch, check_same, refused, same
+from parity import DEVICE, WIDTH, Block, Net, batch, check_same, refused, same
 from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.utils.checkpoint import checkpoint
@@ -60,7 +60,7 @@ def test_autocast(single_precision):
     def program(run):
         model = run.shard(Net())
         for rank in run.ranks:  # One at a time, since autocast sums a weight's gradients in bf16.
-            with torch.autocast("cpu", torch.bfloat16):
+            with torch.autocast(DEVICE, torch.bfloat16):
                 output = model(batch(rank))
             assert output.dtype == torch.bfloat16
             output.float().square().mean().backward()
@@ -76,7 +76,7 @@ def test_all_ranks_skip_a_step_if_one_gradient_overflows(single_precision, fused
     def program(run):
         model, scales = run.shard(Net()), []
         optimizer = torch.optim.SGD(model.parameters(), 0.1, fused=fused)
-        scaler = torch.amp.GradScaler("cpu", init_scale=1024)
+        scaler = torch.amp.GradScaler(DEVICE, init_scale=1024)
         for step in range(3):
             optimizer.zero_grad()
             overflow = model.head.bias.sum() * (float("inf") if step == 1 else 0)
@@ -126,16 +126,23 @@ def test_a_checkpoint_wrapper_keeps_the_plain_names(run):
     return run.whole(run.train(model))[0]
 
 
+def raw(weight):
+    """What a kernel sees: the memory, with no dispatcher between."""
+    if DEVICE == "sim":  # DLPack has no code for it.
+        return torch.empty(0, device=weight.device).set_(weight.untyped_storage(), 0, weight.shape)
+    return torch.from_dlpack(weight.detach())
+
+
 class RawScale(torch.autograd.Function):
     @staticmethod
     def forward(context, x, weight):
         context.save_for_backward(x, weight)
-        return x * torch.from_dlpack(weight.detach())
+        return x * raw(weight)
 
     @staticmethod
     def backward(context, grad):
         x, weight = context.saved_tensors
-        return grad * torch.from_dlpack(weight.detach()), (grad * x).sum(0)
+        return grad * raw(weight), (grad * x).sum(0)
 
 
 class Raw(nn.Module):

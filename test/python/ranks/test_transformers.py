@@ -5,7 +5,7 @@ import peft
 import pytest
 import torch
 import transformers
-from parity import RANK, assert_close, check_same
+from parity import DEVICE, RANK, assert_close, check_same
 
 # Some of the models compute a softmax or a norm in single precision.
 TOLERANCE = 1e-5
@@ -45,7 +45,7 @@ def shard(run, model):
 
 
 def inputs(model, rank, step=0):
-    draws = torch.Generator().manual_seed(10 * step + rank)
+    draws = torch.Generator(DEVICE).manual_seed(10 * step + rank)
     if model.main_input_name == "pixel_values":
         return {
             "pixel_values": torch.randn(2, 3, 8, 8, generator=draws),
@@ -95,7 +95,7 @@ def test_a_lora_fine_tune(folder):
         result = run.whole(train_and_generate(run, model))
         model.save_pretrained(path := folder / f"{RANK}-{run.sharded}")
         merged = model.merge_and_unload()
-        return result, peft.load_peft_weights(str(path)), merged(**inputs(merged, 0)).logits
+        return result, peft.load_peft_weights(str(path), "cpu"), merged(**inputs(merged, 0)).logits
 
     check_same(program, TOLERANCE)
 
@@ -113,5 +113,6 @@ def test_save_pretrained(folder, saver):
     else:
         model.save_pretrained(folder, is_main_process=RANK == 0)
     libfsdp.collectives.barrier()
-    loaded = transformers.AutoModelForCausalLM.from_pretrained(folder)
-    assert_close(dict(loaded.state_dict()), expected, 0)
+    with torch.device("cpu"):
+        loaded = transformers.AutoModelForCausalLM.from_pretrained(folder)
+    assert_close(dict(loaded.to(DEVICE).state_dict()), expected, 0)

@@ -1,4 +1,4 @@
-"""Takes each wait out of the engine in turn. The ordering checker must notice every time.
+"""Takes each wait out of the engine in turn. The test device must notice every time.
 
 The files that have waits are compiled again, so that each wait has a number, and is skipped if
 FSDP_SKIP_WAIT names it. So one build serves all, and a wait that is added later is tested without
@@ -17,7 +17,8 @@ import pytest
 ROOT = Path(__file__).parents[2]
 BUILD = Path(os.environ["FSDP_BUILD_DIR"])
 WAIT = re.compile(
-    r"(\.|->)(wait(?:_on_host)?\([^()]*\)|(?<=order\.)(?:enter|leave|before_free)\([^()]*\));"
+    r"(\.|->)((?:wait(?:_on_host)?|(?<=order\.)(?:enter|leave|before_free|finish_uploads))"
+    r"\((?:[^()]|\(\))*\));"
 )
 # Its waits are the host's, for CPU tensors.
 NOT_ON_STREAMS = {"csrc/comm/control.cpp"}
@@ -70,13 +71,13 @@ def library(tmp_path_factory):
     return folder / "mutant.so"
 
 
-def run_checker(library, skipped):
+def run_checker(library, skipped, ranks):
     variables = {
         "FSDP_SKIP_WAIT": str(skipped),
-        "FSDP_TEST_WORLD": "checked",
+        "FSDP_TEST_DEVICE": "sim",
     }
     rank = ["env", f"LD_PRELOAD={library}", BUILD / "bin/rank-tests", "[ordering]"]
-    command = [BUILD / "bin/fsdp-run", "-n", "2", *rank]
+    command = [BUILD / "bin/fsdp-run", "-n", str(ranks), *rank]
     return subprocess.run(
         command, env=os.environ | variables, capture_output=True, text=True, timeout=300
     )
@@ -84,12 +85,15 @@ def run_checker(library, skipped):
 
 def test_the_copy_passes_with_all_its_waits(library):
     assert len(PLACES) >= 16
-    result = run_checker(library, 0)
-    assert result.returncode == 0, result.stdout + result.stderr
+    for ranks in (2, 4):
+        result = run_checker(library, 0, ranks)
+        assert result.returncode == 0, result.stdout + result.stderr
 
 
 @pytest.mark.parametrize("place", PLACES)
 def test_the_checker_notices_a_missing_wait(library, place):
-    result = run_checker(library, PLACES.index(place) + 1)
+    result = run_checker(library, PLACES.index(place) + 1, 2)
+    if result.returncode == 0:  # Some waits need a mesh of 2 x 2.
+        result = run_checker(library, PLACES.index(place) + 1, 4)
     assert "checker: unordered" in result.stderr, result.stdout + result.stderr
     assert result.returncode != 0
