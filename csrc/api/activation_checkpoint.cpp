@@ -9,6 +9,7 @@
 #include "compat/autograd.h"
 #include "compat/generator.h"
 #include "compat/graph.h"
+#include "recompute/provenance.h"
 #include "runtime/precision.h"
 #include "support/fail.h"
 
@@ -34,6 +35,15 @@ class Circumstances {
     }
     at::autocast::set_autocast_cache_enabled(caches_casts_);
     at::autocast::clear_cache();
+  }
+
+  [[nodiscard]] std::vector<at::Generator> generators() const {
+    std::vector<at::Generator> generators;
+    generators.reserve(devices_.size());
+    for (const OfDevice& each : devices_) {
+      generators.push_back(each.generator);
+    }
+    return generators;
   }
 
  private:
@@ -111,7 +121,7 @@ std::vector<std::pair<at::Tensor, at::Tensor>> running_statistics_of(
 }  // namespace
 
 struct CheckpointScope::State {
-  [[nodiscard]] Tensors run_as_before(const compat::Rerun& run) const {
+  [[nodiscard]] Tensors run_as_before(const compat::Rerun& run) {
     if (versions_of(inputs) != versions) {
       fail(
           "an argument of activation_checkpoint has been modified by an inplace operation since "
@@ -130,9 +140,18 @@ struct CheckpointScope::State {
     circumstances.restore();
     const ActivationScope as_before(activations);
     const c10::AutoGradMode recording(true);
+    recompute::Provenance provenance(circumstances.generators(), &forward);
     Tensors outputs = run();
+    const std::optional<std::string> change = provenance.end_recomputation(outputs);
     for (const auto& [statistic, before] : statistics) {
       statistic.copy_(before);
+    }
+    if (change) {
+      fail(
+          "{} in activation_checkpoint can't be repeated, since {}. Nothing that it reads may "
+          "change before backward: pass such a value as an argument or capture a copy, and clone() "
+          "a tensor that is written later.",
+          module != nullptr ? module->name() : "the function", *change);
     }
     return outputs;
   }
@@ -145,6 +164,9 @@ struct CheckpointScope::State {
   Circumstances circumstances{devices};
   Activations activations = ActivationScope::current();
   compat::NewNodes nodes{};
+  std::unique_ptr<recompute::Provenance> running =
+      std::make_unique<recompute::Provenance>(circumstances.generators());
+  recompute::ForwardRecord forward{};
 };
 
 CheckpointScope::CheckpointScope(const TensorSlots& inputs, torch::nn::Module* module) {
@@ -166,6 +188,12 @@ void CheckpointScope::finish(const TensorSlots& outputs, compat::Rerun run_again
   compat::collapse_graph(outputs, state_->nodes, [state = state_, run = std::move(run_again)] {
     return state->run_as_before(run);
   });
+  Tensors results;
+  for (const at::Tensor* const output : outputs) {
+    results.push_back(*output);
+  }
+  // Only now are the activations gone, which the record would take for caches.
+  state_->forward = std::exchange(state_->running, nullptr)->end_forward(results);
 }
 
 }  // namespace fsdp::detail

@@ -5,6 +5,7 @@
 #include <array>
 
 #include "compat/autograd.h"
+#include "compat/observer.h"
 #include "runtime/meeting.h"
 #include "runtime/survey.h"
 #include "runtime/trap.h"
@@ -75,6 +76,7 @@ class Call {
     });
     at::Tensor tensor = detail::deferred_tensor(engine_, deferred_, result);
     meeting_.reset();
+    compat::ObserverScope::show_as_clone(values_, tensor);
     return compat::without_derivative(
         input_, tensor.device() == input_.device() ? tensor : tensor.to(input_.device()),
         fmt::format("libfsdp, rank {}: backward reached fsdp::collectives::{}, which is not "

@@ -14,8 +14,8 @@ namespace fsdp {
 /// calls it again, with the random-number and autocast state that it had. It needs no world.
 ///
 /// The function and the arguments are copied. Whatever they refer to, and a module that is given by
-/// reference, must live until backward and not change. A function's side effects happen twice, but
-/// a module's running statistics are updated once.
+/// reference, must live until backward, which throws if a change to it would alter a result. A
+/// function's side effects happen twice, but a module's running statistics are updated once.
 template <typename Target, typename... Args>
 auto activation_checkpoint(Target&& target, Args&&... args) {
   auto arguments = std::make_tuple(std::forward<Args>(args)...);

@@ -9,6 +9,7 @@
 #include "compat/dispatch.h"
 #include "compat/leaves.h"
 #include "compat/module.h"
+#include "compat/observer.h"
 #include "compat/storage.h"
 #include "runtime/op_traits.h"
 #include "runtime/trap.h"
@@ -145,6 +146,27 @@ TEST_CASE("severing a Gloo group ends its waits, with an error that we know", "[
                            Catch::Matchers::Predicate<std::exception>(is_known));
   }
   REQUIRE_FALSE(compat::is_lost_peer(std::runtime_error("out of memory")));
+}
+
+TEST_CASE("an observer sees the program's own operators, also those of a backward", "[compat]") {
+  struct Names : compat::OperatorObserver {
+    void before(const c10::OperatorHandle& op, compat::IValues arguments) override {
+      seen += fmt::format("{}/{}", op.schema().name(), arguments.size());
+    }
+    void after(compat::IValues results) override { seen += fmt::format("/{} ", results.size()); }
+    std::string seen;
+  } outer, inner;
+  const Tensor x = torch::ones({2, 2}, device()).requires_grad_();
+  const Tensor negative = x.neg();
+  {
+    const compat::ObserverScope outer_scope(outer);
+    torch::linear(x, x);
+    const compat::ObserverScope inner_scope(inner);
+    torch::autograd::grad({negative}, {x}, {x});
+  }
+  x.sin();
+  REQUIRE(inner.seen == "aten::neg/1/1 ");
+  REQUIRE(outer.seen == "aten::linear/3/1 " + inner.seen);
 }
 
 TEST_CASE("parameters() reads the table that we write", "[compat]") {

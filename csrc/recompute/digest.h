@@ -1,0 +1,34 @@
+#pragma once
+
+#include <ATen/core/Tensor.h>
+#include <ATen/core/ivalue.h>
+
+#include <array>
+#include <cstdint>
+
+#include "support/hash.h"
+
+namespace fsdp::detail::recompute {
+
+/// Never 0, and comparable only within one process.
+using Digest = std::uint64_t;
+
+template <typename... Integers>
+Digest mix(Integers... values) {
+  return stable_hash(std::array{static_cast<std::uint64_t>(values)...});
+}
+
+/// Of an argument that is neither a tensor nor a list.
+Digest digest_of_constant(const c10::IValue& value);
+
+/// Which elements of its storage the tensor shows, and as what.
+Digest digest_of_view(const at::Tensor& tensor);
+
+/// Whether the host can read the tensor's memory at once, without an operator.
+bool is_on_host(const at::Tensor& tensor);
+
+// For such a tensor: the bytes from its first element to its last, and those of a whole storage.
+Digest digest_of_bytes(const at::Tensor& tensor);
+Digest digest_of_bytes(const c10::StorageImpl& storage);
+
+}  // namespace fsdp::detail::recompute
