@@ -12,7 +12,7 @@ from typing import Any, cast
 import torch
 from torch import nn
 
-from . import _meta, _stock_state
+from . import _stock_state, _unwritten
 from ._engine import _C, never_compiled, refuse
 from ._policies import MixedPrecisionPolicy, cast_floats, cast_inputs, tensors_in
 from ._records import Record, Unit, controls_of, layers_of, record_of
@@ -80,7 +80,7 @@ def _enter(module: nn.Module, _args: object) -> None:
             "libfsdp.refresh_copy, and use that."
         )
     _stock_state.release_held()
-    _meta.warn_of_empty_buffers(module)
+    _unwritten.release_loaded()
     calls[-1] = _C.Call(record.marks)
 
 

@@ -1,16 +1,13 @@
 """`to_empty` for a sharded model that was built on the meta device."""
 
-import warnings
-import weakref
 from collections.abc import Callable
 
 import torch
 from torch import nn
 
 from ._engine import _C, refuse
-
-# Modules with buffers that `to_empty` has made, until their first call.
-_emptied: weakref.WeakSet[nn.Module] = weakref.WeakSet()
+from ._records import record_of
+from ._unwritten import mark_unwritten
 
 
 def to_empty(
@@ -22,7 +19,7 @@ def to_empty(
 ) -> object:
     """Shards have their memory already. From here on they may be read, as after any `to_empty`."""
     twins = [pair for p in self.parameters(recurse) if (pair := _C.twins_of(p))]
-    if not twins:
+    if not twins and record_of(self) is None:
         return original(self, device=device, recurse=recurse)
     for whole, shard in twins:
         kinds = (whole.device.type, shard.device.type)
@@ -38,19 +35,19 @@ def to_empty(
             tensor, torch.nan if tensor.is_floating_point() else 0, device=device
         )
 
-    _emptied.update(each for each in (self.modules() if recurse else [self]) if each._buffers)
-    return self._apply(emptied, recurse)  # type: ignore[no-untyped-call]
+    self._apply(emptied, recurse)  # type: ignore[no-untyped-call]
+    for name, buffer in self.named_buffers(recurse=recurse):
+        if not _C.is_managed(buffer):
+            mark_unwritten(buffer, _describe(self, name))
+    return self
 
 
-def warn_of_empty_buffers(root: nn.Module) -> None:
-    """No load fills a buffer that isn't persistent. The model may never read it, though."""
-    for path, module in root.named_modules() if _emptied else ():
-        if module in _emptied:
-            _emptied.remove(module)
-            for name, buffer in module.named_buffers(path, recurse=False):
-                if buffer.numel() > 0 and buffer.isnan().all():
-                    warnings.warn(
-                        f"libfsdp: nothing has written buffer '{name}' since to_empty(), so it is "
-                        "NaN. Initialize it, or build the model with its buffers on a real device.",
-                        stacklevel=1,
-                    )
+def mark_meta_buffers(root: nn.Module) -> None:
+    """Some operators take a meta tensor beside real ones, and give what their memory held."""
+    for name, buffer in root.named_buffers():
+        if buffer.is_meta:
+            mark_unwritten(buffer, _describe(root, name))
+
+
+def _describe(root: nn.Module, buffer: str) -> str:
+    return f"buffer '{buffer}' of {type(root).__name__}"

@@ -12,6 +12,7 @@ from . import wrap
 from ._copy import allow_deepcopy
 from ._engine import _C, refuse
 from ._managed import take_over
+from ._meta import mark_meta_buffers
 from ._mirror import Mirror
 from ._patches import patch_torch
 from ._policies import checked_offload, checked_precision
@@ -83,6 +84,8 @@ def shard(
     unit = _renumbered(unit)
     for module in take_over(mirror, picked, unit):
         allow_deepcopy(module, shard)
+    for root in roots:
+        mark_meta_buffers(root)
     patch_torch()
     watch_optimizers(roots)
 

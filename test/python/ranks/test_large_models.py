@@ -77,12 +77,6 @@ def test_a_meta_model_is_loaded(how, folder):
     assert model(torch.zeros(WIDTH)).isfinite().all()
 
 
-def test_a_buffer_that_nothing_filled_is_named():
-    model = on_meta(Run(sharded=True)).to_empty(device=DEVICE)
-    with pytest.warns(UserWarning, match="buffer 'shift' since to_empty"):
-        model(torch.zeros(WIDTH))
-
-
 def test_the_estimate_of_a_meta_model_is_within_5_percent():
     world = libfsdp.init(group=torch.distributed.new_group())  # A report covers all of its world.
     options = {
