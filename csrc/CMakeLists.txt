@@ -15,7 +15,8 @@ target_link_libraries(fsdp PUBLIC fsdp::torch PRIVATE $<BUILD_INTERFACE:nlohmann
 set_property(TARGET fsdp PROPERTY INTERFACE_LINK_LIBRARIES_DIRECT fsdp::fsdp)
 target_include_directories(fsdp SYSTEM PRIVATE ${FSDP_XXHASH_INCLUDE_DIR})
 target_link_options(fsdp PRIVATE LINKER:--no-undefined)
-set_target_properties(fsdp PROPERTIES INSTALL_RPATH_USE_LINK_PATH ON)
+# Or the library would call a program's copies of inline functions, which may be unoptimized.
+set_target_properties(fsdp PROPERTIES INSTALL_RPATH_USE_LINK_PATH ON VISIBILITY_INLINES_HIDDEN ON)
 
 set(torch_cuda_definitions "")
 if(TARGET torch_cuda)

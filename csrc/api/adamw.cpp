@@ -15,6 +15,7 @@
 #include "compat/dispatch.h"
 #include "compat/gpus.h"
 #include "runtime/flat_runs.h"
+#include "runtime/shard_ops/rows.h"
 #include "support/hash.h"
 
 namespace fsdp::optim {
@@ -33,6 +34,9 @@ struct Stepped {
   [[nodiscard]] at::Tensor& moment(std::size_t which) const {
     return *std::array{&state->exp_avg(), &state->exp_avg_sq(), &state->max_exp_avg_sq()}.at(which);
   }
+
+  at::Tensor rows = detail::rows_of(*parameter);
+  at::Tensor gradient_rows{};
 };
 
 std::size_t moments_under(const AdamWOptions& options) {
@@ -45,7 +49,9 @@ bool is_fusable(const Stepped& each, const AdamWOptions& options) {
   const auto is_alike = [&](const at::Tensor& other) {
     return other.defined() && other.layout() == at::kStrided && other.is_contiguous() &&
            other.sizes() == parameter.sizes() && other.dtype() == parameter.dtype() &&
-           other.device() == parameter.device() && (each.shard || !compat::is_keyed(other));
+           other.device() == parameter.device() &&
+           (!compat::is_keyed(other) ||
+            (each.shard && detail::is_cut_like(other, each.shard->parameter())));
   };
   bool fits = parameter.is_floating_point() && parameter.element_size() > 1 &&
               (parameter.is_cpu() || parameter.device().type() == compat::gpus().type) &&
@@ -58,16 +64,16 @@ bool is_fusable(const Stepped& each, const AdamWOptions& options) {
 
 bool continues_run(const Stepped& last, const Stepped& next) {
   return last.shard != nullptr && next.shard != nullptr && last.shard->unit == next.shard->unit &&
-         last.state->step() == next.state->step() &&
-         detail::is_followed_by(*last.parameter, *next.parameter) &&
-         detail::is_followed_by(last.parameter->grad(), next.parameter->grad());
+         last.state->step() == next.state->step() && detail::is_followed_by(last.rows, next.rows) &&
+         detail::is_followed_by(last.gradient_rows, next.gradient_rows);
 }
 
 // Makes the run's moments lie end to end too, at their first step and after a load. So the runs,
 // and with them the kernel's rounding, are the same after a resume.
 void lay_out_moment(std::span<const Stepped> run, std::size_t which, std::int64_t count) {
   const auto is_apart = [&](const Stepped& a, const Stepped& b) {
-    return !b.moment(which).defined() || !detail::is_followed_by(a.moment(which), b.moment(which));
+    return !b.moment(which).defined() || !detail::is_followed_by(detail::rows_of(a.moment(which)),
+                                                                 detail::rows_of(b.moment(which)));
   };
   if (run.front().moment(which).defined() &&
       std::ranges::adjacent_find(run, is_apart) == run.end()) {
@@ -77,17 +83,17 @@ void lay_out_moment(std::span<const Stepped> run, std::size_t which, std::int64_
   auto* next = static_cast<char*>(flat.data_ptr());
   for (const Stepped& each : run) {
     const at::Tensor part = at::from_blob(
-        next, each.parameter->sizes(), [flat](void* /*data*/) {}, flat.options(), flat.device());
+        next, each.rows.sizes(), [flat](void* /*data*/) {}, flat.options(), flat.device());
     next += part.nbytes();
-    each.moment(which).defined() ? part.copy_(each.moment(which)) : part.zero_();
-    if (each.shard != nullptr && each.shard->is_tracked()) {
-      detail::mark_as_derived(part, *each.shard);
-    }
+    at::Tensor& moment = each.moment(which);
+    moment.defined() ? part.copy_(detail::rows_of(moment)) : part.zero_();
     // The program may hold the tensor, and the stock step would go on updating that.
-    if (each.moment(which).defined()) {
-      each.moment(which).set_data(part);
+    if (const detail::Managed* const managed = detail::find_sharded(moment)) {
+      managed->contents.rows = part;
+    } else if (moment.defined()) {
+      moment.set_data(part);
     } else {
-      each.moment(which) = part;
+      moment = each.shard != nullptr ? detail::derived_tensor(*each.shard, part, {}) : part;
     }
   }
 }
@@ -100,10 +106,10 @@ class FusedCall {
     const auto flat = [&](const at::Tensor& tensor) {
       return run.size() == 1 ? tensor : detail::run_from(tensor, count);
     };
-    parameters_.push_back(flat(*first.parameter));
-    gradients_.push_back(flat(first.parameter->grad()));
+    parameters_.push_back(flat(first.rows));
+    gradients_.push_back(flat(first.gradient_rows));
     for (std::size_t which = 0; which < moments_under(options); ++which) {
-      moments_.at(which).push_back(flat(first.moment(which)));
+      moments_.at(which).push_back(flat(detail::rows_of(first.moment(which))));
     }
     at::Tensor& step = step_tensors_[first.state->step()];
     if (!step.defined()) {
@@ -135,16 +141,19 @@ void step_fused(std::vector<Stepped>& all, const AdamWOptions& options, States& 
       states[each.parameter->unsafeGetTensorImpl()] = std::move(fresh);
     }
     ++each.state->step();
-    each.parameter->unsafeGetTensorImpl()->bump_version();
+    each.gradient_rows = detail::rows_of(each.parameter->grad());
+    if (each.shard == nullptr) {
+      each.parameter->unsafeGetTensorImpl()->bump_version();
+    }
   }
   // Most of a unit's shards are empty on any one rank. They lie nowhere, and must not end a run.
-  std::ranges::stable_partition(all, [](const Stepped& s) { return s.parameter->numel() > 0; });
+  std::ranges::stable_partition(all, [](const Stepped& s) { return s.rows.numel() > 0; });
   std::map<std::pair<std::pair<c10::DeviceType, int>, at::ScalarType>, FusedCall> calls;
   for (auto first = all.begin(), end = first; first != all.end(); first = end) {
     const at::Tensor& parameter = *first->parameter;
-    std::int64_t count = parameter.numel();
+    std::int64_t count = first->rows.numel();
     for (++end; count > 0 && end != all.end() && continues_run(*(end - 1), *end); ++end) {
-      count += end->parameter->numel();
+      count += end->rows.numel();
     }
     for (std::size_t which = 0; which < moments_under(options); ++which) {
       lay_out_moment({first, end}, which, count);
@@ -165,11 +174,27 @@ std::uint64_t digest_of(const AdamWOptions& options) {
       std::array{options.lr(), beta1, beta2, options.weight_decay(), options.eps()}));
 }
 
+// Of what goes into a shard's update. State that `torch::load` has left whole is cut first.
+detail::History prepare_update(const Stepped& each, const AdamWOptions& options) {
+  detail::History history = detail::find_sharded(each.parameter->grad())->contents.history;
+  history.digest = detail::hash_together(history.digest, digest_of(options),
+                                         each.state != nullptr ? each.state->step() : 0);
+  for (std::size_t which = 0; each.state != nullptr && which < moments_under(options); ++which) {
+    at::Tensor& moment = each.moment(which);
+    if (detail::find_sharded(moment) == nullptr) {
+      moment = detail::sharded_copy(moment, *each.shard, {detail::digest_of(moment)});
+    }
+    history.digest =
+        detail::hash_together(history.digest, detail::history_of(*detail::find_sharded(moment)));
+  }
+  return history;
+}
+
 // Returns the parameters that it has left for the stock step.
 std::vector<at::Tensor> step_group(const OptimizerParamGroup& group, States& states) {
   const auto& options = dynamic_cast<const AdamWOptions&>(group.options());
   std::vector<Stepped> fused;
-  std::vector<const detail::Managed*> shards;
+  std::vector<detail::ShardUpdate> updates;
   std::vector<at::Tensor> rest;
   ska::flat_hash_set<const void*> seen;  // One that is listed twice takes two steps, in turn.
   seen.reserve(group.params().size());
@@ -188,10 +213,16 @@ std::vector<at::Tensor> step_group(const OptimizerParamGroup& group, States& sta
     }
     fused.push_back(each);
     if (each.shard != nullptr) {
-      shards.push_back(each.shard);
+      updates.push_back({parameter, prepare_update(each, options)});
     }
   }
-  detail::update_shards(shards, digest_of(options), [&] { step_fused(fused, options, states); });
+  detail::update_shards(updates, [&] { step_fused(fused, options, states); });
+  for (const Stepped& each : fused) {
+    for (std::size_t which = 0; each.shard != nullptr && which < moments_under(options); ++which) {
+      detail::set_history(each.moment(which),
+                          detail::hash_together(each.shard->contents.history.digest, which));
+    }
+  }
   return rest;
 }
 

@@ -6,6 +6,7 @@
 #include <ATen/ops/zeros.h>
 #include <fsdp/clip.h>
 
+#include <bit>
 #include <cmath>
 #include <map>
 #include <set>
@@ -32,18 +33,21 @@ constexpr std::int64_t kLongestNormRun = 262'144;
 detail::Tensors as_runs(const detail::Tensors& gradients) {
   detail::Tensors runs;
   for (auto first = gradients.begin(), end = first; first != gradients.end(); first = end) {
-    std::int64_t count = first->numel();
+    const auto buffer_of = [](const at::Tensor& gradient) {
+      const detail::Managed* const managed = detail::find_sharded(gradient);
+      return managed == nullptr ? nullptr : managed->keep_alive.get();
+    };
+    const at::Tensor start = detail::rows_of(*first);
+    std::int64_t count = start.numel();
     const auto continues = [&](const at::Tensor& last, const at::Tensor& next) {
-      const detail::Managed* const before = detail::find_by_storage(last);
-      const detail::Managed* const after = detail::find_by_storage(next);
-      return before != nullptr && after != nullptr && before->role == detail::Role::Gradient &&
-             before->keep_alive == after->keep_alive && count + next.numel() <= kLongestNormRun &&
-             detail::is_followed_by(last, next);
+      return buffer_of(last) != nullptr && buffer_of(last) == buffer_of(next) &&
+             count + detail::rows_of(next).numel() <= kLongestNormRun &&
+             detail::is_followed_by(detail::rows_of(last), detail::rows_of(next));
     };
     for (++end; end != gradients.end() && continues(*(end - 1), *end); ++end) {
-      count += end->numel();
+      count += detail::rows_of(*end).numel();
     }
-    runs.push_back(end - first == 1 ? *first : detail::run_from(*first, count));
+    runs.push_back(end - first == 1 ? start : detail::run_from(start, count));
   }
   return runs;
 }
@@ -76,11 +80,8 @@ at::Tensor total_norm(detail::Meeting& meeting, const at::Tensor& norms, double 
 void cut_whole_gradients(const detail::ShardedParameters& parameters) {
   const c10::NoGradGuard no_grad;
   for (const auto& [shard, managed] : parameters.entries) {
-    if (managed != nullptr && managed->is_split() && shard.grad().defined()) {
-      const detail::Managed* const known = detail::find_by_storage(shard.grad());
-      if (known == nullptr || !known->is_split() || !detail::is_cut_alike(*known, *managed)) {
-        shard.mutable_grad() = at::empty_like(shard).copy_(shard.grad());
-      }
+    if (managed != nullptr && shard.grad().defined() && !detail::lie_alike(shard.grad(), shard)) {
+      shard.mutable_grad() = at::empty_like(shard).copy_(shard.grad());
     }
   }
 }
@@ -110,12 +111,12 @@ at::Tensor clip_grad_norm(ModuleRef module, double max_norm, double norm_type) {
     if (managed != nullptr && checked.insert(managed->unit->id()).second) {
       meeting.require_reduced(*managed->unit, "clip_grad_norm");
     }
-    if (gradient.defined() && gradient.numel() > 0) {
+    detail::extend_history(gradient, std::bit_cast<std::uint64_t>(max_norm));
+    if (gradient.defined() && detail::rows_of(gradient).numel() > 0) {
       detail::await_if_deferred(gradient);
       scaled[{gradient.scalar_type(), gradient.device().type()}].push_back(gradient);
       // Each element counts once: in the mesh's first copy, or if it is whole, on rank 0.
-      const bool is_shard = managed != nullptr && managed->is_partial();
-      if ((is_shard ? managed->unit->groups().copies->rank() : engine.rank()) == 0) {
+      if ((managed != nullptr ? managed->unit->groups().copies->rank() : engine.rank()) == 0) {
         counted[{gradient.scalar_type(), gradient.device().type()}].push_back(gradient);
       }
     }

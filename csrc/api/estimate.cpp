@@ -61,9 +61,7 @@ class Planner {
       if (const auto place = places_.find(parameter.unsafeGetTensorImpl());
           place != places_.end()) {
         const auto [unit, index] = place->second;
-        if (!forecast_.units[unit].parameters[index].replicated) {
-          forecast_.forward.push_back({.kind = use, .unit = unit, .index = index});
-        }
+        forecast_.forward.push_back({.kind = use, .unit = unit, .index = index});
       }
     }
     for (const auto& child : module.children()) {

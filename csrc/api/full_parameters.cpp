@@ -25,9 +25,6 @@ class FullParameters::Scope {
       if (owner &&
           (options.recurse || (record && std::ranges::any_of(record->boundary, is_owner)))) {
         units_[owner->unit().id()].owner = owner;
-        if (managed->role == detail::Role::Replicated) {
-          replicated_.emplace_back(tensor, at::Tensor());
-        }
       }
     }
     purpose_ = fmt::format("a FullParameters scope\nrecurse = {} and writeback = {}{}",
@@ -37,9 +34,6 @@ class FullParameters::Scope {
     for (auto& [id, lent] : units_) {
       lent.full = &meeting.lend(lent.owner->unit().exact());
       make_members_exact(lent.owner->unit());
-    }
-    for (auto& [parameter, before] : replicated_) {
-      before = parameter.clone();
     }
     module.apply([&](torch::nn::Module& child) { show_handles(child); });
   }
@@ -63,23 +57,12 @@ class FullParameters::Scope {
 
   void end() {
     if (std::uncaught_exceptions() > exceptions_ || !writeback_) {
-      const compat::PlainScope plain;
-      for (const auto& [parameter, before] : replicated_) {
-        parameter.data().copy_(before);
-      }
       return;
     }
     detail::Meeting meeting(*engine_, "leaving " + purpose_);
     meeting.release_copies();
     for (const auto& [id, lent] : units_) {
       write_back(meeting, lent.owner->unit().exact(), *lent.full);
-    }
-    for (const auto& [parameter, before] : replicated_) {
-      const auto bytes = [](const at::Tensor& t) { return t.data().view({-1, 1}).view(at::kByte); };
-      if (parameter.numel() > 0) {
-        bytes(parameter).copy_(
-            detail::merge_writes(meeting, *engine_, bytes(before), bytes(parameter)));
-      }
     }
   }
 
@@ -138,8 +121,7 @@ class FullParameters::Scope {
   std::string purpose_;
   std::map<detail::UnitId, Lent> units_;
   std::vector<std::pair<at::Tensor*, at::Tensor>> swapped_;
-  std::vector<std::pair<at::Tensor, at::Tensor>> replicated_;  // With their values before.
-  std::vector<std::pair<at::Tensor, at::Tensor>> rounded_;     // Members, and what they were.
+  std::vector<std::pair<at::Tensor, at::Tensor>> rounded_;  // Members, and what they were.
 };
 
 FullParameters::FullParameters(ModuleRef module, const FullParametersOptions& options)

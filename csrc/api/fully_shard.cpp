@@ -5,10 +5,26 @@
 #include "api/controls.h"
 #include "runtime/meeting.h"
 #include "runtime/records.h"
+#include "runtime/shard_ops/whole.h"
 #include "runtime/sync_batch_norm.h"
 #include "support/fail.h"
 
 namespace fsdp {
+namespace {
+
+// A new layer may have been made from a copy of a shard.
+void make_whole(torch::nn::Module& module, const std::string& /*path*/) {
+  for (const auto& table :
+       {module.parameters(/*recurse=*/false), module.buffers(/*recurse=*/false)}) {
+    for (const at::Tensor& tensor : table) {
+      if (detail::find_sharded(tensor) != nullptr && detail::find_parameter(tensor) == nullptr) {
+        tensor.set_data(detail::whole_copy(tensor, "fully_shard"));
+      }
+    }
+  }
+}
+
+}  // namespace
 
 ShardedModule fully_shard(const std::vector<ModuleRef>& modules, const ShardOptions& options) {
   const World world = options.world ? *options.world : init();
@@ -28,6 +44,7 @@ ShardedModule fully_shard(const std::vector<ModuleRef>& modules, const ShardOpti
       }};
 
   detail::check_nesting(roots, ignored, options.auto_wrap.has_value(), world.rank());
+  detail::for_each_module(roots, ignored, make_whole);
   const auto root_options = detail::resolve_options(options, outline, roots.front().module->name());
   const auto units = detail::plan_auto_wrap(roots, ignored, options, outline);
   if (options.sync_batch_norm) {

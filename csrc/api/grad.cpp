@@ -66,8 +66,9 @@ std::vector<const detail::Managed*> checked_parameters(const detail::Tensors& pa
 
 at::Tensor whole_parameter(const at::Tensor& parameter) {
   const detail::Managed* const managed = detail::find_by_storage(parameter);
-  const at::Tensor handle = managed ? detail::member_like(parameter, *managed) : at::Tensor();
-  return handle.defined() ? handle : parameter;
+  return managed != nullptr && managed->role == detail::Role::Shard
+             ? detail::member_like(parameter, *managed)
+             : parameter;
 }
 
 // A backward for these parameters alone, so that it is as lean as any other.
@@ -86,7 +87,7 @@ std::vector<at::Tensor> grad(const std::vector<at::Tensor>& outputs,
   for (const detail::Managed* const each : managed) {
     purpose += fmt::format("\n'{}' of unit {}", each->name(), each->unit->id());
     shards.push_back(each->parameter().shard.lock());
-    inputs.push_back(each->parameter().handle.lock());
+    inputs.insert(inputs.end(), {each->parameter().handle.lock(), shards.back()});
   }
   {
     detail::Meeting meeting(*engine, purpose);

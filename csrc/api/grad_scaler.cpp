@@ -10,6 +10,7 @@
 #include <unordered_map>
 
 #include "runtime/meeting.h"
+#include "runtime/shard_ops/rows.h"
 #include "support/fail.h"
 
 namespace fsdp {
@@ -59,7 +60,8 @@ at::Tensor gradient_to_unscale(detail::Meeting& meeting, const detail::Engine& e
         "model in fp32, and set mp_policy's param_dtype.");
   }
   detail::await_if_deferred(gradient);
-  return gradient.is_sparse() ? gradient._values() : gradient;
+  detail::extend_history(gradient, 0);
+  return gradient.is_sparse() ? gradient._values() : detail::rows_of(gradient);
 }
 
 }  // namespace

@@ -7,6 +7,7 @@
 #include <unordered_set>
 
 #include "runtime/engine.h"
+#include "runtime/shard_ops/rows.h"
 #include "runtime/sharded_parameters.h"
 #include "state/optim/adapters.h"
 
@@ -41,7 +42,7 @@ MemoryReport detail::report_memory(const torch::nn::Module& module, const StateT
   std::unordered_set<const void*> seen;
   const auto add = [&](std::int64_t MemoryUse::* kind, const at::Tensor& tensor, bool offloaded) {
     if (tensor.has_storage() && seen.insert(tensor.unsafeGetTensorImpl()).second) {
-      const auto bytes = static_cast<std::int64_t>(tensor.nbytes());
+      const auto bytes = static_cast<std::int64_t>(rows_of(tensor).nbytes());
       for (MemoryUse* const use : {&report.current, &report.peak}) {
         use->*kind += bytes;
         use->total += bytes;
@@ -50,14 +51,13 @@ MemoryReport detail::report_memory(const torch::nn::Module& module, const StateT
     }
   };
   for (const auto& [tensor, managed] : parameters.entries) {
-    if (managed == nullptr || !managed->is_partial()) {
+    if (managed == nullptr) {
       add(&MemoryUse::shards, tensor, false);
     }
   }
   for (const auto& [parameter, tensor] : state) {
-    const Managed* const managed = find_by_storage(parameter);
-    add(&MemoryUse::optimizer, tensor,
-        managed != nullptr && managed->is_partial() && managed->unit->is_offloaded());
+    const Managed* const managed = find_sharded(parameter);
+    add(&MemoryUse::optimizer, tensor, managed != nullptr && managed->unit->is_offloaded());
   }
   return report;
 }

@@ -20,13 +20,9 @@ std::ostream& operator<<(std::ostream& stream, const ShardedModule& module) {
   for (const auto& owner : detail::lock_all(module.all_)) {
     const detail::Unit& unit = owner->unit();
     std::int64_t elements = 0;
-    std::int64_t bytes = unit.layout().shard_bytes();
+    const std::int64_t bytes = unit.layout().shard_bytes();
     for (std::size_t index = 0; index < unit.size(); ++index) {
-      const std::int64_t numel = c10::multiply_integers(unit[index].sizes);
-      elements += numel;
-      bytes += unit[index].replicated
-                   ? numel * static_cast<int>(c10::elementSize(unit[index].dtype))
-                   : 0;
+      elements += c10::multiply_integers(unit[index].sizes);
     }
     const std::int64_t padding = unit.layout().padding_bytes();
     rows.push_back(

@@ -50,7 +50,7 @@ class ControlChannel {
   bool gathers_;  // By the backend's own all-gather.
   bool is_fake_;
   // Follows the longest message seen, so that a steady step's messages take one round.
-  std::int64_t width_ = 16;
+  std::int64_t width_ = 24;
 };
 
 }  // namespace fsdp::detail

@@ -26,6 +26,7 @@ class Mark {
   /// Orders later work on the stream after it. It never blocks the host.
   void wait(c10::Stream waiter) const;
   void wait_on_host() const;
+  [[nodiscard]] bool has_passed() const { return !event_ || event_->query(); }
 
  private:
   std::optional<c10::Event> event_;

@@ -4,6 +4,7 @@
 #include <fsdp/error.h>
 #include <torch/csrc/autograd/custom_function.h>
 #include <torch/csrc/autograd/engine.h>
+#include <torch/csrc/autograd/functions/accumulate_grad.h>
 #include <torch/csrc/autograd/graph_task.h>
 #include <torch/csrc/autograd/variable.h>
 
@@ -97,6 +98,19 @@ struct GradientTo : autograd::Function<GradientTo> {
   }
 };
 
+struct Copied : autograd::Function<Copied> {
+  static at::Tensor forward(autograd::AutogradContext* context, const at::Tensor& target,
+                            const at::Tensor& /*source*/) {
+    context->mark_dirty({target});
+    return target;
+  }
+
+  static autograd::variable_list backward(autograd::AutogradContext* /*context*/,
+                                          const autograd::variable_list& gradients) {
+    return {{}, gradients[0]};
+  }
+};
+
 struct SelfAdjoint : autograd::Function<SelfAdjoint> {
   struct Saved : torch::CustomClassHolder {
     Saved(LinearMap map, int order) : map(std::move(map)), order(order) {}
@@ -129,14 +143,16 @@ bool accumulates_everywhere() {
   return restricted_to != nullptr && restricted_to->empty();
 }
 
-bool expects_gradient(const at::Tensor& leaf) {
-  const auto node = autograd::impl::try_get_grad_accumulator(leaf);
-  if (!node || !autograd::get_current_graph_task_nodes_in_graph()->contains(node.get())) {
-    return false;
+void visit_graph(c10::function_ref<void(const at::Tensor&)> leaf,
+                 c10::function_ref<void(const autograd::Node&)> other) {
+  // NOLINTNEXTLINE(bugprone-nondeterministic-pointer-iteration-order): callers need no order.
+  for (const autograd::Node* const node : *autograd::get_current_graph_task_nodes_in_graph()) {
+    if (node->sequence_nr() != UINT64_MAX) {
+      other(*node);
+    } else if (const auto* const sink = dynamic_cast<const autograd::AccumulateGrad*>(node)) {
+      leaf(sink->variable);
+    }
   }
-  const auto& restricted_to = *autograd::get_current_graph_task_exec_info();
-  const auto entry = restricted_to.find(node.get());
-  return restricted_to.empty() || (entry != restricted_to.end() && entry->second.needed_);
 }
 
 void at_end_of_backward(std::function<void()> finish) {
@@ -156,6 +172,10 @@ bool NewNodes::include(const autograd::Node& node) const {
   // A leaf's accumulator has the highest number, whenever it was made.
   return node.thread_id() == thread_ && node.sequence_nr() >= first_number_ &&
          node.sequence_nr() != UINT64_MAX;
+}
+
+bool NewNodes::follow(const autograd::Node& node) const {
+  return node.thread_id() == thread_ && node.sequence_nr() < first_number_;
 }
 
 void around_custom_nodes(const std::vector<at::Tensor>& outputs, NewNodes nodes,
@@ -191,6 +211,10 @@ at::Tensor without_derivative(const at::Tensor& input, at::Tensor result,
 
 at::Tensor with_gradient_to(const at::Tensor& leaf, const at::Tensor& values) {
   return GradientTo::apply(leaf, &values);
+}
+
+void record_copy(const at::Tensor& target, const at::Tensor& source) {
+  Copied::apply(target, source);
 }
 
 at::Tensor apply_self_adjoint(const at::Tensor& input, LinearMap map) {

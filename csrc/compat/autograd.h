@@ -3,6 +3,7 @@
 // What the runtime needs to know of the autograd engine.
 
 #include <ATen/core/Tensor.h>
+#include <c10/util/FunctionRef.h>
 #include <torch/csrc/autograd/function_hook.h>
 
 #include <cstdint>
@@ -21,10 +22,6 @@ int graph_task_id();
 /// True inside a plain `backward()`, which accumulates into every leaf that it reaches.
 bool accumulates_everywhere();
 
-/// Whether the current graph task reaches the leaf. It is only a hint: the gradient may turn out
-/// undefined, and a reentrant task may bring one later.
-bool expects_gradient(const at::Tensor& leaf);
-
 /// Calls `finish` when the outermost backward has ended. If that throws instead, `finish` is
 /// destroyed without a call.
 void at_end_of_backward(std::function<void()> finish);
@@ -35,13 +32,19 @@ class NewNodes {
  public:
   NewNodes();
   [[nodiscard]] bool include(const torch::autograd::Node& node) const;
+  /// Whether this thread made the node earlier.
+  [[nodiscard]] bool follow(const torch::autograd::Node& node) const;
 
  private:
   std::uint64_t thread_;
   std::uint64_t first_number_;
 };
 
-/// Hooks each of those behind the outputs that is not one of LibTorch's own, and so may
+/// Calls one function for each leaf of the current graph task, and the other for each other node.
+void visit_graph(c10::function_ref<void(const at::Tensor&)> leaf,
+                 c10::function_ref<void(const torch::autograd::Node&)> other);
+
+/// Hooks each of the new nodes behind the outputs that is not one of LibTorch's own, and so may
 /// read raw pointers. `before` runs ahead of its backward, and what `before` returns, after it.
 void around_custom_nodes(const std::vector<at::Tensor>& outputs, NewNodes nodes,
                          const std::function<std::function<void()>()>& before);
@@ -52,6 +55,9 @@ at::Tensor without_derivative(const at::Tensor& input, at::Tensor result,
 
 /// An alias of `values` whose gradient goes to `leaf`, which has the same shape.
 at::Tensor with_gradient_to(const at::Tensor& leaf, const at::Tensor& values);
+
+/// Records that `target` has been given the values of `source`, so that its gradient goes there.
+void record_copy(const at::Tensor& target, const at::Tensor& source);
 
 /// Applies a linear map that is its own transpose, as a sum over ranks is, so that autograd can
 /// differentiate it any number of times. `order` is 0 in forward, and counts the backwards.

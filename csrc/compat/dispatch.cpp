@@ -17,6 +17,22 @@ struct KeyAccess : c10::TensorImpl {
   static auto keys() { return &KeyAccess::key_set_; }
 };
 
+class Assignable final : public c10::TensorImpl {
+ public:
+  Assignable(const at::Tensor& tensor, Assign* assign)
+      : TensorImpl(c10::Storage(tensor.storage()), tensor.key_set(), tensor.dtype()),
+        assign_(assign) {
+    set_sizes_contiguous(tensor.sizes());
+  }
+
+  void shallow_copy_from(const c10::intrusive_ptr<TensorImpl>& source) override {
+    assign_(at::Tensor(c10::intrusive_ptr<TensorImpl>::reclaim_copy(this)), at::Tensor(source));
+  }
+
+ private:
+  Assign* assign_;
+};
+
 }  // namespace
 
 void register_trap(Fallback* fallback) {
@@ -36,6 +52,14 @@ void decompose(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::j
   op.redispatchBoxed(keys & c10::DispatchKeySet(c10::DispatchKeySet::FULL_AFTER, kTrapKey), stack);
 }
 
+void redispatch_below_autograd(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
+                               torch::jit::Stack* stack) {
+  constexpr c10::DispatchKeySet kSkipped =
+      c10::autograd_dispatch_keyset_with_ADInplaceOrView | c10::DispatchKeySet(kTrapKey);
+  const c10::impl::ExcludeDispatchKeyGuard skipping(kSkipped);
+  decompose(op, keys - kSkipped, stack);
+}
+
 void add_key(const at::TensorBase& tensor) {
   tensor.unsafeGetTensorImpl()->*KeyAccess::keys() = tensor.key_set().add(kTrapKey);
 }
@@ -52,6 +76,34 @@ at::Tensor tensor_over(c10::Storage storage, std::int64_t byte_offset, at::Scala
   tensor.unsafeGetTensorImpl()->set_sizes_contiguous(sizes);
   tensor.unsafeGetTensorImpl()->set_storage_offset(byte_offset / tensor.element_size());
   return tensor;
+}
+
+Geometry::Geometry(const at::Tensor& view)
+    : sizes(view.sizes()),
+      strides(view.strides()),
+      byte_offset(view.storage_offset() * view.element_size()),
+      dtype(view.scalar_type()),
+      is_conj(view.is_conj()),
+      is_neg(view.is_neg()) {}
+
+at::Tensor Geometry::over(const at::Tensor& base, std::int64_t shift) const {
+  const std::int64_t offset = (base.storage_offset() * base.element_size()) + byte_offset - shift;
+  at::Tensor view = tensor_over(base.storage(), offset, dtype, {}, is_keyed(base));
+  view.unsafeGetTensorImpl()->set_sizes_and_strides(sizes, strides);
+  view._set_conj(is_conj);
+  view._set_neg(is_neg);
+  return view;
+}
+
+at::Tensor with_own_set_data(const at::Tensor& tensor, Assign* assign) {
+  return at::detail::make_tensor<Assignable>(tensor, assign);
+}
+
+void share_version(const at::Tensor& alias, const at::Tensor& tensor) {
+  if (!alias.is_inference() && !tensor.is_inference()) {
+    alias.unsafeGetTensorImpl()->set_version_counter(
+        tensor.unsafeGetTensorImpl()->version_counter());
+  }
 }
 
 at::Tensor tensor_at(const void* data, c10::Device device, at::ScalarType dtype,

@@ -25,6 +25,10 @@ void redispatch(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::
 /// The same, but the operators that it calls are trapped.
 void decompose(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::Stack* stack);
 
+/// Runs it below autograd too, on operands that have no history and whose writes nobody counts.
+void redispatch_below_autograd(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
+                               torch::jit::Stack* stack);
+
 inline bool is_keyed(const at::TensorBase& tensor) {
   return tensor.key_set().has(kTrapKey);
 }
@@ -44,6 +48,29 @@ void remove_key(const at::TensorBase& tensor);
 /// A contiguous tensor over the storage. It is not a view in autograd's eyes.
 at::Tensor tensor_over(c10::Storage storage, std::int64_t byte_offset, at::ScalarType dtype,
                        at::IntArrayRef sizes, bool keyed = false);
+
+/// Where a view's elements lie in its storage, and how they read.
+struct Geometry {
+  explicit Geometry(const at::Tensor& view);
+
+  /// The same view of other memory, in which byte `shift` of the first storage is the first of
+  /// `base`. It has the key if `base` does.
+  [[nodiscard]] at::Tensor over(const at::Tensor& base, std::int64_t shift = 0) const;
+
+  at::DimVector sizes;
+  at::DimVector strides;
+  std::int64_t byte_offset;
+  at::ScalarType dtype;
+  bool is_conj;
+  bool is_neg;
+};
+
+/// An alias of a keyed, contiguous tensor, on which `set_data` calls the function instead.
+using Assign = void(const at::Tensor& target, const at::Tensor& source);
+at::Tensor with_own_set_data(const at::Tensor& tensor, Assign* assign);
+
+/// Writes through either then count for both. Inference tensors have no count.
+void share_version(const at::Tensor& alias, const at::Tensor& tensor);
 
 /// A flat tensor over memory that it doesn't own.
 at::Tensor tensor_at(const void* data, c10::Device device, at::ScalarType dtype,

@@ -15,9 +15,11 @@
 #include <torch/csrc/autograd/graph_task.h>
 
 #include <algorithm>
+#include <atomic>
 #include <mutex>
 #include <utility>
 
+#include "compat/dispatch.h"
 #include "compat/leaves.h"
 #include "support/host.h"
 
@@ -30,6 +32,11 @@ namespace autograd = torch::autograd;
 // this one, which tells it from its handle. No operator's edge to a leaf uses the number.
 constexpr int kShardNumber = 1;
 
+std::atomic<std::int64_t>& grad_reads() {
+  static std::atomic<std::int64_t> count = 0;
+  return count;
+}
+
 class LinkedMeta : public autograd::AutogradMeta {
  public:
   struct Link {
@@ -37,7 +44,6 @@ class LinkedMeta : public autograd::AutogradMeta {
     LinkedMeta* handle = nullptr;
     LinkedMeta* shard = nullptr;
     std::function<void(LeafMisuse)> refuse;
-    bool shard_may_get_gradient = false;
   };
 
   explicit LinkedMeta(std::shared_ptr<Link> link) : link_(std::move(link)) {}
@@ -86,10 +92,15 @@ class LinkedMeta : public autograd::AutogradMeta {
  private:
   using MemberGrad = detail::Host::MemberGrad;
 
+  // For a read of `.grad`. The engine's own, in a `PlainScope`, doesn't count.
   [[nodiscard]] LinkedMeta* shard_of_handle() const {
     const std::scoped_lock lock(link_->mutex);
+    if (link_->shard == this && !c10::impl::tls_is_dispatch_key_excluded(kTrapKey)) {
+      grad_reads().fetch_add(1, std::memory_order_relaxed);
+    }
     return link_->handle == this ? link_->shard : nullptr;
   }
+
   std::shared_ptr<Link> link_;
 };
 
@@ -126,8 +137,9 @@ int captured_number(const at::Tensor& leaf) {
 
 }  // namespace
 
-void link_leaves(const at::Tensor& handle, const at::Tensor& shard,
-                 std::function<void(LeafMisuse)> refuse) {
+void link_leaves(const at::Tensor& handle, const at::Tensor& shard, const at::Tensor& original,
+                 std::function<void(LeafMisuse)> refuse,
+                 std::function<void(const at::Tensor& gradient)> take) {
   const auto link = std::make_shared<LinkedMeta::Link>();
   link->refuse = std::move(refuse);
   auto handle_meta = std::make_unique<LinkedMeta>(link);
@@ -135,51 +147,72 @@ void link_leaves(const at::Tensor& handle, const at::Tensor& shard,
   link->handle = handle_meta.get();
   link->shard = shard_meta.get();
 
-  autograd::AutogradMeta& before = *autograd::impl::materialize_autograd_meta(handle);
+  autograd::AutogradMeta& before = *autograd::impl::materialize_autograd_meta(original);
   handle_meta->set_requires_grad(before.requires_grad_, handle.unsafeGetTensorImpl());
   handle_meta->name_ = std::move(before.name_);
   handle_meta->hooks_ = std::move(before.hooks_);
-  handle_meta->grad_accumulator_ = std::move(before.grad_accumulator_);
+  if (original.is_same(handle)) {
+    handle_meta->grad_accumulator_ = std::move(before.grad_accumulator_);
+  }
   handle_meta->cpp_hooks_list_ = shard_meta->cpp_hooks_list_ =
       before.cpp_hooks_list_ ? before.cpp_hooks_list_ : std::make_shared<autograd::hooks_list>();
 
   shard_meta->output_nr_ = kShardNumber;
-  shard_meta->hooks_.push_back(
-      std::make_unique<LeafHook>(shard, [link](const at::Tensor&, const at::Tensor& gradient) {
-        if (!link->shard_may_get_gradient) {
-          link->refuse(LeafMisuse::GradientAtShard);
-        }
-        return gradient;
-      }));
+  const auto hook = [link, take = std::move(take)](const at::Tensor& self,
+                                                   const at::Tensor& gradient) {
+    if (captured_number(self) >= 0) {
+      link->refuse(LeafMisuse::GradForShard);
+    }
+    if (gradient.defined()) {
+      take(gradient);
+    }
+    return at::Tensor();
+  };
+  shard_meta->hooks_.push_back(std::make_unique<LeafHook>(shard, hook));
 
   handle.unsafeGetTensorImpl()->set_autograd_meta(std::move(handle_meta));
   shard.unsafeGetTensorImpl()->set_autograd_meta(std::move(shard_meta));
-  autograd::impl::set_version_counter(shard, autograd::impl::version_counter(handle));
 }
 
 void share_accumulator(const at::Tensor& handle) {
   if (LinkedMeta::Link* const link = LinkedMeta::link_of(handle)) {
     const std::scoped_lock lock(link->mutex);
     // A graph that holds the shard itself keeps its own accumulator while it lives.
-    if (link->shard != nullptr &&
-        (!link->shard_may_get_gradient || link->shard->grad_accumulator_.expired())) {
-      link->shard_may_get_gradient = false;
-      link->shard->output_nr_ = kShardNumber;
+    if (link->shard != nullptr && link->shard->grad_accumulator_.expired()) {
       link->shard->grad_accumulator_ = link->handle->grad_accumulator_;
     }
   }
 }
 
-void allow_local_gradient(const at::Tensor& shard) {
-  LinkedMeta::Link& link = *LinkedMeta::link_of(shard);
+int expected_gradients(const at::Tensor& handle) {
+  LinkedMeta::Link& link = *LinkedMeta::link_of(handle);
   const std::scoped_lock lock(link.mutex);
-  if (!std::exchange(link.shard_may_get_gradient, true)) {
-    link.shard->grad_accumulator_.reset();
-    link.shard->output_nr_ = 0;
+  const auto& restricted_to = *autograd::get_current_graph_task_exec_info();
+  int reached = 0;
+  int wanted = 0;
+  const autograd::Node* last = nullptr;
+  for (const LinkedMeta* const meta : {link.handle, link.shard}) {
+    autograd::Node* const node = meta == nullptr ? nullptr : meta->grad_accumulator_.lock().get();
+    if (node != last && autograd::get_current_graph_task_nodes_in_graph()->contains(node)) {
+      const auto entry = restricted_to.find(node);
+      ++reached;
+      if (restricted_to.empty() || (entry != restricted_to.end() && entry->second.needed_)) {
+        ++wanted;
+      }
+    }
+    last = node;
   }
+  if (wanted > 0 && wanted < reached) {
+    link.refuse(LeafMisuse::GradForShard);
+  }
+  return wanted;
 }
 
-void take_over_hooks(const at::Tensor& leaf, std::function<void()> before_accumulation) {
+std::int64_t shard_grad_reads() {
+  return grad_reads();
+}
+
+void take_over_hooks(const at::Tensor& leaf) {
   autograd::AutogradMeta& meta = *autograd::impl::materialize_autograd_meta(leaf);
   // Given a list, `register_hook` adds to it, and takes it that something calls it.
   if (!meta.cpp_hooks_list_) {
@@ -188,14 +221,10 @@ void take_over_hooks(const at::Tensor& leaf, std::function<void()> before_accumu
   std::erase_if(meta.hooks_, [](const auto& hook) {
     return std::string_view(typeid(*hook.get()).name()).ends_with("CppFunctionTensorPreHookE");
   });
-  const auto hook = [before = std::move(before_accumulation)](const at::Tensor& self,
-                                                              const at::Tensor& gradient) {
+  const auto hook = [](const at::Tensor& self, const at::Tensor& gradient) {
     const int number = captured_number(self);
     if (number == kShardNumber) {
       LinkedMeta::link_of(self)->refuse(LeafMisuse::GradForShard);
-    }
-    if (number < 0 && before && gradient.defined()) {
-      before();
     }
     return number < 0 ? gradient : run_hooks(self, gradient);
   };

@@ -14,8 +14,4 @@ inline torch::OrderedDict<std::string, at::Tensor>& parameter_table(torch::nn::M
   return module.*Access::table();
 }
 
-/// An RNN keeps a list of its weights, whose raw pointers `flatten_parameters` reads on CUDA. This
-/// fills the list from the table, with shards, which always have memory. Others are left alone.
-void reread_parameters(torch::nn::Module& module);
-
 }  // namespace fsdp::compat

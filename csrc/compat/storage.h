@@ -5,7 +5,9 @@
 #include <ATen/core/Tensor.h>
 #include <c10/core/StorageImpl.h>
 
+#include <atomic>
 #include <cstdint>
+#include <functional>
 #include <string>
 
 namespace fsdp::compat {
@@ -13,9 +15,6 @@ namespace fsdp::compat {
 class BorrowedStorage : public c10::StorageImpl {
  public:
   BorrowedStorage(void* data, std::int64_t bytes, c10::Device device);
-  ~BorrowedStorage() override;
-  BorrowedStorage(const BorrowedStorage&) = delete;
-  BorrowedStorage& operator=(const BorrowedStorage&) = delete;
 
   /// Sets what a read of the raw pointer throws while there is no memory.
   void set_absence_message(std::string message);
@@ -24,21 +23,30 @@ class BorrowedStorage : public c10::StorageImpl {
   /// pointer throws.
   void point_at(void* data);
 
+  /// Counts those who may use the raw pointer. A storage begins with one, and with none it counts
+  /// as absent.
+  void add_users(int count);
+
+  /// Lets readers see a CPU tensor's bytes in place of its own, until it is given an undefined one.
+  void show(at::Tensor bytes);
+  [[nodiscard]] bool is_showing() const { return shown_.defined(); }
+
   /// Whether someone else has given it other memory, as Python's `share_memory_` does.
   [[nodiscard]] bool is_displaced();
 
+  /// Sets the checks of the raw pointer from all of the above.
+  void arm();
+
  private:
   c10::Device device_;
-  const void* borrowed_;
-  bool comes_and_goes_ = false;
+  void* borrowed_;
+  std::atomic<int> users_ = 1;
+  at::Tensor shown_;
 };
 
-/// The profiler's `record_shapes` reads each operand's raw pointer before the trap can gather it.
-/// So while it runs, an absent one is null and doesn't throw. Call this when it starts or stops.
-void follow_profiler();
-
-/// Hands the memory of the tensor's storage, which nothing else may use, to another.
-void move_into(const at::Tensor& tensor, c10::intrusive_ptr<BorrowedStorage> storage);
+/// The profiler's `record_shapes` reads each operand's raw pointer before the trap sees it. This
+/// lets it do so, and nobody else. `change` may start or stop the profiler.
+void follow_profiler(const std::function<void()>& change);
 
 /// Frees an ordinary storage's memory. Whatever then reads it throws the message.
 void revoke(c10::StorageImpl& storage, std::string message);

@@ -6,6 +6,7 @@
 #include "compat/module.h"
 #include "python/bindings.h"
 #include "runtime/records.h"
+#include "runtime/survey.h"
 
 namespace fsdp::python {
 namespace {
@@ -16,7 +17,7 @@ using Table = std::vector<std::pair<std::string, Value>>;
 // `marked` is what an earlier call left of the module's mirror.
 Node make_node(const std::string& type, const Node* marked, const Table<at::Tensor>& parameters,
                const Table<at::Tensor>& buffers, const Table<Node>& children) {
-  const auto module = std::make_shared<torch::nn::Module>(type);
+  const auto module = std::make_shared<detail::ModuleWithoutMembers>(type);
   for (const auto& [name, tensor] : parameters) {
     compat::parameter_table(*module).insert(name, tensor);
   }

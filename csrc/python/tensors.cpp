@@ -3,12 +3,14 @@
 #include <fsdp/local_scope.h>
 #include <fsdp/parameters.h>
 
-#include <limits>
-
+#include "compat/autograd.h"
 #include "compat/leaves.h"
 #include "python/bindings.h"
 #include "runtime/engine.h"
 #include "runtime/managed.h"
+#include "runtime/shard_ops/rebinding.h"
+#include "runtime/shard_ops/rows.h"
+#include "runtime/shard_ops/whole.h"
 
 namespace fsdp::python {
 namespace {
@@ -36,9 +38,9 @@ void share_hooks(const py::object& handle, const py::object& shard) {
   const py::object make_table = py::module_::import("collections").attr("OrderedDict");
   for (const auto table :
        {&THPVariable::backward_hooks, &THPVariable::post_accumulate_grad_hooks}) {
-    PyObject*& own = variable_of(handle).*table;
+    PyObject*& own = variable_of(shard).*table;
     own = own == nullptr ? make_table().release().ptr() : own;
-    Py_XSETREF(variable_of(shard).*table, Py_NewRef(own));
+    Py_XSETREF(variable_of(handle).*table, Py_NewRef(own));
   }
   const at::Tensor& leaf = THPVariable_Unpack(handle.ptr());
   std::erase_if(torch::autograd::impl::hooks(leaf), [](const auto& hook) {
@@ -67,96 +69,6 @@ void share_hooks(const py::object& handle, const py::object& shard) {
                    }
                  }});
 }
-
-const detail::Managed* split_behind(PyObject* tensor) {
-  const detail::Managed* const managed = detail::find_by_storage(THPVariable_Unpack(tensor));
-  return managed != nullptr && managed->is_split() && !LocalScope::is_active() ? managed : nullptr;
-}
-
-// Indexing issues no operator for `:k` if the tensor has at most k rows, and on a shard that would
-// take them all. A start far before the first row means the same, and reaches the trap.
-py::object with_visible_slices(py::handle index) {
-  const auto visible = [](py::handle part) -> py::object {
-    if (PySlice_Check(part.ptr()) == 0 || part.attr("stop").is_none() ||
-        py::bool_(part.attr("start"))) {
-      return py::reinterpret_borrow<py::object>(part);
-    }
-    return py::slice(py::int_(std::numeric_limits<std::int64_t>::min() / 4), part.attr("stop"),
-                     part.attr("step"));
-  };
-  if (!py::isinstance<py::tuple>(index)) {
-    return visible(index);
-  }
-  py::list parts;
-  for (const py::handle part : index) {
-    parts.append(visible(part));
-  }
-  return py::tuple(parts);
-}
-
-// These replace three slots of the tensor types, and pass on what is not a shard's.
-struct Slots {
-  static inline binaryfunc get = nullptr;
-  static inline objobjargproc set = nullptr;
-  static inline reprfunc show = nullptr;
-
-  // A number is compared with this rank's rows before any operator, too.
-  static std::pair<py::object, py::object> trapped(PyObject* tensor, PyObject* index) {
-    if (PyLong_CheckExact(index) != 0) {
-      return {py::handle(tensor).attr("select")(0, py::handle(index)), py::ellipsis()};
-    }
-    return {py::reinterpret_borrow<py::object>(tensor), with_visible_slices(index)};
-  }
-
-  static PyObject* get_item(PyObject* tensor, PyObject* index) {
-    if (split_behind(tensor) == nullptr) {
-      return get(tensor, index);
-    }
-    HANDLE_TH_ERRORS
-    const auto [target, rest] = trapped(tensor, index);
-    return get(target.ptr(), rest.ptr());
-    END_HANDLE_TH_ERRORS
-  }
-
-  static int set_item(PyObject* tensor, PyObject* index, PyObject* value) {
-    if (split_behind(tensor) == nullptr) {
-      return set(tensor, index, value);
-    }
-    HANDLE_TH_ERRORS
-    const auto [target, rest] = trapped(tensor, index);
-    return set(target.ptr(), rest.ptr(), value);
-    END_HANDLE_TH_ERRORS_RET(-1)
-  }
-
-  // A debugger or an error message may ask on one rank alone.
-  static PyObject* represent(PyObject* tensor) {
-    const detail::Managed* const managed = split_behind(tensor);
-    if (managed == nullptr) {
-      return show(tensor);
-    }
-    HANDLE_TH_ERRORS
-    const LocalScope local;
-    const py::object rows = py::handle(tensor).attr("detach")();
-    return py::str("This rank's rows of {}:\n{!r}")
-        .format(managed->describe(), rows)
-        .release()
-        .ptr();
-    END_HANDLE_TH_ERRORS
-  }
-
-  static void install() {
-    const auto* const plain = reinterpret_cast<PyTypeObject*>(THPVariableClass);
-    get = plain->tp_as_mapping->mp_subscript;
-    set = plain->tp_as_mapping->mp_ass_subscript;
-    show = plain->tp_repr;  // It looks `__repr__` up in the object's own type.
-    for (PyObject* const kind : {THPVariableClass, ParameterClass}) {
-      auto* const type = reinterpret_cast<PyTypeObject*>(kind);
-      type->tp_as_mapping->mp_subscript = get_item;
-      type->tp_as_mapping->mp_ass_subscript = set_item;
-      type->tp_repr = represent;
-    }
-  }
-};
 
 // The handle and the shard, if the tensor is one of them.
 std::optional<std::pair<at::Tensor, at::Tensor>> twins_of(const at::Tensor& tensor) {
@@ -195,7 +107,6 @@ Hold hold_unit_of(const at::Tensor& tensor) {
 }  // namespace
 
 void bind_tensors(py::module_& module) {
-  module.def("patch_tensor_slots", Slots::install);
   module.def("share_hooks", share_hooks);
   module.def("twins_of", twins_of);
   module.def("note_values", [](const at::Tensor& shard) {
@@ -204,10 +115,26 @@ void bind_tensors(py::module_& module) {
   });
   module.def("is_ignored", detail::is_ignored);
   module.def("is_managed", [](const at::Tensor& tensor) { return compat::is_keyed(tensor); });
-  module.def("is_split", [](const at::Tensor& tensor) {
+  module.def("is_sharded", [](const at::Tensor& tensor) { return !!detail::find_sharded(tensor); });
+  module.def("exports_a_copy", [](const at::Tensor& tensor) {
     const detail::Managed* const managed = detail::find_by_storage(tensor);
-    return managed != nullptr && managed->is_split();
+    return managed != nullptr &&
+           (managed->is_sharded() ? !LocalScope::is_active()
+                                  : !managed->engine->is_lent(*managed->unit));
   });
+  module.def("is_recomputing", [] {
+    return compat::graph_task_id() != compat::kNoGraphTask && c10::GradMode::is_enabled();
+  });
+  module.def("local_tensor", local_tensor, Unlocked());
+  module.def("whole_copy", detail::whole_copy, Unlocked());
+  module.def("assign", detail::assign, Unlocked());
+  module.def(
+      "cut_state",
+      [](const at::Tensor& whole, const at::Tensor& shard) {
+        return detail::sharded_copy(whole, *detail::find_sharded(shard),
+                                    {detail::digest_of(whole)});
+      },
+      Unlocked());
   module.def("views_parameter", [](const at::Tensor& tensor) {
     const detail::Managed* const managed = detail::find_by_storage(tensor);
     return managed != nullptr && managed->role != detail::Role::Gradient &&

@@ -155,7 +155,8 @@ void bind_world(py::module_& module) {
       },
       Unlocked());
   module.def("serve_until_barrier", serve_until_barrier, Unlocked());
-  module.def("follow_profiler", compat::follow_profiler);
+  module.def("follow_profiler",
+             [](const py::function& change) { compat::follow_profiler([&] { change(); }); });
   module.def("seed_ranks", seed_ranks, Unlocked());
   module.def("mean_of_number", py::overload_cast<double, double, const World&>(mean_over_ranks),
              Unlocked());

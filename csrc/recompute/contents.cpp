@@ -34,7 +34,7 @@ bool replaces_all(const at::Tensor& tensor, Access access) {
 
 Digest unique_digest() {
   static std::atomic<std::uint64_t> count = 0;
-  return mix(++count);
+  return hash_together(++count);
 }
 
 }  // namespace
@@ -58,7 +58,7 @@ Contents::Contents(const at::Tensor& tensor, Origin origin)
   if (is_small_ || (borrows_memory(tensor) && is_on_host(tensor))) {
     goes_by_bytes_ = true;
   } else if (borrows_memory(tensor) && origin != Origin::Rewritten) {
-    value_.digest = mix(std::bit_cast<std::uintptr_t>(tensor.storage().data()));
+    value_.digest = hash_together(std::bit_cast<std::uintptr_t>(tensor.storage().data()));
   } else {
     value_.digest = unique_digest();
   }
@@ -76,20 +76,21 @@ Value Contents::read(const at::Tensor& tensor) {
     return overwritten_value_;
   }
   const Digest bytes = goes_by_bytes_ && is_on_host(tensor) ? digest_of_bytes(tensor) : 0;
-  return {mix(value_.digest, view, bytes), value_.cause};
+  return {hash_together(value_.digest, view, bytes), value_.cause};
 }
 
 // From here on operators account for it, whose results may differ in their last bits.
 void Contents::begin_write(const at::Tensor& tensor, Access access) {
   if (std::exchange(goes_by_bytes_, false) && is_on_host(tensor) && !replaces_all(tensor, access)) {
-    value_.digest = mix(value_.digest, digest_of_bytes(*tensor.storage().unsafeGetStorageImpl()));
+    value_.digest =
+        hash_together(value_.digest, digest_of_bytes(*tensor.storage().unsafeGetStorageImpl()));
   }
 }
 
 void Contents::end_write(const at::Tensor& tensor, Access access, const Value& operation) {
   version_ = tensor.unsafeGetTensorImpl()->version_counter();
   const Digest view = digest_of_view(tensor);
-  const Digest step = mix(operation.digest, view);
+  const Digest step = hash_together(operation.digest, view);
   if (access != Access::Limit) {
     limits_.clear();
   } else if (std::ranges::find(limits_, step) == limits_.end()) {
@@ -114,8 +115,8 @@ void Contents::end_write(const at::Tensor& tensor, Access access, const Value& o
 
 Digest Contents::present_seal() const {
   const c10::Storage small = is_small_ ? storage() : c10::Storage();
-  return mix(version_.enabled() ? version_.current_version() : 0,
-             small ? digest_of_bytes(*small.unsafeGetStorageImpl()) : 0);
+  return hash_together(version_.enabled() ? version_.current_version() : 0,
+                       small ? digest_of_bytes(*small.unsafeGetStorageImpl()) : 0);
 }
 
 void Contents::follow(const Contents& later) {

@@ -24,7 +24,7 @@ struct Value {
   Cause cause{};
 
   void take_in(const Value& other) {
-    digest = mix(digest, other.digest);
+    digest = hash_together(digest, other.digest);
     cause = cause ? cause : other.cause;
   }
 };

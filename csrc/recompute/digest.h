@@ -3,7 +3,6 @@
 #include <ATen/core/Tensor.h>
 #include <ATen/core/ivalue.h>
 
-#include <array>
 #include <cstdint>
 
 #include "support/hash.h"
@@ -12,11 +11,6 @@ namespace fsdp::detail::recompute {
 
 /// Never 0, and comparable only within one process.
 using Digest = std::uint64_t;
-
-template <typename... Integers>
-Digest mix(Integers... values) {
-  return stable_hash(std::array{static_cast<std::uint64_t>(values)...});
-}
 
 /// Of an argument that is neither a tensor nor a list.
 Digest digest_of_constant(const c10::IValue& value);

@@ -107,7 +107,7 @@ Value Provenance::value_of(const at::Tensor& tensor) {
   Contents& contents = contents_of(tensor);
   const Value value = contents.read(tensor);
   return contents.origin() == Origin::Unset && first_differentiable_
-             ? Value{mix(value.digest), first_differentiable_}
+             ? Value{hash_together(value.digest), first_differentiable_}
              : value;
 }
 
@@ -132,7 +132,7 @@ void Provenance::read_operand(const at::Tensor& tensor, std::size_t index) {
   const Signature& signature = *running_.signature;
   Value value = value_of(tensor);
   const auto place = [&] {
-    return mix(signature.name, index, tensor.scalar_type(), stable_hash(tensor.sizes()));
+    return hash_together(signature.name, index, tensor.scalar_type(), stable_hash(tensor.sizes()));
   };
   if (forward_ == nullptr && may_be_cache(tensor)) {
     record_.constants.push_back({.place = place(),
@@ -182,7 +182,7 @@ void Provenance::read_arguments() {
   for (std::size_t i = 0; i < running_.arguments.size(); ++i) {
     if (const Access access = signature.access_to(i, running_.arguments);
         access != Access::Unused) {
-      running_.value.take_in({mix(i)});
+      running_.value.take_in({hash_together(i)});
       read_argument(running_.arguments[i], i, access);
     }
   }
@@ -206,7 +206,7 @@ void Provenance::read_generators() {
   for (const auto& [generator, before] : running_.generators) {
     if (digest_of_state(generator) != before) {
       running_.value.take_in(
-          {before, is_new(mix(before, running_.value.digest))
+          {before, is_new(hash_together(before, running_.value.digest))
                        ? because("{} drew other random numbers than in forward, from a generator "
                                  "that is not a default one or after other draws",
                                  running_.signature->schema->name())
@@ -247,7 +247,8 @@ void Provenance::add_result(const at::Tensor& tensor, std::size_t index) {
   const bool is_unset = signature.leaves_unset && !is_on_host(tensor);
   const bool is_fresh =
       contents_
-          .try_emplace(owner_of(tensor), tensor, Value{mix(made.digest, index), made.cause},
+          .try_emplace(owner_of(tensor), tensor,
+                       Value{hash_together(made.digest, index), made.cause},
                        is_unset ? Origin::Unset : Origin::Computed, signature.makes_blank)
           .second;
   if (is_fresh && signature.leaves_unset && !is_unset) {  // Its bytes will count.

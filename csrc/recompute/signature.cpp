@@ -38,7 +38,7 @@ Signature make_signature(const c10::OperatorHandle& op) {
   const std::string name = schema.name().starts_with("aten::") ? schema.name().substr(6) : "";
   Signature signature;
   signature.schema = &schema;
-  signature.name = mix(stable_hash(schema.name()), stable_hash(schema.overload_name()));
+  signature.name = hash_together(stable_hash(schema.name()), stable_hash(schema.overload_name()));
   for (const char* const flag : {"training", "use_input_stats"}) {
     if (const auto index = schema.argumentIndexWithName(flag);
         index && !name.empty() && schema.argumentIndexWithName("running_mean")) {

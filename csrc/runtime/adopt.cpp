@@ -9,10 +9,10 @@
 #include <utility>
 
 #include "compat/leaves.h"
-#include "compat/module.h"
 #include "compat/storage.h"
 #include "runtime/meeting.h"
 #include "runtime/records.h"
+#include "runtime/shard_ops/rebinding.h"
 #include "runtime/trap.h"
 #include "support/align.h"
 #include "support/fail.h"
@@ -23,9 +23,9 @@ namespace {
 
 using Found = Survey::Found;
 
-// For a tensor that stays whole: moves it to the device and gives it rank 0's values.
+// Moves a buffer to the device and gives it rank 0's values.
 void replicate(Meeting& meeting, const at::Tensor& tensor) {
-  if (tensor.is_meta()) {  // A buffer, which `to_empty` will replace.
+  if (tensor.is_meta()) {  // `to_empty` will replace it.
     return;
   }
   await_if_deferred(tensor);
@@ -53,7 +53,7 @@ void broadcast_values(Meeting& meeting, const Unit& unit, const std::vector<Foun
   std::vector<std::pair<std::size_t, std::int64_t>> offsets;
   std::int64_t bytes = 0;
   for (std::size_t index = 0; index < unit.size(); ++index) {
-    if (!unit[index].replicated && !unit[index].lacks_values) {
+    if (!unit[index].lacks_values) {
       offsets.emplace_back(index, bytes);
       bytes += round_up(unit[index].whole_bytes(), kAlignment);
     }
@@ -70,7 +70,7 @@ void broadcast_values(Meeting& meeting, const Unit& unit, const std::vector<Foun
     const std::int64_t skipped = unit.rows(index).first * unit[index].extent().row_bytes;
     unit.stored()
         .shard_in(*unit.flat_shard, index)
-        .copy_(all->view(offset + skipped, unit[index].dtype, unit.shard_sizes(index)));
+        .copy_(all->view(offset + skipped, unit[index].dtype, unit[index].own_sizes));
   }
 }
 
@@ -92,8 +92,8 @@ void fill_shard(Meeting& meeting, Unit& unit, const std::vector<Found>& paramete
 // A view or `detach()` from before would keep the old values for ever, where in one process it
 // follows the training. Make it throw instead.
 void revoke_aliases(const c10::Storage& old, const Parameter& parameter) {
-  if (old.use_count() > 1 && std::cmp_equal(old.nbytes(), parameter.whole_bytes()) &&
-      old.resizable() && !old.device().is_meta()) {
+  if (std::cmp_equal(old.nbytes(), parameter.whole_bytes()) && old.resizable() &&
+      !old.device().is_meta()) {
     Tape::forget(old);
     compat::revoke(
         *old.unsafeGetStorageImpl(),
@@ -117,62 +117,55 @@ std::shared_ptr<const void> together(const std::shared_ptr<const void>& owner,
             "fsdp::rebind_optimizer.",
             name);
   }
-  if (misuse == compat::LeafMisuse::GradForShard) {
-    fail_on(rank,
-            "torch::autograd::grad was given the shard of '{}'. Call fsdp::grad for the mean over "
-            "ranks, or pass fsdp::whole_parameter(p) for the gradient of this rank's batch alone.",
-            name);
-  }
   fail_on(rank,
-          "a custom autograd function was given the shard of '{}', so its gradient would not be "
-          "reduced. Pass it fsdp::whole_parameter(p), or the module's member tensor.",
+          "torch::autograd::grad was given the shard of '{}'. Call fsdp::grad for the mean over "
+          "ranks, or pass fsdp::whole_parameter(p) for the gradient of this rank's batch alone.",
           name);
 }
 
-at::Tensor make_exact_handle(Managed managed, const at::Tensor& rounded) {
+at::Tensor make_exact_handle(Managed managed, const at::Tensor& original) {
   managed.unit = managed.unit->twin;
-  Parameter& parameter = (*managed.unit)[managed.index];
-  at::Tensor exact = managed_tensor(std::move(managed), nullptr, parameter.sizes);
-  exact.unsafeGetTensorImpl()->set_version_counter(
-      rounded.unsafeGetTensorImpl()->version_counter());
-  parameter.handle = WeakTensor(exact);
-  parameter.handle_storage = exact.storage().getWeakStorageImpl();
+  at::Tensor exact = new_handle(managed);
+  compat::share_version(exact, original);
+  (*managed.unit)[managed.index].handle = WeakTensor(exact);
   return exact;
 }
 
+// The original tensor becomes the handle if a member may hold it, and else the shard.
 void hook(Managed managed, const Found& found) {
   Unit& unit = *managed.unit;
   Parameter& parameter = unit[managed.index];
-  const at::Tensor handle = found.tensor();  // NOLINT(performance-*): the entry is overwritten.
-  parameter.handle = parameter.shard = WeakTensor(handle);
-  managed.role = parameter.replicated ? Role::Replicated : Role::Handle;
-  if (!parameter.replicated) {
-    const c10::Storage old = handle.storage();  // NOLINT(performance-*): `set_data` replaces it.
-    compat::rebind(handle, managed_tensor(managed, nullptr, parameter.sizes));
-    revoke_aliases(old, parameter);
-    parameter.handle_storage = handle.storage().getWeakStorageImpl();
+  const at::Tensor original = found.tensor();   // NOLINT(performance-*): the entry is overwritten.
+  const c10::Storage old = original.storage();  // NOLINT(performance-*): `set_data` replaces it.
+  const auto become = [&](const at::Tensor& tensor) {
+    compat::rebind(original, tensor);
+    return original;
+  };
+  const at::Tensor handle = found.has_member ? become(new_handle(managed)) : new_handle(managed);
 
-    Managed as_shard = managed;
-    as_shard.role = Role::Shard;
-    as_shard.keep_alive = together(managed.keep_alive, handle);
-    if (unit.twin) {
-      as_shard.keep_alive = together(as_shard.keep_alive, make_exact_handle(managed, handle));
-    }
-    const at::Tensor shard = managed_tensor(
-        std::move(as_shard), unit.flat_shard->at(unit.rows(managed.index).shard_offset),
-        unit.shard_sizes(managed.index));
-    parameter.shard = unit.exact()[managed.index].shard = WeakTensor(shard);
-    compat::link_leaves(
-        handle, shard,
-        [unit = managed.unit, index = managed.index, rank = managed.engine->rank()](
-            compat::LeafMisuse misuse) { refuse_misuse(misuse, unit->name_of(index), rank); });
-    for (at::Tensor* const entry : found.entries) {
-      *entry = shard;
-    }
-  } else {
-    Managed whole = managed;
-    whole.keep_alive = together(managed.keep_alive, handle.detach());
-    handle.set_data(managed_tensor(std::move(whole), handle.data_ptr(), parameter.sizes));
+  Managed as_shard = managed;
+  as_shard.role = Role::Shard;
+  as_shard.keep_alive = together(managed.keep_alive, handle);
+  if (unit.twin) {
+    as_shard.keep_alive = together(as_shard.keep_alive, make_exact_handle(managed, original));
+  }
+  at::Tensor shard =
+      sharded_over(std::move(as_shard), unit.flat_shard, unit.rows(managed.index).shard_offset);
+  shard = found.has_member ? compat::with_own_set_data(shard, &assign) : become(shard);
+  compat::share_version(found.has_member ? shard : handle, original);
+  revoke_aliases(old, parameter);
+  parameter.handle = WeakTensor(handle);
+  parameter.shard = unit.exact()[managed.index].shard = WeakTensor(shard);
+
+  compat::link_leaves(
+      handle, shard, original,
+      [unit = managed.unit, index = managed.index, rank = managed.engine->rank()](
+          compat::LeafMisuse misuse) { refuse_misuse(misuse, unit->name_of(index), rank); },
+      [managed](const at::Tensor& gradient) {
+        managed.engine->take_gradient(*managed.unit, managed.index, gradient);
+      });
+  for (at::Tensor* const entry : found.entries) {
+    *entry = shard;
   }
   watch_gradient(handle, std::move(managed));
 }
@@ -204,9 +197,6 @@ std::shared_ptr<UnitOwner> make_unit(Meeting& meeting, const std::shared_ptr<Eng
                                      const UnitOptions& options) {
   std::vector<Parameter> parameters;
   for (const Found& fresh : found) {
-    if (fresh.replicated) {
-      replicate(meeting, fresh.tensor());
-    }
     Parameter& parameter = parameters.emplace_back(Parameter{fresh.outline(), fresh.name});
     parameter.recipe = Tape::recipe_of(fresh.tensor());
     parameter.lacks_values = parameter.recipe || fresh.tensor().is_meta();
@@ -226,7 +216,6 @@ std::shared_ptr<UnitOwner> make_unit(Meeting& meeting, const std::shared_ptr<Eng
 }
 
 void mark(torch::nn::Module& module, const std::string& path) {
-  compat::reread_parameters(module);
   annotations::set_mark(module, annotations::kManagedModule);
   annotations::set_mark(module, annotations::kUseOrigParams);
   const auto record = make_record(module);

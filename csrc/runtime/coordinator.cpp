@@ -1,6 +1,8 @@
 #include "runtime/coordinator.h"
 
 #include <algorithm>
+#include <map>
+#include <ranges>
 #include <set>
 #include <utility>
 
@@ -12,7 +14,17 @@ namespace {
 
 // A ballot's words. The dropped units follow, as pairs of a unit and a count of gathers, and then
 // the meeting's payload.
-enum Word : std::uint8_t { kWant, kTraceHash, kMode, kPurpose, kDroppedWords, kHeaderWords };
+enum Word : std::uint8_t {
+  kWant,
+  kTraceHash,
+  kMode,
+  kPurpose,
+  kProposes,
+  kWrites,
+  kFactors,
+  kDroppedWords,
+  kHeaderWords
+};
 
 constexpr std::int64_t kNoWant = -1;
 
@@ -22,6 +34,8 @@ struct Coordinator::Vote {
   bool all_meet = true;
   bool purposes_agree = true;
   bool some_have_joined = false;
+  bool declined = false;
+  std::optional<std::string> other_writes;
   std::set<UnitId> retired;
   std::vector<Message> payloads;
 };
@@ -32,22 +46,27 @@ void Coordinator::perform() {
   }
 }
 
-bool Coordinator::require(Event event) {
+std::optional<std::string> Coordinator::require(Event event) {
   while (!scheduler_.request(event, actions_)) {
     perform();
-    if (vote(event, 0, {}).retired.contains(event.unit)) {
-      return false;
+    if (Vote result = vote(event, 0, {}, /*proposes=*/false);
+        result.other_writes || result.retired.contains(event.unit)) {
+      return std::move(result.other_writes);
     }
   }
   perform();
-  return true;
+  return std::nullopt;
 }
 
-Coordinator::Outcome Coordinator::meet(const std::string& purpose, const Message& payload) {
+Coordinator::Outcome Coordinator::meet(const std::string& purpose, const Message& payload,
+                                       bool proposes) {
   while (true) {
     scheduler_.play_out(actions_);
     perform();
-    Vote result = vote(std::nullopt, stable_hash(purpose), payload);
+    Vote result = vote(std::nullopt, stable_hash(purpose), payload, proposes);
+    if (result.other_writes || result.declined) {
+      return {.disagreement = std::move(result.other_writes), .declined = result.declined};
+    }
     if (!result.all_meet) {
       continue;
     }
@@ -73,12 +92,45 @@ void Coordinator::report_dropped(UnitId unit, std::int64_t gathers) {
   dropped_.insert(dropped_.end(), {unit, gathers});
 }
 
+// The smallest camp is the likeliest to have made a call of its own, and the others may then find
+// that it comes to theirs. But ranks that all ask for rows may just do so in different orders, as
+// when they save an optimizer, and then none must get ahead.
+bool Coordinator::decline(const std::vector<Message>& messages, const Vote& vote) {
+  std::map<std::int64_t, std::pair<int, int>> camps;  // By purpose: their size and first rank.
+  bool all_ask = true;
+  for (int rank = 0; rank < std::ssize(messages); ++rank) {
+    const bool proposes = messages[rank][kProposes] != 0;
+    all_ask &= proposes && !vote.payloads[rank].empty();
+    if (proposes) {
+      ++camps.try_emplace(messages[rank][kPurpose], 0, rank).first->second.first;
+    }
+  }
+  const std::pair<int, int> smallest = std::ranges::min(std::views::values(camps));
+  const Message& own = messages[control_.rank()];
+  bool is_declined = false;
+  for (const auto& [purpose, camp] : camps) {
+    const bool is_own = own[kProposes] != 0 && own[kPurpose] == purpose;
+    if (const Message& request = vote.payloads[camp.second]; all_ask || camp == smallest) {
+      is_declined |= is_own;
+      if (!request.empty()) {
+        host_->serve(request, is_own);
+      }
+    }
+  }
+  return is_declined;
+}
+
 Coordinator::Vote Coordinator::vote(std::optional<Event> want, std::uint64_t purpose,
-                                    const Message& payload) {
+                                    const Message& payload, bool proposes) {
   ++votes_;
+  const auto [writes, factors] = host_->digest_writes(/*meets=*/!want);
   Message own{want ? want->encode() : kNoWant,
               static_cast<std::int64_t>(scheduler_.ballot(want).trace_hash),
-              static_cast<std::int64_t>(host_->mode()), static_cast<std::int64_t>(purpose),
+              static_cast<std::int64_t>(host_->mode()),
+              static_cast<std::int64_t>(purpose),
+              proposes ? 1 : 0,
+              static_cast<std::int64_t>(writes),
+              static_cast<std::int64_t>(factors),
               std::ssize(dropped_)};
   own.insert(own.end(), dropped_.begin(), dropped_.end());
   own.insert(own.end(), payload.begin(), payload.end());
@@ -114,8 +166,22 @@ Coordinator::Vote Coordinator::vote(std::optional<Event> want, std::uint64_t pur
     perform();
     host_->retire(unit);
   }
+  const auto differs_in = [&](Word word) {
+    return std::ranges::any_of(messages, [&](const Message& m) { return m[word] != own[word]; });
+  };
+  // The others may have gone on to their optimizer's step, so this is no time to compare writes.
+  if ((proposes || differs_in(kProposes)) && differs_in(kPurpose)) {
+    result.all_meet = false;
+    result.declined = decline(messages, result);
+    return result;
+  }
+  // Ranks that meet for different purposes are told of that instead.
+  const bool differ = differs_in(kWrites) || (result.all_meet && differs_in(kFactors));
+  if (!result.all_meet || result.purposes_agree) {
+    result.other_writes = host_->settle_writes(differ, result.all_meet);
+  }
   for (Ballot& ballot : ballots) {
-    if (ballot.want && result.retired.contains(ballot.want->unit)) {
+    if (ballot.want && (result.other_writes || result.retired.contains(ballot.want->unit))) {
       ballot.want.reset();
     }
   }

@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <optional>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "comm/control.h"
@@ -32,6 +33,14 @@ class Coordinator {
 
     /// All ranks now know that the unit was dropped. It is in no route.
     virtual void retire(UnitId unit) = 0;
+
+    /// Before each vote. See `WriteLog::digests`.
+    virtual std::pair<std::uint64_t, std::uint64_t> digest_writes(bool meets) = 0;
+    /// After one at which they were compared. If they differ, it returns how.
+    virtual std::optional<std::string> settle_writes(bool differ, bool all_meet) = 0;
+
+    /// All ranks answer the request of a proposal, which `is_own` if this rank made it.
+    virtual void serve(const Message& request, bool is_own) = 0;
   };
 
   /// The purpose of a rank that has only the others left to serve. It disagrees with none.
@@ -41,19 +50,24 @@ class Coordinator {
   struct Outcome {
     std::vector<Message> payloads{};            ///< By rank.
     std::optional<std::string> disagreement{};  ///< How the ranks' purposes differ.
-    bool summons = false;  ///< Some ranks have joined, and the others need them at a meeting.
+    bool summons = false;   ///< Some ranks have joined, and the others need them at a meeting.
+    bool declined = false;  ///< Not all ranks have come to a proposal.
   };
 
   Coordinator(Host& host, Tracer& tracer, ControlChannel control)
       : host_(&host), tracer_(&tracer), control_(std::move(control)) {}
 
-  /// Returns true when the event has happened, or false if its unit was retired meanwhile.
-  bool require(Event event);
+  /// Returns when the event has happened or its unit was retired, or else with how the ranks'
+  /// writes differ.
+  std::optional<std::string> require(Event event);
   [[nodiscard]] bool repeats(Event event) const { return scheduler_.repeats(event); }
 
   /// Serves the other ranks until all have come to a meeting. They agree if their purposes are the
   /// same text. Its first line completes "rank 0 is ...", and the rest gives details.
-  Outcome meet(const std::string& purpose, const Message& payload);
+  ///
+  /// A *proposal* is a meeting that a rank can do without. If not all come to it, the others wait
+  /// while it is declined, and serve its payload as a request if it has one.
+  Outcome meet(const std::string& purpose, const Message& payload, bool proposes = false);
 
   // All ranks use these two alike, straight after the same meeting.
   Residency& residency() { return scheduler_.residency(); }
@@ -71,7 +85,9 @@ class Coordinator {
  private:
   struct Vote;
 
-  Vote vote(std::optional<Event> want, std::uint64_t purpose, const Message& payload);
+  Vote vote(std::optional<Event> want, std::uint64_t purpose, const Message& payload,
+            bool proposes);
+  bool decline(const std::vector<Message>& messages, const Vote& vote);
   std::vector<Trace> exchange_traces(const Trace& own);
   void perform();
 

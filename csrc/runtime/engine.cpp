@@ -7,6 +7,7 @@
 
 #include "compat/autograd.h"
 #include "runtime/managed.h"
+#include "runtime/shard_ops/saving.h"
 #include "support/fail.h"
 
 namespace fsdp::detail {
@@ -66,6 +67,7 @@ void Engine::check_entry(bool trains) {
             "longer the model's. Capture only code that uses no sharded parameter or gradient.");
   }
   threads_.admit(rank(), trains);
+  end_saving();
   memory_.ledger().order.enter();
 }
 
@@ -83,6 +85,8 @@ const Buffer& Engine::begin_use(Unit& unit) {
   const Need need = kind_of_use();
   const Entry entry(*this, /*trains=*/need == Need::Forward);
   abandon_failed_backward();
+  check_raw_writes(/*waits=*/false, /*open=*/false);
+  follow_local_writes();
   if (need == Need::Backward && compat::accumulates_everywhere()) {
     begin_backward();  // Even if this rank gets no gradient, another may.
   }
@@ -124,6 +128,7 @@ void Engine::begin_local(bool writes_shard) {
   // An optimizer comes here several times a parameter, and mostly needs none of an `Entry`'s modes.
   const std::scoped_lock lock(mutex_);
   check_entry(/*trains=*/false);
+  epoch_ += writes_shard ? 1 : 0;
   if (!pass_ && (!writes_shard || (lent_.empty() && !coordinator_.may_hold_copies()))) {
     return;
   }
@@ -137,7 +142,7 @@ void Engine::begin_local(bool writes_shard) {
   // Otherwise a peer could still gather, and get some rows from before the write and some from
   // after.
   if (writes_shard && coordinator_.may_hold_copies()) {
-    meet("writing to its shards");
+    meet(kWritingShards);
     release_copies(Occasion::Write);
   }
 }
@@ -215,8 +220,13 @@ void Engine::require(Unit& unit, Need need) {
                                                                : "asking the others for",
                  unit.label());
   if (!unit.dropped_by) {
-    communicate([&] { coordinator_.require({.need = need, .unit = unit.id()}); });
+    const auto complaint =
+        communicate([&] { return coordinator_.require({.need = need, .unit = unit.id()}); });
     report_forgery();
+    if (complaint) {
+      perform_hooked([&] { reducer_.land(); });
+      start_again(*complaint);
+    }
   }
   if (unit.dropped_by && need != Need::Reshard) {
     fail_on(rank(),
@@ -228,6 +238,9 @@ void Engine::require(Unit& unit, Need need) {
 
 std::vector<Message> Engine::meet(const std::string& purpose, const Message& payload,
                                   Summons summons) {
+  // At the end of backward the host must not wait for work that it has only just queued.
+  const bool may_wait = summons != Summons::FinishBackward;
+  check_raw_writes(/*waits=*/may_wait, /*open=*/may_wait);
   while (true) {
     Coordinator::Outcome outcome = attend(purpose, payload);
     if (!outcome.summons) {
@@ -238,11 +251,15 @@ std::vector<Message> Engine::meet(const std::string& purpose, const Message& pay
   }
 }
 
-Coordinator::Outcome Engine::attend(const std::string& purpose, const Message& payload) {
+Coordinator::Outcome Engine::attend(const std::string& purpose, const Message& payload,
+                                    bool proposes) {
   progress_.note(std::string_view(purpose).substr(0, purpose.find('\n')));
-  auto outcome = communicate([&] { return coordinator_.meet(purpose, payload); });
+  auto outcome = communicate([&] { return coordinator_.meet(purpose, payload, proposes); });
   report_forgery();
   perform_hooked([&] { reducer_.land(); });
+  if (!outcome.declined) {
+    graphs_.forget_uses();
+  }
   if (outcome.disagreement && joining_.is_open()) {
     start_again(
         *outcome.disagreement +
@@ -263,6 +280,8 @@ Coordinator::Outcome Engine::attend(const std::string& purpose, const Message& p
 void Engine::start_again(const std::string& complaint) {
   pass_.reset();
   reducer_.abandon_pass();
+  graphs_.finish();
+  write_log_.clear(/*all_meet=*/true);
   release_copies(Occasion::Reset);
   fail_on(rank(), "{}", complaint);
 }
@@ -275,10 +294,16 @@ void Engine::report_forgery() {
 }
 
 void Engine::release_copies(Occasion occasion) {
+  rewrites_ += occasion == Occasion::Write ? 1 : 0;
+  ++epoch_;
+  may_write_locally_ = false;
   communicate([&] {
     coordinator_.release_all(occasion == Occasion::EndOfBackward);
     memory_.ledger().order.finish_uploads();
   });
+  if (!coordinator_.may_hold_copies()) {
+    followed_writes_ = local_writes_.current_version();
+  }
   for (const auto& [id, unit] : units_) {
     gatherer_.expire(*unit, occasion == Occasion::Write);
   }

@@ -19,6 +19,7 @@
 #include "runtime/coordinator.h"
 #include "runtime/deferred.h"
 #include "runtime/gatherer.h"
+#include "runtime/graph_log.h"
 #include "runtime/joining.h"
 #include "runtime/memory.h"
 #include "runtime/progress.h"
@@ -26,9 +27,19 @@
 #include "runtime/thread_rule.h"
 #include "runtime/tracer.h"
 #include "runtime/unit.h"
+#include "runtime/write_log.h"
 #include "support/host.h"
 
 namespace fsdp::detail {
+
+/// Asks the other ranks for their rows of a sharded tensor.
+struct RowRequest {
+  UnitId unit = 0;
+  std::size_t index = 0;
+  std::uint64_t identity = 0;
+  RowSpan span{};
+  std::int64_t row_bytes = 0;
+};
 
 /// One rank's runtime for one world: it turns what the hooks see into the coordinator's events, and
 /// the coordinator's actions into collectives. One lock serves the owner's thread and autograd's.
@@ -49,6 +60,13 @@ class Engine final : public std::enable_shared_from_this<Engine>, private Coordi
   [[nodiscard]] MemoryReport memory_report();
   void reset_peak_stats();
   [[nodiscard]] Joining& joining() { return joining_; }
+  [[nodiscard]] WriteLog& write_log() { return write_log_; }
+  [[nodiscard]] std::int64_t passes() const { return progress_.passes(); }
+
+  /// How many meetings have preceded a write to shards. All ranks have the same number.
+  [[nodiscard]] std::int64_t rewrites() const { return rewrites_; }
+  /// It changes whenever this rank's shards may have.
+  [[nodiscard]] std::int64_t epoch() const { return epoch_; }
 
   /// Around an operator on the unit's handles. Returns the gathered copy.
   const Buffer& begin_use(Unit& unit);
@@ -57,6 +75,16 @@ class Engine final : public std::enable_shared_from_this<Engine>, private Coordi
   /// Around an operator on a shard or on its gradient.
   void begin_local(bool writes_shard);
   void end_local();
+
+  /// The program gets a plain tensor over a shard's rows. If it writes to that, the next use of the
+  /// model gathers again.
+  void hand_out(const at::Tensor& rows);
+
+  /// After an operator on a handle that autograd has recorded.
+  void note_recorded_use(const Managed& handle);
+
+  /// Before an operator writes to the unit's gathered copy.
+  void stop_watching(const Unit& unit);
 
   /// Before an operator on the result of one of the program's collectives; `end_local` follows.
   void await(Deferred& deferred);
@@ -114,6 +142,8 @@ class Engine final : public std::enable_shared_from_this<Engine>, private Coordi
   friend class Joining;
   friend class Meeting;
 
+  static constexpr const char* kWritingShards = "writing to its shards";
+
   // Holds the lock and puts the current stream in order, in a scope fit for our own operators.
   class Entry {
    public:
@@ -139,7 +169,13 @@ class Engine final : public std::enable_shared_from_this<Engine>, private Coordi
   void require(Unit& unit, Need need);
   std::vector<Message> meet(const std::string& purpose, const Message& payload = {},
                             Summons summons = Summons::Step);
-  Coordinator::Outcome attend(const std::string& purpose, const Message& payload);
+  Coordinator::Outcome attend(const std::string& purpose, const Message& payload,
+                              bool proposes = false);
+  // Returns whether all ranks have come.
+  bool propose(const std::string& purpose, const Message& request = {});
+  at::Tensor gather_rows(const RowRequest& request, const Unit& unit, const at::Tensor& rows);
+  void follow_local_writes();
+  void check_raw_writes(bool waits, bool open);
   // Every rank throws, so all can start again from nothing.
   [[noreturn]] void start_again(const std::string& complaint);
   void report_forgery();
@@ -165,6 +201,9 @@ class Engine final : public std::enable_shared_from_this<Engine>, private Coordi
   [[nodiscard]] std::string whereabouts() const override { return progress_.describe_with_unit(); }
   bool note_dropped(UnitId id, int rank, std::int64_t gathers) override;
   void retire(UnitId id) override;
+  std::pair<std::uint64_t, std::uint64_t> digest_writes(bool meets) override;
+  std::optional<std::string> settle_writes(bool differ, bool all_meet) override;
+  void serve(const Message& request, bool is_own) override;
 
   HostMutex mutex_;
   ThreadRule threads_;
@@ -182,6 +221,16 @@ class Engine final : public std::enable_shared_from_this<Engine>, private Coordi
   std::deque<std::shared_ptr<Deferred>> deferred_;
   std::set<UnitId> lent_;
   bool performing_ = false;
+  GraphLog graphs_;
+  at::Tensor served_;  // The answer to this rank's last request.
+
+  WriteLog write_log_;
+  std::atomic<std::int64_t> rewrites_ = 0;
+  std::atomic<std::int64_t> epoch_ = 0;
+  // All local tensors of shards count their writes here. `hand_out` sets the flag.
+  c10::VariableVersion local_writes_{0};
+  std::uint32_t followed_writes_ = 0;
+  bool may_write_locally_ = false;
 
   // The backward pass under way. Its end-of-backward callback owns the token, so the token expires
   // when backward throws.

@@ -1,14 +1,30 @@
 // The engine during a backward pass: taking gradients, finishing, and recovering from a throw.
 
+#include <algorithm>
 #include <utility>
 
 #include "compat/autograd.h"
 #include "runtime/engine.h"
 #include "runtime/managed.h"
+#include "runtime/strays.h"
 #include "support/fail.h"
 #include "support/hash.h"
 
 namespace fsdp::detail {
+namespace {
+
+std::size_t count_trained(const std::map<UnitId, std::shared_ptr<Unit>>& units) {
+  std::size_t count = 0;
+  for (const auto& [id, unit] : units) {
+    for (std::size_t index = 0; index < unit->size(); ++index) {
+      const at::Tensor handle = (*unit)[index].handle.lock();
+      count += handle.defined() && handle.requires_grad() ? 1 : 0;
+    }
+  }
+  return count;
+}
+
+}  // namespace
 
 void Engine::join_backward() {
   const Entry entry(*this);
@@ -16,10 +32,16 @@ void Engine::join_backward() {
   begin_backward();
 }
 
+void Engine::note_recorded_use(const Managed& handle) {
+  const std::scoped_lock lock(mutex_);
+  graphs_.note_use(handle.unit->primary()[handle.index]);
+}
+
 void Engine::take_gradient(Unit& unit, std::size_t index, const at::Tensor& gradient) {
   const Entry entry(*this);
   abandon_failed_backward();
   begin_backward();
+  graphs_.note_graph();
   check_attached(unit, index, rank());
   await_if_deferred(gradient);
   if (gradient.requires_grad()) {
@@ -90,6 +112,7 @@ std::vector<HookedGradient> Engine::close_pass(const std::shared_ptr<int>& pass)
             "this backward's gradients were discarded, because the model was used outside it while "
             "it ran. Only one thread at a time may use a sharded model.");
   }
+  graphs_.note_graph();
   return finish_pass();
 }
 
@@ -100,10 +123,27 @@ std::vector<HookedGradient> Engine::finish_pass() {
       require(*unit, unit->reduction().value_or(Need::Reduce));
     }
   }
-  const auto arrivals =
+  Message own = reducer_.arrivals();
+  own.push_back(
+      joining_.is_open() ? 0 : graphs_.skipped_backwards([&] { return count_trained(units_); }));
+  std::vector<Message> arrivals =
       meet(fmt::format("finishing backward\nno_sync and all-reduce settings with the digest {:x}",
                        mode()),
-           reducer_.arrivals(), Summons::FinishBackward);
+           own, Summons::FinishBackward);
+  const auto skipped = [](const Message& message) { return message.back(); };
+  if (const auto [least, most] = std::ranges::minmax_element(arrivals, {}, skipped);
+      least->back() != most->back()) {
+    start_again(fmt::format(
+        "rank {} has run a forward with gradients and skipped its backward, and rank {} has not, "
+        "so "
+        "they are a step apart. To leave a batch out, call backward on a loss of zero, or use "
+        "fsdp::join. Turn gradients off around a forward that needs none.",
+        most - arrivals.begin(), least - arrivals.begin()));
+  }
+  std::ranges::for_each(arrivals, &Message::pop_back);
+  if (const Tensors leaves = graphs_.finish(); size() > 1) {
+    watch_strays(shared_from_this(), leaves);
+  }
   pass_.reset();
   progress_.end_pass();
   tracer_.flush();
@@ -123,6 +163,7 @@ void Engine::abandon_failed_backward() {
 void Engine::recover() {
   pass_.reset();
   reducer_.stop_pass();
+  graphs_.finish();
   meet("recovering from a backward that threw", {}, Summons::Recover);
   reducer_.abandon_pass();
   release_copies(Occasion::Reset);

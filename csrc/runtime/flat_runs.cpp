@@ -1,11 +1,9 @@
 #include "runtime/flat_runs.h"
 
-#include <c10/util/ScopeExit.h>
-
-#include <algorithm>
-
 #include "compat/dispatch.h"
 #include "runtime/engine.h"
+#include "runtime/shard_ops/rows.h"
+#include "runtime/strays.h"
 
 namespace fsdp::detail {
 
@@ -26,32 +24,26 @@ const Managed* find_updatable(const at::Tensor& tensor) {
       shard->parameter().unreduced_gradient || !tensor.is_same(shard->parameter().shard.lock())) {
     return nullptr;
   }
-  const Managed* const gradient = find_by_storage(tensor.grad());
-  return gradient != nullptr && gradient->role == Role::Gradient && gradient->unit == shard->unit &&
-                 gradient->index == shard->index
-             ? shard
-             : nullptr;
+  return lie_alike(tensor.grad(), tensor) ? shard : nullptr;
 }
 
-void update_shards(std::span<const Managed* const> shards, std::uint64_t numbers,
-                   c10::function_ref<void()> work) {
-  std::vector<Engine*> engines;
-  for (const Managed* const shard : shards) {
-    shard->engine->joining().note_write(*shard, /*zeroes=*/false, [&] { return numbers; });
-    if (std::ranges::find(engines, shard->engine.get()) == engines.end()) {
-      engines.push_back(shard->engine.get());
-    }
+void update_shards(std::span<const ShardUpdate> updates, c10::function_ref<void()> work) {
+  for (const auto& [shard, history] : updates) {
+    const Managed& managed = *find_sharded(shard);
+    note_shard_write(*managed.engine);
+    managed.engine->joining().note_write(managed, /*zeroes=*/false, history.digest);
   }
   {
-    const auto end =
-        c10::make_scope_exit([&] { std::ranges::for_each(engines, &Engine::end_local); });
-    for (Engine* const engine : engines) {
-      engine->begin_local(/*writes_shard=*/true);
+    RowAccess access;
+    for (const auto& [shard, history] : updates) {
+      access.open(shard, *find_sharded(shard), Touch::Update, "a step");
     }
     const compat::PlainScope scope;
     work();
   }
-  std::ranges::for_each(engines, &Engine::resume_calls);
+  for (const auto& [shard, history] : updates) {
+    finish_write(shard, *find_sharded(shard), history);
+  }
 }
 
 }  // namespace fsdp::detail

@@ -31,16 +31,13 @@ struct StorageOver final : c10::StorageImpl {
   std::shared_ptr<Buffer> buffer;
 };
 
-// The bytes of one rank's rows of the parameters that train, or of the replicated ones.
-std::int64_t trained_bytes(const Forecast::Member& member, const Layout& layout, int rank,
-                           bool replicated) {
+// The bytes of one rank's rows of the parameters that train.
+std::int64_t trained_bytes(const Forecast::Member& member, const Layout& layout, int rank) {
   std::int64_t bytes = 0;
   for (std::size_t i = 0; i < member.trains.size(); ++i) {
-    const Outline& parameter = member.parameters[i];
-    if (member.trains[i] && parameter.replicated == replicated) {
-      bytes += replicated
-                   ? parameter.whole_bytes()
-                   : layout.rows(i, rank % layout.ranks()).count * parameter.extent().row_bytes;
+    if (member.trains[i]) {
+      bytes +=
+          layout.rows(i, rank % layout.ranks()).count * member.parameters[i].extent().row_bytes;
     }
   }
   return bytes;
@@ -53,7 +50,7 @@ int fullest_rank(const std::vector<Forecast::Member>& members) {
     const UnitOptions& options = member.options;
     const Forms forms = make_forms(member.parameters, options.precision, options.mesh.shards, 0);
     for (int rank = 0; rank < std::ssize(bytes); ++rank) {
-      bytes[rank] += trained_bytes(member, forms.stored.layout(), rank, /*replicated=*/false);
+      bytes[rank] += trained_bytes(member, forms.stored.layout(), rank);
     }
   }
   return static_cast<int>(std::ranges::max_element(bytes) - bytes.begin());
@@ -141,21 +138,17 @@ class DryRun {
     for (std::size_t i = 0; i < unit.size(); ++i) {
       const auto dtype = at::TensorOptions(at::kMeta).dtype(unit[i].dtype);
       unit[i].shard = WeakTensor(shards_.emplace_back(
-          at::empty(unit.shard_sizes(i), dtype).set_requires_grad(member.trains[i])));
-      if (unit[i].replicated) {
-        replicated_.push_back(memory_.allocate(unit[i].whole_bytes(), Use::Shards));
-      }
+          at::empty(unit[i].own_sizes, dtype).set_requires_grad(member.trains[i])));
     }
     scheduler_.residency().add(id, options.plan(unit.gathered().layout().full_bytes()));
     reducer_.add(unit, [&unit](std::size_t index, const std::shared_ptr<Buffer>& buffer,
                                std::int64_t offset) {
       return compat::tensor_over(c10::Storage(c10::make_intrusive<StorageOver>(buffer)), offset,
-                                 unit[index].dtype, unit.shard_sizes(index));
+                                 unit[index].dtype, unit[index].own_sizes);
     });
 
-    const std::int64_t rows = trained_bytes(member, unit.layout(), rank_, /*replicated=*/false);
-    const std::int64_t whole = trained_bytes(member, unit.layout(), rank_, /*replicated=*/true);
-    optimizer_ += forecast_->optimizer_states * (rows + whole);
+    const std::int64_t rows = trained_bytes(member, unit.layout(), rank_);
+    optimizer_ += forecast_->optimizer_states * rows;
     offloaded_optimizer_ += unit.is_offloaded() ? forecast_->optimizer_states * rows : 0;
   }
 
@@ -171,8 +164,7 @@ class DryRun {
   }
 
   void give_gradient(const Unit& unit, std::size_t index) {
-    const at::ScalarType dtype =
-        unit[index].replicated ? unit[index].dtype : unit.gathered().dtype(index);
+    const at::ScalarType dtype = unit.gathered().dtype(index);
     reducer_.of(unit).take(
         index, at::empty(unit[index].sizes, at::TensorOptions(at::kMeta).dtype(dtype)), 1);
   }
@@ -203,13 +195,6 @@ class DryRun {
   }
 
   void end_backward() {
-    for (const auto& unit : units_) {
-      for (std::size_t i = 0; i < unit->size(); ++i) {
-        if ((*unit)[i].replicated && forecast_->units[unit->id()].trains[i]) {
-          give_gradient(*unit, i);
-        }
-      }
-    }
     Actions actions;
     scheduler_.play_out(actions);
     vote(std::nullopt);
@@ -230,7 +215,6 @@ class DryRun {
   std::vector<std::shared_ptr<Transport>> transports_;
   std::vector<std::unique_ptr<Unit>> units_;
   Tensors shards_;
-  std::vector<std::shared_ptr<Buffer>> replicated_;
   Gatherer gatherer_{memory_, tracer_};
   Reducer reducer_{memory_, tracer_, [](const Unit& /*unit*/) {}};
   Scheduler scheduler_;

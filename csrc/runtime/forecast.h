@@ -25,7 +25,7 @@ struct Forecast {
     enum class Kind : std::uint8_t {
       Enter,  ///< The unit's call.
       Leave,
-      Use,     ///< Of one parameter that is not replicated.
+      Use,     ///< Of one parameter.
       Lookup,  ///< The same, but backward doesn't read the parameter.
     };
 

@@ -15,9 +15,6 @@ std::int64_t width_of(at::ScalarType dtype) {
 }  // namespace
 
 Extent Outline::extent() const {
-  if (replicated) {
-    return {};
-  }
   const auto row = at::IntArrayRef(sizes).slice(sizes.empty() ? 0 : 1);
   return {.rows = sizes.empty() ? 1 : sizes[0],
           .row_bytes = c10::multiply_integers(row) * width_of(dtype),
@@ -37,11 +34,9 @@ Form::Form(std::span<const Outline> outlines, Layout layout, std::optional<at::S
     : outlines_(outlines.begin(), outlines.end()),
       layout_(std::move(layout)),
       cast_(cast),
-      is_cast_(std::ranges::any_of(outlines,
-                                   [&](const Outline& each) {
-                                     return !each.replicated &&
-                                            cast_dtype(each.dtype, cast) != each.dtype;
-                                   })),
+      is_cast_(std::ranges::any_of(
+          outlines,
+          [&](const Outline& each) { return cast_dtype(each.dtype, cast) != each.dtype; })),
       rank_(rank) {}
 
 at::ScalarType Form::dtype(std::size_t index) const {
@@ -50,10 +45,8 @@ at::ScalarType Form::dtype(std::size_t index) const {
 
 std::vector<std::int64_t> Form::shard_sizes(std::size_t index) const {
   std::vector<std::int64_t> sizes = outlines_[index].sizes;
-  if (!outlines_[index].replicated) {
-    sizes.resize(std::max<std::size_t>(sizes.size(), 1));
-    sizes[0] = rows(index).count;
-  }
+  sizes.resize(std::max<std::size_t>(sizes.size(), 1));
+  sizes[0] = rows(index).count;
   return sizes;
 }
 

@@ -23,10 +23,6 @@ struct Outline {
   std::vector<std::int64_t> sizes;
   at::ScalarType dtype = at::kFloat;
 
-  /// The model reaches it only through `parameters_`, so it has to stay whole. Handle and shard are
-  /// then one tensor, and it takes no room in the layout.
-  bool replicated = false;
-
   [[nodiscard]] Extent extent() const;
   [[nodiscard]] std::int64_t whole_bytes() const;
 };

@@ -3,7 +3,27 @@
 #include <algorithm>
 #include <utility>
 
+#include "compat/dispatch.h"
+
 namespace fsdp::detail {
+
+std::pair<at::Tensor, at::Tensor> common_rows(const Unit& unit, std::size_t index,
+                                              const at::Tensor& rows, RowSpan span,
+                                              const at::Tensor& span_bytes) {
+  const Rows own = unit.rows(index);
+  const std::int64_t first = std::max(span.first, own.first);
+  const std::int64_t count = std::min(span.end, own.first + own.count) - first;
+  const std::int64_t width = span_bytes.numel() / (span.end - span.first);
+  const auto part = [&](const at::Tensor& tensor, std::int64_t skipped) {
+    const std::int64_t start = tensor.storage_offset() * tensor.element_size();
+    return compat::tensor_over(tensor.storage(), start + (skipped * width), at::kByte,
+                               {count * width});
+  };
+  if (count <= 0) {
+    return {span_bytes.narrow(0, 0, 0), span_bytes.narrow(0, 0, 0)};
+  }
+  return {part(rows, first - own.first), part(span_bytes, first - span.first)};
+}
 
 struct Gatherer::Copy {
   Copy(Gauge& resident, std::int64_t bytes, std::int64_t number)
@@ -14,6 +34,9 @@ struct Gatherer::Copy {
   Copy(const Copy&) = delete;
   Copy& operator=(const Copy&) = delete;
 
+  [[nodiscard]] PendingDigest digest() const {
+    return PendingDigest(gathered->view(0, at::kByte, {bytes}));
+  }
   [[nodiscard]] const Buffer* full() const { return gathered ? gathered.get() : source.get(); }
 
   Gauge* resident;
@@ -106,7 +129,7 @@ void Gatherer::free_latest(const Unit& unit, State& state, bool keep_part) {
     }
     state.latest.reset();
   }
-  unbind_if_idle(unit, state);
+  follow_holds(unit, state);
 }
 
 void Gatherer::pin(const Unit& unit) {
@@ -125,7 +148,7 @@ void Gatherer::pin(const Unit& unit) {
 void Gatherer::unpin(const Unit& unit) {
   State& state = states_[unit.id()];
   --state.pins;
-  unbind_if_idle(unit, state);
+  follow_holds(unit, state);
 }
 
 void Gatherer::pin_to(const Unit& unit, Lease full) {
@@ -135,12 +158,53 @@ void Gatherer::pin_to(const Unit& unit, Lease full) {
   state.bound->gathered = std::move(full);
   unit.bind(state.bound->full());
   ++state.pins;
+  follow_holds(unit, state);
 }
 
 void Gatherer::hold(const Unit& unit, Holder holder) {
   State& state = states_[unit.id()];
   state.unsharded |= holder == Holder::Unshard;
   state.calls += holder == Holder::Call ? 1 : 0;
+  follow_holds(unit, state);
+  // A kernel that writes in a call does so in all, and a look at each would slow every step down.
+  constexpr std::int64_t kCallsPerLook = 1024;
+  const bool looks = holder == Holder::Unshard || state.holds++ % kCallsPerLook < 2;
+  if (looks && !state.watched && state.bound->gathered && state.bound->number != 0 &&
+      !memory_->device().is_meta()) {
+    state.watched = {.unit = unit.label(), .before = state.bound->digest()};
+  }
+}
+
+void Gatherer::compare(const State& state) {
+  if (state.watched) {
+    compared_.push_back({state.watched->unit, state.watched->before, state.bound->digest()});
+  }
+}
+
+void Gatherer::stop_watching(const Unit& unit) {
+  State& state = states_[unit.id()];
+  compare(state);
+  state.watched.reset();
+}
+
+std::optional<std::string> Gatherer::take_lost_write(bool waits, bool open) {
+  if (open) {
+    for (const auto& [id, state] : states_) {
+      compare(state);
+    }
+  }
+  while (!compared_.empty() && (waits || compared_.front().after.is_ready())) {
+    const Watched watched = std::move(compared_.front());
+    compared_.pop_front();
+    if (watched.before.get() != watched.after.get()) {
+      compared_.clear();
+      for (auto& [id, state] : states_) {
+        state.watched.reset();
+      }
+      return watched.unit;
+    }
+  }
+  return std::nullopt;
 }
 
 void Gatherer::let_go(const Unit& unit, Holder holder) {
@@ -148,7 +212,7 @@ void Gatherer::let_go(const Unit& unit, Holder holder) {
     State& state = found->second;
     state.unsharded &= holder != Holder::Unshard;
     state.calls -= holder == Holder::Call && state.calls > 0 ? 1 : 0;
-    unbind_if_idle(unit, state);
+    follow_holds(unit, state);
   }
 }
 
@@ -165,7 +229,7 @@ void Gatherer::expire(const Unit& unit, bool for_a_write) {
     state.has_part = false;
     state.part.reset();
   }
-  unbind_if_idle(unit, state);
+  follow_holds(unit, state);
 }
 
 void Gatherer::drop(const Unit& unit) {
@@ -183,9 +247,14 @@ void Gatherer::forget(const Unit& unit) {
   }
 }
 
-void Gatherer::unbind_if_idle(const Unit& unit, State& state) {
-  if (state.bound && state.bound != state.latest && state.pins == 0 && state.calls == 0 &&
-      !state.unsharded) {
+void Gatherer::follow_holds(const Unit& unit, State& state) {
+  const bool is_lent = state.bound && state.bound->number == 0 && state.pins > 0;
+  const bool is_open = state.unsharded || state.calls > 0 || is_lent;
+  if (std::exchange(state.is_open, is_open) != is_open) {
+    unit.add_users(is_open ? 1 : -1);
+    stop_watching(unit);
+  }
+  if (state.bound && state.bound != state.latest && state.pins == 0 && !is_open) {
     unit.bind(nullptr);
     state.bound.reset();
   }

@@ -1,17 +1,33 @@
 #pragma once
 
 #include <cstdint>
+#include <deque>
 #include <memory>
+#include <optional>
+#include <string>
 #include <unordered_map>
 #include <utility>
 #include <vector>
 
 #include "comm/transport.h"
+#include "runtime/digest.h"
 #include "runtime/memory.h"
 #include "runtime/tracer.h"
 #include "runtime/unit.h"
 
 namespace fsdp::detail {
+
+/// Rows of a whole tensor, from the first up to the end.
+struct RowSpan {
+  std::int64_t first = 0;
+  std::int64_t end = 0;
+};
+
+/// The bytes that this rank's rows of a parameter's sharded tensor and a span of its whole have in
+/// common, in the one and in the other.
+std::pair<at::Tensor, at::Tensor> common_rows(const Unit& unit, std::size_t index,
+                                              const at::Tensor& rows, RowSpan span,
+                                              const at::Tensor& span_bytes);
 
 /// Keeps the gathered copies of units. The scheduler says when a copy comes and goes, the same on
 /// every rank. This rank alone may keep one longer: *pinned* for an operator, or *held* until
@@ -41,6 +57,13 @@ class Gatherer {
   void hold(const Unit& unit, Holder holder);
   void let_go(const Unit& unit, Holder holder);
 
+  /// Only a hold opens the handles' raw pointers, and a write through one would be lost with the
+  /// copy. So a held copy is watched: this compares it with how it began, and ends the watch.
+  void stop_watching(const Unit& unit);
+  /// A unit whose copy has changed, once. With `open`, it compares those that are still held too.
+  /// Unless it `waits`, it knows only what the device has finished.
+  std::optional<std::string> take_lost_write(bool waits, bool open);
+
   /// Whether the unit can be used without the scheduler.
   [[nodiscard]] bool is_held(const Unit& unit) const;
 
@@ -67,6 +90,12 @@ class Gatherer {
  private:
   struct Copy;
 
+  struct Watched {
+    std::string unit;
+    PendingDigest before;
+    PendingDigest after = before;
+  };
+
   struct State {
     std::shared_ptr<Copy> latest;  // What the scheduler counts as resident.
     std::shared_ptr<Copy> bound;
@@ -74,6 +103,9 @@ class Gatherer {
     int calls = 0;
     bool unsharded = false;
     std::int64_t last_read = 0;
+    bool is_open = false;
+    std::int64_t holds = 0;
+    std::optional<Watched> watched;
 
     // Under `reshard_after_forward = k`: this rank's kth of the last copy. All ranks agree on
     // whether there is one, even if this rank has dropped its own.
@@ -84,13 +116,15 @@ class Gatherer {
   void start(const Unit& unit, const State& state, Copy& copy);
   std::shared_ptr<Buffer> forge(std::int64_t bytes);
   void free_latest(const Unit& unit, State& state, bool keep_part);
-  static void unbind_if_idle(const Unit& unit, State& state);
+  void follow_holds(const Unit& unit, State& state);
+  void compare(const State& state);
   [[nodiscard]] const State& state_of(const Unit& unit) const;
 
   Memory* memory_;
   Tracer* tracer_;
   std::unordered_map<UnitId, State> states_;
   std::vector<UnitId> interrupted_;
+  std::deque<Watched> compared_;
   std::int64_t count_ = 0;
 };
 

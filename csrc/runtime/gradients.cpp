@@ -5,7 +5,6 @@
 #include <ATen/ops/_foreach_add.h>
 #include <ATen/ops/full.h>
 #include <ATen/ops/mul.h>
-#include <c10/util/accumulate.h>
 
 #include <algorithm>
 #include <utility>
@@ -15,8 +14,10 @@
 #include "compat/leaves.h"
 #include "runtime/engine.h"
 #include "runtime/managed.h"
+#include "runtime/shard_ops/rows.h"
 #include "shm/sum.h"
 #include "support/fail.h"
+#include "support/hash.h"
 
 namespace fsdp::detail {
 namespace {
@@ -77,14 +78,25 @@ void UnitGradients::open_inbox() {
 }
 
 at::Tensor UnitGradients::new_gradient(std::size_t index) {
-  const auto element = static_cast<std::int64_t>(c10::elementSize((*unit_)[index].dtype));
-  const std::int64_t bytes = c10::multiply_integers(unit_->shard_sizes(index)) * element;
-  const Place place = (*unit_)[index].replicated ? Place::Device : unit_->place();
-  return make_gradient_(index, memory_->allocate_private({bytes, Use::Gradients, place}), 0);
+  const std::int64_t bytes = (*unit_)[index].own_rows * (*unit_)[index].extent().row_bytes;
+  return make_gradient_(index, memory_->allocate_private({bytes, Use::Gradients, unit_->place()}),
+                        0);
+}
+
+// The program may have assigned a whole tensor, of which each rank then keeps its rows.
+at::Tensor& UnitGradients::grad_of(const at::Tensor& shard, std::size_t index) {
+  at::Tensor& grad = shard.mutable_grad();
+  const Managed* const managed = find_sharded(shard);
+  if (managed != nullptr && grad.defined() && find_sharded(grad) == nullptr) {
+    await_if_deferred(grad);
+    const at::Tensor whole = std::exchange(grad, new_gradient(index)).to_dense();
+    rows_of(grad).copy_(own_rows_of(whole, *managed));
+    set_history(grad, digest_of(whole));
+  }
+  return grad;
 }
 
 bool UnitGradients::take(std::size_t index, const at::Tensor& gradient, double divisor) {
-  const Unit& unit = *unit_;
   Slot& slot = slots_[index];
   if (graph_task_ != compat::graph_task_id()) {
     count_awaited();
@@ -95,15 +107,15 @@ bool UnitGradients::take(std::size_t index, const at::Tensor& gradient, double d
     add_to_inbox(index, gradient);
   }
   slot.arrived = true;
-  return !unit[index].replicated && --awaited_ == 0;
+  return --awaited_ == 0;
 }
 
 // With a pool the inbox exists anyway, and the gradient is still in the cache. A keyed
 // gradient may lose its memory before the reduction.
 bool UnitGradients::hold(std::size_t index, const at::Tensor& gradient) {
   Slot& slot = slots_[index];
-  if (memory_->has_pool() || inbox_ || slot.held || !unit_->reduction() ||
-      (*unit_)[index].replicated || gradient.is_sparse() || compat::is_keyed(gradient)) {
+  if (memory_->has_pool() || inbox_ || slot.held || !unit_->reduction() || gradient.is_sparse() ||
+      compat::is_keyed(gradient)) {
     return false;
   }
   slot.held = memory_->adopt(gradient);
@@ -114,9 +126,8 @@ bool UnitGradients::hold(std::size_t index, const at::Tensor& gradient) {
 // small gradient. But it would share a large one among threads.
 bool UnitGradients::copy_directly(std::size_t index, const at::Tensor& gradient) {
   const at::ScalarType dtype = unit_->reduced().dtype(index);
-  if (!memory_->is_shared() || slots_[index].in_inbox || (*unit_)[index].replicated ||
-      !compat::is_plain_memory(gradient) || !shm::can_sum(dtype, dtype) ||
-      gradient.scalar_type() != dtype ||
+  if (!memory_->is_shared() || slots_[index].in_inbox || !compat::is_plain_memory(gradient) ||
+      !shm::can_sum(dtype, dtype) || gradient.scalar_type() != dtype ||
       (gradient.numel() > kLargeGradient && at::get_num_threads() > 1)) {
     return false;
   }
@@ -129,17 +140,9 @@ bool UnitGradients::copy_directly(std::size_t index, const at::Tensor& gradient)
 }
 
 void UnitGradients::add_to_inbox(std::size_t index, const at::Tensor& gradient) {
-  const Unit& unit = *unit_;
-  Slot& slot = slots_[index];
-  at::Tensor target = slot.whole;
-  const bool adds = slot.in_inbox || target.defined();
-  if (!unit[index].replicated) {
-    open_inbox();
-    target = unit.reduced().whole_in(*inbox_, index);
-    slot.in_inbox = true;
-  } else if (!adds) {
-    target = slot.whole = new_gradient(index);
-  }
+  const bool adds = std::exchange(slots_[index].in_inbox, true);
+  open_inbox();
+  const at::Tensor target = unit_->reduced().whole_in(*inbox_, index);
   if (adds || gradient.is_sparse()) {
     (adds ? target : target.zero_()).add_(gradient, scale_);
   } else {
@@ -152,9 +155,7 @@ void UnitGradients::count_awaited() {
   awaited_ = 0;
   for (std::size_t i = 0; i < slots_.size(); ++i) {
     const at::Tensor handle = (*unit_)[i].handle.lock();
-    if (!(*unit_)[i].replicated && handle.defined() && compat::expects_gradient(handle)) {
-      ++awaited_;
-    }
+    awaited_ += handle.defined() ? compat::expected_gradients(handle) : 0;
   }
 }
 
@@ -176,7 +177,7 @@ Lease UnitGradients::close_inbox(bool in_backward, Lease room) {
     if (const Lease held = std::move(slots_[i].held)) {
       add_to_inbox(i, held->bytes());
     }
-    if (!std::exchange(slots_[i].in_inbox, false) && !(*unit_)[i].replicated) {
+    if (!std::exchange(slots_[i].in_inbox, false)) {
       unit_->reduced().whole_in(*inbox_, i).zero_();
     }
   }
@@ -191,8 +192,8 @@ std::shared_ptr<Buffer> UnitGradients::stage_flat() {
   const Unit& unit = *unit_;
   for (std::size_t i = 0; i < unit.size(); ++i) {
     const at::Tensor shard = unit[i].shard.lock();
-    if (!unit[i].replicated && (!shard.defined() || !shard.requires_grad() ||
-                                shard.grad().defined() || slots_[i].staged.defined())) {
+    if (!shard.defined() || !shard.requires_grad() || shard.grad().defined() ||
+        slots_[i].staged.defined()) {
       return nullptr;
     }
   }
@@ -204,30 +205,28 @@ std::shared_ptr<Buffer> UnitGradients::stage_flat() {
     flat_ = flat;
   }
   for (std::size_t i = 0; i < unit.size(); ++i) {
-    if (!unit[i].replicated) {
-      slots_[i].staged = make_gradient_(i, flat, unit.rows(i).shard_offset);
-    }
+    slots_[i].staged = make_gradient_(i, flat, unit.rows(i).shard_offset);
   }
   return flat;
 }
 
-void UnitGradients::accumulate(const std::function<at::Tensor(std::size_t)>& rows_of,
+void UnitGradients::accumulate(const std::function<at::Tensor(std::size_t)>& result_of,
                                bool in_backward) {
   const Unit& unit = *unit_;
   Tensors totals;
   Tensors terms;
   for (std::size_t i = 0; i < unit.size(); ++i) {
     const at::Tensor shard = unit[i].shard.lock();
-    if (unit[i].replicated || !shard.defined() ||
-        !(shard.requires_grad() || unit[i].unreduced_gradient)) {
+    if (!shard.defined() || !(shard.requires_grad() || unit[i].unreduced_gradient)) {
       continue;
     }
     at::Tensor& staged = slots_[i].staged;
     if (staged.defined() || (in_backward && shard.grad().defined() && !compat::has_hooks(shard))) {
-      totals.push_back(staged.defined() ? staged : shard.grad());
-      terms.push_back(rows_of(i));
+      totals.push_back(rows_of(staged.defined() ? staged : grad_of(shard, i)));
+      terms.push_back(result_of(i));
     } else {
-      staged = new_gradient(i).copy_(rows_of(i));
+      staged = new_gradient(i);
+      rows_of(staged).copy_(result_of(i));
     }
   }
   if (!totals.empty()) {
@@ -259,15 +258,6 @@ bool UnitGradients::has_gradient(std::size_t index) const {
   return slots_[index].arrived || (*unit_)[index].unreduced_gradient;
 }
 
-at::Tensor UnitGradients::stage_whole(std::size_t index) {
-  if (!(*unit_)[index].replicated || unit_->reduction() != Need::Reduce) {
-    return {};
-  }
-  Slot& slot = slots_[index];
-  slot.staged = slot.whole.defined() ? std::move(slot.whole) : new_gradient(index).zero_();
-  return slot.staged;
-}
-
 void UnitGradients::publish(std::size_t index, std::vector<HookedGradient>& hooked) {
   Parameter& parameter = (*unit_)[index];
   Slot& slot = slots_[index];
@@ -279,24 +269,30 @@ void UnitGradients::publish(std::size_t index, std::vector<HookedGradient>& hook
   if (compat::has_hooks(shard) && !complete) {
     hooked.push_back({shard, {}});
   } else if (compat::has_hooks(shard) && slot.staged.defined()) {
+    set_history(slot.staged, hash_together(0, passes_));
     hooked.push_back({shard, slot.staged});
     parameter.unreduced_gradient.reset();
     return;
   }
-  at::Tensor& grad = shard.mutable_grad();
+  at::Tensor& grad = grad_of(shard, index);
   // While sums are unreduced, a `.grad` of zeros lets the trap refuse it, and shows `zero_grad`.
   if (const auto flat = grad.defined() || slot.staged.defined() ? nullptr : stage_flat()) {
     flat->bytes().zero_();
   }
-  if (!grad.defined()) {
-    grad = slot.staged.defined() ? std::move(slot.staged) : new_gradient(index).zero_();
+  if (!grad.defined() && !slot.staged.defined()) {
+    grad = new_gradient(index);
+    rows_of(grad).zero_();
+  } else if (!grad.defined()) {
+    grad = std::move(slot.staged);
   } else if (slot.staged.defined()) {
-    grad.add_(slot.staged);
+    rows_of(grad).add_(rows_of(slot.staged));
   }
+  extend_history(grad, passes_);
   parameter.unreduced_gradient = complete ? std::nullopt : std::optional(WeakTensor(grad));
 }
 
 void UnitGradients::end_pass() {
+  ++passes_;
   if (put_off_now_ && put_off_before_) {
     put_off(differentiable(unit_->reduced().pieces_in(*put_off_before_)));
   }
@@ -341,11 +337,13 @@ void UnitGradients::follow_zero_grad() {
 
 void UnitGradients::clear(std::size_t index, bool set_to_none) {
   if (const at::Tensor shard = (*unit_)[index].shard.lock(); shard.defined()) {
-    at::Tensor& grad = shard.mutable_grad();
+    at::Tensor& grad = grad_of(shard, index);
     if (set_to_none) {
       grad.reset();
     } else {
-      grad = (grad.defined() ? grad : new_gradient(index)).zero_();
+      grad = grad.defined() ? grad : new_gradient(index);
+      rows_of(grad).zero_();
+      set_history(grad, 0);
     }
     forget_unreduced(index);
   }
@@ -360,14 +358,17 @@ void UnitGradients::check_nothing_lost() const {
   }
 }
 
-void UnitGradients::check_shapes() const {
+void UnitGradients::check_assigned() const {
   for (std::size_t i = 0; i < slots_.size(); ++i) {
     const at::Tensor shard = (*unit_)[i].shard.lock();
-    if (shard.defined() && shard.grad().defined() && shard.grad().sizes() != shard.sizes()) {
+    const at::Tensor grad = shard.defined() ? shard.grad() : at::Tensor();
+    if (grad.defined() && (find_by_storage(grad) != nullptr ? !lie_alike(grad, shard)
+                                                            : grad.sizes() != shard.sizes())) {
       fail_on(unit_->groups().world->rank(),
-              "the .grad of '{}' was replaced by a tensor of shape {}, and its shard has {}. Write "
-              "to it with grad().copy_, or reset it with zero_grad() before the next backward.",
-              unit_->name_of(i), c10::str(shard.grad().sizes()), c10::str(shard.sizes()));
+              "the .grad of '{}' was replaced by a tensor of shape {} that is neither whole nor "
+              "cut as its shard is. Write to it with grad().copy_, or reset it with zero_grad() "
+              "before the next backward.",
+              unit_->name_of(i), c10::str(grad.sizes()));
     }
   }
 }
@@ -375,7 +376,7 @@ void UnitGradients::check_shapes() const {
 void UnitGradients::forget_unreduced(std::size_t index) {
   (*unit_)[index].unreduced_gradient.reset();
   slots_[index] = {.staged = slots_[index].staged};  // What is staged is the next pass's.
-  if (put_off_before_ && !(*unit_)[index].replicated) {
+  if (put_off_before_) {
     unit_->reduced().shard_in(*put_off_before_, index).zero_();
   }
   if (std::ranges::none_of(slots_, &Slot::in_inbox)) {

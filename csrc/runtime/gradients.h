@@ -58,7 +58,7 @@ class UnitGradients {
 
   /// Adds a result, given this rank's rows of each parameter. Inside a backward it goes straight
   /// to an existing `.grad`. Outside, it may be another rank's, from a pass that will never end.
-  void accumulate(const std::function<at::Tensor(std::size_t index)>& rows_of, bool in_backward);
+  void accumulate(const std::function<at::Tensor(std::size_t index)>& result_of, bool in_backward);
 
   // Sums that wait for the all-reduce between a mesh's copies, as flat shards.
   void put_off(const Tensors& pieces);
@@ -69,9 +69,6 @@ class UnitGradients {
   [[nodiscard]] bool has_gradient(std::size_t index) const;
 
   /// At the end of backward, on every rank, for a parameter that has a gradient on any.
-  /// `stage_whole` comes first, and gives what must be summed over the ranks in between, if the
-  /// parameter is replicated.
-  at::Tensor stage_whole(std::size_t index);
   void publish(std::size_t index, std::vector<HookedGradient>& hooked);
   void end_pass();
 
@@ -92,7 +89,7 @@ class UnitGradients {
   void check_nothing_lost() const;
 
   /// Throws if the program has assigned a `.grad` that a backward could not add to.
-  void check_shapes() const;
+  void check_assigned() const;
 
  private:
   struct Slot {
@@ -101,7 +98,6 @@ class UnitGradients {
     bool lost = false;  // An unreduced sum went with a backward that threw.
     Lease held{};
     at::Tensor staged{};
-    at::Tensor whole{};  // The inbox of a replicated parameter.
   };
 
   void open_inbox();
@@ -110,6 +106,7 @@ class UnitGradients {
   void add_to_inbox(std::size_t index, const at::Tensor& gradient);
   void count_awaited();
   at::Tensor new_gradient(std::size_t index);
+  at::Tensor& grad_of(const at::Tensor& shard, std::size_t index);
 
   Unit* unit_;
   Memory* memory_;
@@ -121,6 +118,7 @@ class UnitGradients {
   Lease put_off_now_;
   std::shared_ptr<Buffer> flat_;  // With a pool: reused when no `.grad` holds it any more.
   double scale_ = 1;              // For this pass's gradients.
+  std::int64_t passes_ = 0;
   int graph_task_ = -1;
   std::int64_t awaited_ = 0;  // From that task.
 };

@@ -43,18 +43,9 @@ void store_own_rows(const Unit& unit, std::size_t index, const at::Tensor& eleme
   shard.copy_(elements.narrow(0, rows.first * row_bytes / elements.size(1), shard.size(0)));
 }
 
-void share_random_fill(const Managed& replicated) {
-  if (replicated.engine->is_lent(*replicated.unit)) {
-    return;
-  }
-  Meeting meeting(*replicated.engine, describe_write(replicated));
-  if (const at::Tensor parameter = replicated.parameter().handle.lock(); parameter.defined()) {
-    meeting.broadcast(parameter);
-  }
-}
-
 HandleWrite::HandleWrite(const Managed& handle, const Buffer& full)
     : handle_(&handle), full_(&full) {
+  handle.engine->stop_watching(*handle.unit);
   const compat::PlainScope scope;
   before_ = elements_of(*handle.unit, handle.index, full).clone();
 }

@@ -17,10 +17,6 @@ at::Tensor merge_writes(Meeting& meeting, const Engine& engine, const at::Tensor
 
 void store_own_rows(const Unit& unit, std::size_t index, const at::Tensor& elements);
 
-/// After a random fill of a replicated parameter: gives every rank rank 0's values. Inside a
-/// `FullParameters` scope that is left to its end.
-void share_random_fill(const Managed& replicated);
-
 /// One operator's write to a handle. Every rank must make it.
 class HandleWrite {
  public:

@@ -3,7 +3,6 @@
 #include <fsdp/local_scope.h>
 
 #include <algorithm>
-#include <array>
 
 #include "runtime/engine.h"
 #include "runtime/managed.h"
@@ -90,8 +89,7 @@ double Joining::divisor_of(const Unit& unit) const {
       scope_ && scope_->divides_by_active ? scope_->active : engine_->size());
 }
 
-void Joining::note_write(const Managed& managed, bool zeroes,
-                         c10::function_ref<std::uint64_t()> numbers) {
+void Joining::note_write(const Managed& managed, bool zeroes, std::uint64_t history) {
   const std::scoped_lock lock(engine_->mutex_);
   if (!scope_) {
     return;
@@ -112,9 +110,7 @@ void Joining::note_write(const Managed& managed, bool zeroes,
     scope_->step_is_due = false;
   }
   if (!LocalScope::is_active()) {  // What it writes there may depend on the rank's rows.
-    scope_->writes += stable_hash(std::array<std::uint64_t, 4>{
-        static_cast<std::uint64_t>(unit.id()), managed.index, numbers(),
-        to_weight ? static_cast<std::uint64_t>(state_of(unit, managed.index)) : 0});
+    scope_->writes += hash_together(unit.id(), managed.index, history);
   }
 }
 

@@ -8,8 +8,6 @@
 // callback. Inside the scope the start of a backward and the first write after it are meetings too,
 // so that it misses neither.
 
-#include <c10/util/FunctionRef.h>
-
 #include <cstddef>
 #include <cstdint>
 #include <functional>
@@ -38,9 +36,8 @@ class Joining {
   /// Serves the others until all have joined. `step` may be empty.
   void serve(const std::function<void()>& step);
   void close() noexcept;
-  /// Before an operator writes to a shard, a gradient, or what is derived from them. `numbers`
-  /// gives a digest of its scalar arguments, such as a learning rate.
-  void note_write(const Managed& managed, bool zeroes, c10::function_ref<std::uint64_t()> numbers);
+  /// Before an operator gives a sharded tensor that history.
+  void note_write(const Managed& managed, bool zeroes, std::uint64_t history);
 
   // The engine calls these under it.
   [[nodiscard]] bool is_open() const { return scope_.has_value(); }

@@ -2,43 +2,59 @@
 
 #include <c10/util/accumulate.h>
 
+#include <algorithm>
 #include <typeinfo>
 #include <utility>
 
 #include "compat/autograd.h"
 #include "compat/dispatch.h"
 #include "compat/leaves.h"
-#include "compat/storage.h"
 #include "runtime/engine.h"
 #include "support/fail.h"
+#include "support/hash.h"
 
 namespace fsdp::detail {
 namespace {
 
 class ManagedStorage final : public compat::BorrowedStorage {
  public:
-  ManagedStorage(Managed managed, void* data, std::int64_t bytes, c10::Device device)
-      : BorrowedStorage(data, bytes, device), managed_(std::move(managed)) {}
+  ManagedStorage(Managed managed, std::int64_t bytes, c10::Device device)
+      : BorrowedStorage(nullptr, bytes, device), managed(std::move(managed)) {
+    if (this->managed.is_split()) {
+      Unit::Holdings& holdings = *this->managed.unit->holdings;
+      const std::scoped_lock lock(holdings.mutex);
+      holdings.by_parameter[this->managed.index].push_back(&this->managed);
+    }
+    arm();
+  }
+  ~ManagedStorage() override { withdraw(); }
+  ManagedStorage(const ManagedStorage&) = delete;
+  ManagedStorage& operator=(const ManagedStorage&) = delete;
 
   // The unit's weak reference delays the destructor, so ownership must end here.
   void release_resources() override {
     BorrowedStorage::release_resources();
-    const Managed released = std::move(managed_);
+    withdraw();
+    const Managed released = std::move(managed);
   }
 
-  [[nodiscard]] const Managed& managed() const { return managed_; }
+  Managed managed;
 
  private:
-  Managed managed_;
+  void withdraw() const {
+    if (managed.unit && managed.is_split()) {
+      const std::scoped_lock lock(managed.unit->holdings->mutex);
+      std::erase(managed.unit->holdings->by_parameter[managed.index], &managed);
+    }
+  }
 };
 
 class GradientWatcher final : public compat::GradientHook {
  public:
-  GradientWatcher(Managed managed, std::shared_ptr<at::Tensor> set_aside)
-      : managed_(std::move(managed)), set_aside_(std::move(set_aside)) {}
+  explicit GradientWatcher(Managed managed) : managed_(std::move(managed)) {}
 
   void operator()(const at::Tensor& leaf) override {
-    const at::Tensor gradient = std::exchange(leaf.mutable_grad(), std::move(*set_aside_));
+    const at::Tensor gradient = std::move(leaf.mutable_grad());
     managed_.engine->take_gradient(*managed_.unit, managed_.index, gradient);
   }
 
@@ -46,7 +62,6 @@ class GradientWatcher final : public compat::GradientHook {
 
  private:
   Managed managed_;
-  std::shared_ptr<at::Tensor> set_aside_;
 };
 
 struct IgnoredMark final : compat::GradientHook {
@@ -64,15 +79,17 @@ ManagedStorage* managed_storage_of(const at::TensorBase& tensor) {
              : nullptr;
 }
 
-// A replicated parameter is its own shard, and autograd must not add one rank's gradient to the
-// reduced one. So that steps aside for a moment.
-std::function<void()> setting_aside(const at::Tensor& leaf,
-                                    const std::shared_ptr<at::Tensor>& set_aside) {
-  return [weak = WeakTensor(leaf), set_aside] {
-    if (const at::Tensor self = weak.lock(); compat::expects_gradient(self)) {
-      *set_aside = std::move(self.mutable_grad());
-    }
-  };
+at::Tensor sharded_tensor(Managed managed, at::IntArrayRef sizes) {
+  static const std::string message = host().reword(
+      "libfsdp: the memory of a shard, of its gradient or of a tensor computed from them was read "
+      "directly, but this rank has only some rows. Take those from fsdp::local_tensor, or a copy "
+      "of the whole from fsdp::full_tensor.");
+  const at::Tensor rows = managed.contents.rows;
+  auto storage = c10::make_intrusive<ManagedStorage>(
+      std::move(managed), c10::multiply_integers(sizes) * rows.element_size(), rows.device());
+  storage->set_absence_message(message);
+  return compat::tensor_over(c10::Storage(std::move(storage)), 0, rows.scalar_type(), sizes,
+                             /*keyed=*/true);
 }
 
 }  // namespace
@@ -84,7 +101,12 @@ std::string Managed::describe() const {
 }
 
 c10::Device Managed::rows_device() const {
-  return unit->is_offloaded() && !parameter().replicated ? at::kCPU : engine->device();
+  return unit->is_offloaded() ? at::kCPU : engine->device();
+}
+
+std::uint64_t Managed::identity() const {
+  return hash_together(role, contents.history.with_factors(), contents.local_uses,
+                       contents.rows.scalar_type());
 }
 
 UnitOwner::~UnitOwner() {
@@ -94,41 +116,78 @@ UnitOwner::~UnitOwner() {
   engine_->drop(*unit_);
 }
 
-at::Tensor managed_tensor(Managed managed, void* data, at::IntArrayRef sizes) {
-  const at::ScalarType dtype = managed.role == Role::Handle
-                                   ? managed.unit->gathered().dtype(managed.index)
-                                   : managed.parameter().dtype;
-  const auto bytes = c10::multiply_integers(sizes) * static_cast<int>(c10::elementSize(dtype));
-  const c10::Device device =
-      managed.is_partial() ? managed.rows_device() : managed.engine->device();
-  auto storage = c10::make_intrusive<ManagedStorage>(std::move(managed), data, bytes, device);
-  at::Tensor tensor = compat::tensor_over(c10::Storage(storage), 0, dtype, sizes, /*keyed=*/true);
-  storage->point_at(data);
+at::Tensor new_handle(Managed managed) {
+  const at::ScalarType dtype = managed.unit->gathered().dtype(managed.index);
+  Parameter& parameter = (*managed.unit)[managed.index];
+  const c10::Device device = managed.engine->device();
+  auto storage = c10::make_intrusive<ManagedStorage>(
+      std::move(managed), c10::multiply_integers(parameter.sizes) * c10::elementSize(dtype),
+      device);
+  storage->add_users(-1);
+  parameter.handle_storage = c10::weak_intrusive_ptr<c10::StorageImpl>(storage);
+  return compat::tensor_over(c10::Storage(storage), 0, dtype, parameter.sizes, /*keyed=*/true);
+}
+
+at::Tensor sharded_over(Managed managed, const std::shared_ptr<Buffer>& buffer,
+                        std::int64_t offset) {
+  const Parameter& parameter = managed.parameter();
+  const auto release = [](void* owner) { delete static_cast<std::shared_ptr<Buffer>*>(owner); };
+  const c10::Storage memory(c10::Storage::use_byte_size_t(),
+                            parameter.own_rows * parameter.extent().row_bytes,
+                            c10::DataPtr(buffer->at(offset), new std::shared_ptr(buffer), release,
+                                         managed.rows_device()));
+  managed.contents.rows = compat::tensor_over(memory, 0, parameter.dtype, parameter.own_sizes);
+  return sharded_tensor(std::move(managed), parameter.sizes);
+}
+
+at::Tensor derived_tensor(const Managed& source, at::Tensor rows, History history,
+                          const at::Tensor& pattern) {
+  at::Tensor tensor =
+      sharded_tensor({.role = Role::Derived,
+                      .engine = source.engine,
+                      .unit = source.unit,
+                      .index = source.index,
+                      .contents = {.rows = std::move(rows), .history = std::move(history)}},
+                     pattern.defined() ? pattern.sizes() : source.parameter().sizes);
+  if (pattern.defined() && !pattern.is_contiguous()) {
+    tensor.unsafeGetTensorImpl()->set_sizes_and_strides(pattern.sizes(), pattern.strides());
+  }
   return tensor;
 }
 
-void mark_as_derived(const at::Tensor& tensor, const Managed& source, bool scrambled) {
-  if (!tensor.has_storage()) {
-    return;
+void detach_views(const at::Tensor& shard) {
+  const c10::Storage old = shard.storage();  // NOLINT(performance-*): it is replaced.
+  Managed& managed = managed_storage_of(shard)->managed;
+  shard.unsafeGetTensorImpl()->set_storage_keep_dtype(
+      sharded_tensor(managed, shard.sizes()).storage());
+  managed.role = Role::Derived;
+  managed.keep_alive.reset();
+  if (old.use_count() > 1) {
+    managed.contents.rows = managed.contents.rows.clone();
   }
-  Managed managed{.role = Role::Derived,
-                  .engine = source.engine,
-                  .unit = source.unit,
-                  .index = source.index,
-                  .keep_alive = nullptr,
-                  .scrambled = scrambled};
-  const auto bytes = static_cast<std::int64_t>(tensor.storage().nbytes());
-  compat::move_into(tensor, c10::make_intrusive<ManagedStorage>(std::move(managed), nullptr, bytes,
-                                                                tensor.device()));
-  compat::add_key(tensor);
+}
+
+at::Tensor find_rows(const Unit& unit, std::size_t index, std::uint64_t identity) {
+  Tensors found;
+  {
+    const std::scoped_lock lock(unit.holdings->mutex);
+    for (const Managed* const each : unit.holdings->by_parameter[index]) {
+      if (each->identity() == identity) {
+        found.push_back(each->contents.rows);
+      }
+    }
+  }
+  // Two may have one history and differ, if the program has filled their rows itself.
+  const auto differ = [](const at::Tensor& a, const at::Tensor& b) {
+    return digest_of(a) != digest_of(b);
+  };
+  return found.empty() || std::ranges::adjacent_find(found, differ) != found.end() ? at::Tensor()
+                                                                                   : found.front();
 }
 
 void watch_gradient(const at::Tensor& leaf, Managed managed) {
-  auto set_aside = std::make_shared<at::Tensor>();
-  compat::take_over_hooks(
-      leaf, managed.role == Role::Replicated ? setting_aside(leaf, set_aside) : nullptr);
-  compat::set_gradient_hook(
-      leaf, std::make_unique<GradientWatcher>(std::move(managed), std::move(set_aside)));
+  compat::take_over_hooks(leaf);
+  compat::set_gradient_hook(leaf, std::make_unique<GradientWatcher>(std::move(managed)));
 }
 
 void ignore(const at::Tensor& parameter) {
@@ -143,7 +202,16 @@ bool is_ignored(const at::Tensor& parameter) {
 
 const Managed* find_by_storage(const at::TensorBase& tensor) {
   const ManagedStorage* const storage = managed_storage_of(tensor);
-  return storage == nullptr ? nullptr : &storage->managed();
+  return storage == nullptr ? nullptr : &storage->managed;
+}
+
+const Managed* find_sharded(const at::TensorBase& tensor) {
+  const Managed* const managed = find_by_storage(tensor);
+  return managed != nullptr && managed->is_sharded() ? managed : nullptr;
+}
+
+compat::BorrowedStorage& storage_of(const at::TensorBase& tensor) {
+  return *managed_storage_of(tensor);
 }
 
 const Managed* find_parameter(const at::Tensor& tensor) {
@@ -166,15 +234,14 @@ void check_attached(const Unit& unit, std::size_t index, int rank) {
     if (storage == nullptr || storage->is_displaced()) {
       return false;
     }
-    const Managed& managed = storage->managed();
+    const Managed& managed = storage->managed;
     return managed.unit->flat_shard == unit.flat_shard && managed.index == index &&
-           managed.role == role && (role == Role::Shard || tensor.sizes() == parameter.sizes);
+           managed.role == role && tensor.sizes() == parameter.sizes && tensor.is_contiguous();
   };
-  if (!parameter.replicated &&
-      !(is_attached(parameter.handle, Role::Handle) && is_attached(parameter.shard, Role::Shard))) {
+  if (!is_attached(parameter.handle, Role::Handle) || !is_attached(parameter.shard, Role::Shard)) {
     fail_on(rank,
             "parameter '{}' was given other memory or another shape after fully_shard, by "
-            "set_data, to(), torch::load or share_memory_, so training would no longer reach it. "
+            "set_data, to() or share_memory_, so training would no longer reach it. "
             "Do that before fully_shard, or write to it with copy_. Give another process a plain "
             "copy, made with fsdp::refresh_copy.",
             unit.name_of(index));

@@ -8,18 +8,31 @@
 #include <cstdint>
 #include <memory>
 
+#include "compat/storage.h"
 #include "runtime/unit.h"
+#include "runtime/write_log.h"
 
 namespace fsdp::detail {
 
 class Engine;
+struct Formula;
 
+/// All but the first are *sharded*: they have the whole shape, a storage with no memory behind it,
+/// and this rank's rows on the side.
 enum class Role : std::uint8_t {
   Handle,
   Shard,
   Gradient,
-  Replicated,
   Derived,  ///< Computed element by element from a shard or its gradient, as optimizer state is.
+};
+
+/// What a sharded tensor and all its views hold.
+struct Contents {
+  at::Tensor rows{};  ///< Plain and contiguous.
+  History history{};
+  /// How often the program has been given the rows, with which it may have done anything.
+  std::int64_t local_uses = 0;
+  std::shared_ptr<const Formula> formula{};
 };
 
 struct Managed {
@@ -28,28 +41,21 @@ struct Managed {
   std::shared_ptr<Unit> unit;
   std::size_t index = 0;
   /// The UnitOwner, for a shard also its handles, and for a gradient only its Buffer.
-  std::shared_ptr<const void> keep_alive;
-  /// It is derived from a view, so its elements are no longer in the order of the rows.
-  bool scrambled = false;
+  std::shared_ptr<const void> keep_alive{};
+  mutable Contents contents{};
 
   [[nodiscard]] const Parameter& parameter() const { return (*unit)[index]; }
-  /// Whether the tensor holds only this rank's rows.
-  [[nodiscard]] bool is_partial() const { return role != Role::Handle && !parameter().replicated; }
-  /// Whether those differ from the whole. On a mesh of copies alone only a zero-dim one's shape
-  /// does.
-  [[nodiscard]] bool is_split() const {
-    return is_partial() && (unit->layout().ranks() > 1 || parameter().sizes.empty());
-  }
-  /// Whether what is computed from it must be known as partial. A shard with all rows is the whole,
-  /// but what is written to it must be alike in every copy.
-  [[nodiscard]] bool is_tracked() const {
-    return is_split() || (is_partial() && unit->groups().world->size() > 1);
-  }
+  [[nodiscard]] WriteLog::Place place() const { return {unit->id(), index}; }
+  [[nodiscard]] bool is_sharded() const { return role != Role::Handle; }
+  /// Whether other ranks have other rows of it, which they don't on a mesh of copies alone.
+  [[nodiscard]] bool is_split() const { return is_sharded() && unit->layout().ranks() > 1; }
   /// Where the parameter's shard and gradient lie.
   [[nodiscard]] c10::Device rows_device() const;
   [[nodiscard]] std::string name() const { return unit->name_of(index); }
   /// Such as "the gradient of parameter 'fc.weight'".
   [[nodiscard]] std::string describe() const;
+  /// Equal on two ranks only if their rows belong to one and the same tensor.
+  [[nodiscard]] std::uint64_t identity() const;
 };
 
 /// Held by a unit's handles and shards. When the last of them goes, the engine frees the unit.
@@ -69,12 +75,22 @@ class UnitOwner {
   std::shared_ptr<Unit> unit_;
 };
 
-/// A keyed tensor with a storage of its own over `data`, which is null for a new handle.
-at::Tensor managed_tensor(Managed managed, void* data, at::IntArrayRef sizes);
+/// A handle, which has no memory until its unit is gathered.
+at::Tensor new_handle(Managed managed);
 
-/// Makes a new tensor, which shares its memory with no other, a partial one that is cut as
-/// `source`.
-void mark_as_derived(const at::Tensor& tensor, const Managed& source, bool scrambled = false);
+/// A shard or a gradient, whose rows are at that offset in the buffer.
+at::Tensor sharded_over(Managed managed, const std::shared_ptr<Buffer>& buffer,
+                        std::int64_t offset);
+
+/// A derived tensor of the parameter's shape, or else of a dense pattern's. It takes over the rows.
+at::Tensor derived_tensor(const Managed& source, at::Tensor rows, History history,
+                          const at::Tensor& pattern = {});
+
+/// Gives the shard a storage of its own. Its views keep the old one, with a copy of the rows.
+void detach_views(const at::Tensor& shard);
+
+/// This rank's rows of a parameter's sharded tensor with that identity. Undefined if there is none.
+at::Tensor find_rows(const Unit& unit, std::size_t index, std::uint64_t identity);
 
 /// Sends the leaf's gradients to the engine.
 void watch_gradient(const at::Tensor& leaf, Managed managed);
@@ -86,8 +102,14 @@ bool is_ignored(const at::Tensor& parameter);
 /// What a tensor of any role, or a view of one, belongs to. Null for any other tensor.
 const Managed* find_by_storage(const at::TensorBase& tensor);
 
-/// The same for an entry of a module's `parameters()`, which may also be replicated. Null for a
-/// derived tensor.
+/// The same, but null for a handle too.
+const Managed* find_sharded(const at::TensorBase& tensor);
+
+/// The storage of a tensor that `find_by_storage` knows.
+compat::BorrowedStorage& storage_of(const at::TensorBase& tensor);
+
+/// The same as `find_by_storage`, but null for a derived tensor. It also knows a handle that has
+/// been given other memory.
 const Managed* find_parameter(const at::Tensor& tensor);
 
 /// Throws if the program has moved the parameter's handle or shard out of the unit's memory.

@@ -19,6 +19,30 @@ Meeting::Meeting(Engine& engine, const std::string& purpose, const Message& payl
   payloads_ = engine.meet(purpose, payload);
 }
 
+Meeting::Meeting(Engine& engine, const Proposal& proposal) : engine_(&engine), entry_(engine) {
+  engine.abandon_failed_backward();
+  Message words;
+  if (const auto& request = proposal.request) {
+    words = {request->unit,
+             static_cast<std::int64_t>(request->index),
+             static_cast<std::int64_t>(request->identity),
+             request->span.first,
+             request->span.end,
+             request->row_bytes};
+  }
+  const bool must_meet = engine.joining_.is_open() && !proposal.is_optional;
+  is_unanimous_ = !must_meet && engine.propose(proposal.purpose, words);
+  if (must_meet || (proposal.request && !is_unanimous_ && !engine.served_.defined())) {
+    engine.meet(proposal.purpose);
+    is_unanimous_ = true;
+  }
+}
+
+at::Tensor Meeting::gather_rows(const RowRequest& request, const Unit& unit,
+                                const at::Tensor& rows) {
+  return is_unanimous_ ? engine_->gather_rows(request, unit, rows) : std::move(engine_->served_);
+}
+
 void Meeting::all_reduce(const at::Tensor& tensor, c10d::ReduceOp::RedOpType op) {
   all_reduce(engine_->groups_.world(), tensor, op);
 }
@@ -75,12 +99,12 @@ std::shared_ptr<Unit> Meeting::add_unit(std::string type, std::vector<Parameter>
   engine.reducer_.add(*unit,
                       [&engine, unit](std::size_t index, const std::shared_ptr<Buffer>& buffer,
                                       std::int64_t offset) {
-                        return managed_tensor({.role = Role::Gradient,
-                                               .engine = engine.shared_from_this(),
-                                               .unit = unit,
-                                               .index = index,
-                                               .keep_alive = buffer},
-                                              buffer->at(offset), unit->shard_sizes(index));
+                        return sharded_over({.role = Role::Gradient,
+                                             .engine = engine.shared_from_this(),
+                                             .unit = unit,
+                                             .index = index,
+                                             .keep_alive = buffer},
+                                            buffer, offset);
                       });
   Residency& residency = engine.coordinator_.residency();
   residency.add(unit->id(), options.plan(unit->gathered().layout().full_bytes()));

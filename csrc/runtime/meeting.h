@@ -1,6 +1,7 @@
 #pragma once
 
 #include <memory>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -8,12 +9,28 @@
 
 namespace fsdp::detail {
 
+/// A meeting to which not all ranks need come.
+struct Proposal {
+  std::string purpose;
+  /// With one, the meeting ends in `gather_rows`, and the others serve that if they can.
+  std::optional<RowRequest> request{};
+  /// Otherwise a rank at the end of `fsdp::join` is called to it.
+  bool is_optional = false;
+};
+
 /// A scope in which every rank has walked its route to the end, and has come for the same purpose.
 /// So all may issue the same collectives directly, and change what the scheduler works from.
 class Meeting {
  public:
   /// Throws on every rank if the purposes differ. See `Coordinator::meet` for their form.
   Meeting(Engine& engine, const std::string& purpose, const Message& payload = {});
+
+  /// Unless it `is_unanimous`, no collective may follow.
+  Meeting(Engine& engine, const Proposal& proposal);
+  [[nodiscard]] bool is_unanimous() const { return is_unanimous_; }
+
+  /// The bytes that the proposal has asked for, given this rank's rows.
+  at::Tensor gather_rows(const RowRequest& request, const Unit& unit, const at::Tensor& rows);
 
   /// Every rank's, by rank.
   [[nodiscard]] const std::vector<Message>& payloads() const { return payloads_; }
@@ -65,6 +82,7 @@ class Meeting {
   Engine* engine_;
   Engine::Entry entry_;
   std::vector<Message> payloads_;
+  bool is_unanimous_ = true;
 };
 
 }  // namespace fsdp::detail

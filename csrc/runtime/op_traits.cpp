@@ -2,10 +2,11 @@
 
 #include <algorithm>
 #include <initializer_list>
-#include <limits>
 #include <string>
 #include <string_view>
 #include <unordered_map>
+
+#include "support/hash.h"
 
 namespace fsdp::detail {
 namespace {
@@ -20,9 +21,8 @@ bool among(std::string_view name, Names names) {
 bool reads_only_metadata(std::string_view name) {
   return name.starts_with("new_") || name.starts_with("sym_") ||
          among(name, {"detach", "detach_", "data", "size", "stride", "is_same_size", "is_set_to",
-                      "is_pinned", "is_complex", "is_floating_point", "is_leaf", "output_nr",
-                      "_version", "requires_grad_", "retain_grad", "result_type",
-                      "cudnn_is_acceptable", "record_stream"});
+                      "is_complex", "is_floating_point", "is_leaf", "output_nr", "_version",
+                      "requires_grad_", "retain_grad", "result_type"});
 }
 
 bool is_untagged_pointwise(std::string_view name) {
@@ -30,10 +30,10 @@ bool is_untagged_pointwise(std::string_view name) {
     name.remove_suffix(1);
   }
   return among(
-      name, {"copy",          "_to_copy",    "clone",        "fill",     "zero",    "_unsafe_view",
-             "masked_fill",   "_pin_memory", "floor_divide", "absolute", "divide",  "true_divide",
-             "multiply",      "subtract",    "rsub",         "negative", "greater", "less",
-             "greater_equal", "less_equal",  "not_equal",    "isclose"});
+      name, {"copy",        "_to_copy",     "clone",    "fill",    "zero",        "masked_fill",
+             "_pin_memory", "floor_divide", "absolute", "divide",  "true_divide", "multiply",
+             "subtract",    "rsub",         "negative", "greater", "less",        "greater_equal",
+             "less_equal",  "not_equal",    "isclose"});
 }
 
 bool is_product(std::string_view name) {
@@ -81,18 +81,22 @@ OpKind kind_of(const c10::OperatorHandle& op, std::string_view aten_name) {
             {"set_", "set_data", "resize_", "resize_as_", "_has_compatible_shallow_copy_type"})) {
     return OpKind::Rebind;
   }
-  if (aten_name == "_cudnn_rnn_flatten_weight") {
+  if (aten_name == "cudnn_is_acceptable") {
     return OpKind::Repack;
+  }
+  if (among(aten_name, {"is_pinned", "record_stream"})) {
+    return OpKind::Allocation;
   }
   if (among(aten_name, {"resolve_conj", "resolve_neg"})) {
     return OpKind::Export;
   }
   // A composite that may alias, such as `reshape` or `to`, may also copy.
-  if (!aten_name.empty() &&
-      (aliases || op.hasTag(at::Tag::inplace_view) || aten_name == "type_as")) {
+  if (!aten_name.empty() && (aliases || op.hasTag(at::Tag::inplace_view) ||
+                             among(aten_name, {"type_as", "_unsafe_view"}))) {
     return composite && !op.schema().is_mutable() ? OpKind::Composite : OpKind::View;
   }
-  if (op.hasTag(at::Tag::reduction) || op.hasTag(at::Tag::nondeterministic_seeded)) {
+  if (aten_name == "equal" || op.hasTag(at::Tag::reduction) ||
+      op.hasTag(at::Tag::nondeterministic_seeded)) {
     return OpKind::Whole;
   }
   return is_pointwise(op) || is_untagged_pointwise(aten_name) || steps_a_list(aten_name)
@@ -123,31 +127,30 @@ OpTraits inspect(const c10::OperatorHandle& op) {
   const std::string_view name =
       schema.name().starts_with(kAten) ? std::string_view(schema.name()).substr(kAten.size()) : "";
 
-  OpTraits traits{.kind = kind_of(op, name),
-                  .combine = combine_of(name),
-                  .returns_data = schema.is_mutable(),
-                  .writes = schema.is_mutable(),
-                  .random = op.hasTag(at::Tag::nondeterministic_seeded),
-                  .copies = among(name, {"clone", "_to_copy"}),
-                  .reorders = among(name, {"t", "transpose", "permute", "unsqueeze"}),
-                  .flattens = among(name, {"view", "reshape", "flatten", "ravel"}) &&
-                              schema.overload_name() != "dtype",
-                  .takes_shape = among(name, {"view_as", "expand_as", "reshape_as"}),
-                  .recurrent = among(name, {"lstm", "gru", "rnn_tanh", "rnn_relu"}),
-                  .batch_norm = name == "batch_norm",
-                  .product = is_product(name),
-                  .derivative = schema.name().find("backward") != std::string::npos,
-                  .makes_new = name.starts_with("new_"),
-                  .overwrites = among(
-                      name, {"copy_", "fill_", "zero_", "normal_", "uniform_", "random_",
-                             "bernoulli_", "exponential_", "log_normal_", "cauchy_", "geometric_"}),
-                  .communicates = schema.name().starts_with("c10d::") ||
-                                  schema.name().starts_with("_c10d_functional::")};
+  OpTraits traits{
+      .kind = kind_of(op, name),
+      .combine = combine_of(name),
+      .returns_data = schema.is_mutable(),
+      .writes = schema.is_mutable(),
+      .random = op.hasTag(at::Tag::nondeterministic_seeded),
+      .copies = among(name, {"clone", "_to_copy"}),
+      .detaches = among(name, {"detach", "data"}),
+      .recurrent = among(name, {"lstm", "gru", "rnn_tanh", "rnn_relu"}),
+      .batch_norm = name == "batch_norm",
+      .product = is_product(name),
+      .derivative = schema.name().find("backward") != std::string::npos,
+      .makes_new = name.starts_with("new_"),
+      .overwrites = among(name, {"copy_", "fill_", "zero_", "_foreach_zero_", "_foreach_copy_",
+                                 "normal_", "uniform_", "random_", "bernoulli_", "exponential_",
+                                 "log_normal_", "cauchy_", "geometric_"}),
+      .communicates =
+          schema.name().starts_with("c10d::") || schema.name().starts_with("_c10d_functional::"),
+      .digest = stable_hash(schema.name())};
   for (const c10::Argument& result : schema.returns()) {
     traits.returns_data |= result.type()->isSubtypeOf(*c10::TensorType::get()) ||
                            result.type()->isSubtypeOf(*c10::ListType::ofTensors());
   }
-  const bool takes_a_pattern = traits.takes_shape || name == "type_as" ||
+  const bool takes_a_pattern = among(name, {"view_as", "expand_as", "reshape_as", "type_as"}) ||
                                (name == "to" && schema.overload_name() == "other");
   for (const c10::Argument& argument : schema.arguments()) {
     const c10::AliasInfo* const alias = argument.alias_info();
@@ -162,33 +165,6 @@ OpTraits inspect(const c10::OperatorHandle& op) {
 }
 
 }  // namespace
-
-bool picks_rows(const c10::OperatorHandle& op, c10::ArrayRef<c10::IValue> arguments,
-                bool rows_lie_anywhere) {
-  const std::string& name = op.schema().name();
-  if (among(name, {"aten::as_strided", "aten::diagonal"})) {
-    return true;
-  }
-  if (!among(name, {"aten::select", "aten::slice", "aten::narrow", "aten::split",
-                    "aten::split_with_sizes", "aten::chunk", "aten::tensor_split", "aten::unbind",
-                    "aten::unfold", "aten::squeeze"})) {
-    return false;
-  }
-  const auto number = [&](const char* argument, std::int64_t otherwise) {
-    const auto index = op.schema().argumentIndexWithName(argument);
-    return index && arguments[*index].isInt() ? arguments[*index].toInt() : otherwise;
-  };
-  constexpr std::int64_t kEnd = std::numeric_limits<std::int64_t>::max();
-  if (name == "aten::slice" && number("start", 0) == 0 && number("end", kEnd) == kEnd &&
-      number("step", 1) == 1) {
-    return false;
-  }
-  // The rows lie along the largest stride, however the tensor has been transposed or flattened.
-  const at::Tensor& self = arguments[0].toTensor();
-  return rows_lie_anywhere ||
-         (self.dim() > 0 &&
-          self.stride(number("dim", number("dimension", 0))) == std::ranges::max(self.strides()));
-}
 
 const OpTraits& traits_of(const c10::OperatorHandle& op) {
   struct Known {

@@ -14,7 +14,8 @@ enum class OpKind : std::uint8_t {
   Like,         ///< The same, but its result has its argument's shape.
   View,         ///< Touches no data either, but autograd records it.
   Rebind,       ///< Gives a tensor other memory.
-  Repack,       ///< cuDNN's: moves RNN weights into one buffer, which only saves it a copy.
+  Repack,       ///< RNN layers ask this before they move their weights into one buffer.
+  Allocation,   ///< Asks the allocator about its argument's memory, or tells it.
   Export,       ///< `numpy()` and `tolist()` call these, and take the result's raw pointer.
   ElementWise,  ///< On a shard, gives those rows of the result on the whole.
   Composite,    ///< A view or a copy, made of other operators that can be judged one by one.
@@ -39,26 +40,20 @@ struct OpTraits {
   bool returns_data = false;  ///< False for `equal` or `item`, which autograd can't record.
   bool writes = false;
   bool random = false;
-  bool copies = false;       ///< `clone`, or `to` another dtype or device.
-  bool reorders = false;     ///< A view that moves the dimensions.
-  bool flattens = false;     ///< A view that may leave just one.
-  bool takes_shape = false;  ///< From its second argument, as `view_as` does.
-  bool recurrent = false;    ///< An RNN layer, which passes shards for its weights.
+  bool copies = false;  ///< `clone`, or `to` another dtype or device.
+  bool detaches = false;
+  bool recurrent = false;  ///< An RNN layer, which passes shards for its weights.
   bool batch_norm = false;
   bool product = false;          ///< Of matrices, or made of such: what low precision is for.
   bool derivative = false;       ///< A backward kernel, whose dtypes its forward has chosen.
   bool makes_new = false;        ///< With the options of its first argument, as `new_zeros` does.
   bool overwrites = false;       ///< Its first argument, without reading it.
   bool communicates = false;     ///< A collective of c10d's, whose schema hides what it writes.
+  std::uint64_t digest = 0;      ///< Of its name.
   std::vector<Access> access{};  ///< To the data of each argument.
 
   [[nodiscard]] bool may_alias() const { return kind == OpKind::View || kind == OpKind::Composite; }
 };
-
-/// Whether a view picks some rows of its first argument, and not just some columns of every row.
-/// If the rows may lie anywhere in it, any pick counts.
-bool picks_rows(const c10::OperatorHandle& op, c10::ArrayRef<c10::IValue> arguments,
-                bool rows_lie_anywhere);
 
 /// Cached for each thread. The reference stays valid while the operator is registered.
 const OpTraits& traits_of(const c10::OperatorHandle& op);

@@ -4,7 +4,7 @@
 
 namespace fsdp::detail {
 
-/// Runs the operator on its operands as they are: with the handles' units resident, in stream
+/// Runs the operator on handles and plain tensors: with the handles' units resident, in stream
 /// order, and so that a write reaches the shards and all copies of them.
 void run_paged(const TrappedCall& call);
 

@@ -33,8 +33,7 @@ bool is_castable(const at::Tensor& tensor) {
 }
 
 bool has_policy(const Operand& operand) {
-  return (operand.has_role(Role::Handle) || operand.has_role(Role::Replicated)) &&
-         operand.managed->unit->param_dtype();
+  return operand.has_role(Role::Handle) && operand.managed->unit->param_dtype();
 }
 
 bool is_float_with_policy(const Operand& operand) {
@@ -128,8 +127,7 @@ bool expects_dtypes_as_built() {
 }
 
 bool names_a_dtype(const TrappedCall& call) {
-  const auto index = call.op().schema().argumentIndexWithName("dtype");
-  return index && !call.arguments()[*index].isNone();
+  return !call.argument("dtype").isNone();
 }
 
 // As in `0.9 * weight` or `weight - update`, where no batch takes part.
@@ -138,6 +136,20 @@ bool is_about_weights(const TrappedCall& call, const at::Tensor& weight) {
          std::ranges::all_of(call.operands(), [&](const Operand& operand) {
            return has_policy(operand) || operand.tensor.dim() == 0 ||
                   operand.tensor.sizes() == weight.sizes();
+         });
+}
+
+// No batch takes part, so the result may well be written back: each plain operand has only sizes
+// that the weight has too. A lookup is the start of a forward.
+bool may_be_written_back(const TrappedCall& call, const at::Tensor& weight) {
+  const auto is_of_weight = [&](std::int64_t size) {
+    return std::ranges::count(weight.sizes(), size) > 0 || (size == 1 && !call.traits().product);
+  };
+  return !call.name().starts_with("aten::embedding") && call.name() != "aten::linear" &&
+         std::ranges::all_of(call.operands(), [&](const Operand& operand) {
+           return has_policy(operand) ||
+                  (operand.tensor.dim() <= weight.dim() &&
+                   std::ranges::all_of(operand.tensor.sizes(), is_of_weight));
          });
 }
 
@@ -211,13 +223,11 @@ at::Tensor exact_alias(const at::Tensor& tensor, const Managed& managed) {
             "values that param_dtype has rounded",
             managed.describe());
   }
-  const at::Tensor alias = exact.variable_data();
-  alias.unsafeGetTensorImpl()->set_sizes_and_strides(tensor.sizes(), tensor.strides(),
-                                                     tensor.storage_offset());
-  if (!alias.is_inference() && !tensor.is_inference()) {
-    alias.unsafeGetTensorImpl()->set_version_counter(
-        tensor.unsafeGetTensorImpl()->version_counter());
-  }
+  compat::Geometry view(tensor);
+  view.dtype = exact.scalar_type();
+  view.byte_offset = tensor.storage_offset() * exact.element_size();
+  const at::Tensor alias = view.over(exact);
+  compat::share_version(alias, tensor);
   return alias;
 }
 
@@ -227,6 +237,30 @@ void use_dtype_as_built(TrappedCall& call) {
   }
 }
 
+bool is_inside_cast_call() {
+  return thread_activations() == Activations::Cast;
+}
+
+// The exact values would cost every such forward a second gather.
+void refuse_rounded_source(const TrappedCall& call) {
+  const auto is_plain = [](const Operand& o) { return !o.managed && o.tensor.dim() > 0; };
+  for (const Operand& operand : call.operands()) {
+    if (!operand.written || !(operand.has_role(Role::Handle) || operand.has_role(Role::Shard)) ||
+        !operand.managed->unit->param_dtype()) {
+      continue;
+    }
+    const Managed& managed = *operand.managed;
+    std::int64_t& pass = managed.unit->primary()[managed.index].rounded_before_pass;
+    if (pass == managed.engine->passes() && std::ranges::any_of(call.operands(), is_plain)) {
+      pass = -1;
+      call.refuse(managed,
+                  "may store values that param_dtype has rounded, since autograd has just recorded "
+                  "arithmetic on the member tensor. Compute the new values with gradients off.");
+    }
+  }
+}
+
+// NOLINTNEXTLINE(misc-no-recursion): once, with no rounded operand left.
 void run_in_precision(TrappedCall& call) {
   const OpTraits& traits = call.traits();
   const Operands& operands = call.operands();
@@ -243,16 +277,19 @@ void run_in_precision(TrappedCall& call) {
   const at::Tensor weight = first->tensor;  // It keeps `managed` alive.
   const Managed& managed = *first->managed;
   const bool about_weights = is_about_weights(call, weight);
+  const bool needs_exact = is_outside_calls() && may_be_written_back(call, weight);
   const std::optional<at::ScalarType> theirs = dtype_of_activations(call);
+  if (needs_exact && call.is_recorded() && is_rounded(*first) && (about_weights || !theirs)) {
+    (*managed.unit)[managed.index].rounded_before_pass = managed.engine->passes();
+  }
   if (traits.kind == OpKind::Composite) {
     call.decompose();  // A copy that it makes comes back here.
   } else if (traits.kind == OpKind::Like) {
     use_dtype_as_built(call);
     run_paged(call);
-
-  } else if (about_weights && is_outside_calls() && !call.is_recorded()) {
-    use_exact_values(call);  // The result may well be written back.
-    run_paged(call);
+  } else if (needs_exact && !call.is_recorded() && std::ranges::any_of(operands, is_rounded)) {
+    use_exact_values(call);
+    about_weights ? run_paged(call) : run_in_precision(call);
   } else if (!theirs || (about_weights && expects_dtypes_as_built())) {
     run_on_parameters(call, managed);
   } else {

@@ -30,6 +30,12 @@ class ActivationScope {
   Activations before_;
 };
 
+/// Whether a boundary has cast the activations of the code that is running.
+bool is_inside_cast_call();
+
+/// Throws for a write to a parameter whose source may have been computed from its rounded values.
+void refuse_rounded_source(const TrappedCall& call);
+
 /// For a handle or a view of one, the same in the unit's exact twin, if it has one.
 at::Tensor exact_alias(const at::Tensor& tensor, const Managed& managed);
 

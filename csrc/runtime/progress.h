@@ -29,6 +29,7 @@ class Progress {
   // A step is one backward, with what comes before and after it until the next forward.
   void begin_step() { step_ = passes_ + 1; }
   void end_pass() { ++passes_; }
+  [[nodiscard]] std::int64_t passes() const { return passes_; }
 
   /// Such as "calling barrier, in step 3".
   [[nodiscard]] std::string describe() const;

@@ -7,6 +7,7 @@
 
 #include <algorithm>
 
+#include "compat/aliasing.h"
 #include "compat/dispatch.h"
 #include "compat/storage.h"
 #include "runtime/deferred.h"
@@ -18,12 +19,6 @@ namespace {
 
 bool is_large(const at::Tensor& tensor) {
   return tensor.has_storage() && tensor.storage().nbytes() > kSmallBytes;
-}
-
-// `is_alias_of` reads the raw pointers.
-bool share_storage(const at::Tensor& one, const at::Tensor& other) {
-  return one.has_storage() && other.has_storage() &&
-         one.storage().unsafeGetStorageImpl() == other.storage().unsafeGetStorageImpl();
 }
 
 Position position_of(const Operand& operand) {
@@ -98,8 +93,8 @@ struct Rehearsal {
   torch::jit::Stack results;
 
   [[nodiscard]] std::optional<std::size_t> operand_behind(const at::Tensor& result) const {
-    const auto found =
-        std::ranges::find_if(operands, [&](const auto& o) { return share_storage(o, result); });
+    const auto found = std::ranges::find_if(
+        operands, [&](const auto& o) { return compat::share_storage(o, result); });
     return found == operands.end() ? std::nullopt : std::optional(found - operands.begin());
   }
 };
@@ -157,7 +152,7 @@ void run_at_once(const TrappedCall& call) {
   call.redispatch();
   for_each_result(call.results(), [&](const at::Tensor& result, Position /*position*/) {
     const auto is_alias = [&](const Operand& operand) {
-      return share_storage(operand.tensor, result);
+      return compat::share_storage(operand.tensor, result);
     };
     if (is_ordinary(result) && result.storage().resizable() &&
         std::ranges::none_of(call.operands(), is_alias)) {

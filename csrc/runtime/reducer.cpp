@@ -1,8 +1,5 @@
 #include "runtime/reducer.h"
 
-#include <ATen/ops/_foreach_copy.h>
-#include <ATen/ops/cat.h>
-
 #include <algorithm>
 #include <ranges>
 #include <utility>
@@ -14,21 +11,6 @@ namespace {
 // bit for each parameter in the group.
 constexpr std::size_t kWordBits = 63;
 constexpr std::int64_t kGroupsPerUnit = 0x8000'0000;
-
-// One all-reduce for each dtype, however many tensors there are.
-void sum_over(Transport& world, const Tensors& tensors) {
-  std::map<at::ScalarType, Tensors> by_dtype;
-  for (const at::Tensor& tensor : tensors) {
-    by_dtype[tensor.scalar_type()].push_back(tensor.view({-1}));
-  }
-  for (const auto& [dtype, parts] : by_dtype) {
-    std::vector<std::int64_t> sizes(parts.size());
-    std::ranges::transform(parts, sizes.begin(), &at::Tensor::numel);
-    const at::Tensor joined = at::cat(parts);
-    world.all_reduce({joined}, c10d::ReduceOp::SUM).wait();
-    at::_foreach_copy_(parts, joined.split_with_sizes(sizes));
-  }
-}
 
 }  // namespace
 
@@ -102,7 +84,7 @@ void Reducer::begin_pass() {
   for (auto& [id, gradients] : units_) {
     gradients.follow_zero_grad();
     gradients.check_nothing_lost();
-    gradients.check_shapes();
+    gradients.check_assigned();
   }
   in_backward_ = true;
 }
@@ -115,26 +97,15 @@ std::vector<HookedGradient> Reducer::publish(const std::vector<Message>& arrival
       anywhere[message[i]] |= static_cast<std::uint64_t>(message[i + 1]);
     }
   }
-  std::vector<std::pair<UnitGradients*, std::size_t>> parameters;
-  Tensors replicated;
   for (const auto& [group, bits] : anywhere) {
     // A unit that any rank has dropped is gone on all of them.
     const auto unit = units_.find(static_cast<UnitId>(group / kGroupsPerUnit));
     for (std::size_t bit = 0; bit < kWordBits && unit != units_.end(); ++bit) {
       if (((bits >> bit) & 1U) != 0) {
         const auto index = (static_cast<std::size_t>(group % kGroupsPerUnit) * kWordBits) + bit;
-        parameters.emplace_back(&unit->second, index);
-        if (at::Tensor whole = unit->second.stage_whole(index); whole.defined()) {
-          replicated.push_back(std::move(whole));
-        }
+        unit->second.publish(index, hooked);
       }
     }
-  }
-  if (!replicated.empty()) {
-    sum_over(*parameters.front().first->unit().groups().world, replicated);
-  }
-  for (const auto& [gradients, index] : parameters) {
-    gradients->publish(index, hooked);
   }
   stop_pass();
   for (auto& [id, gradients] : units_) {

@@ -2,8 +2,6 @@
 
 #include <fmt/ranges.h>
 #include <fsdp/annotations.h>
-#include <torch/nn/modules/container/parameterdict.h>
-#include <torch/nn/modules/container/parameterlist.h>
 
 #include <algorithm>
 #include <bit>
@@ -89,11 +87,10 @@ void walk(torch::nn::Module& module, const std::string& path, Ignored& skip,
 // Lists the distinct parameters and buffers.
 struct Collector {
   void operator()(torch::nn::Module& module, const std::string& path) {
-    const bool hands_out_its_table = module.as<torch::nn::ParameterList>() != nullptr ||
-                                     module.as<torch::nn::ParameterDict>() != nullptr;
+    const bool has_members = module.as<ModuleWithoutMembers>() == nullptr;
     for (auto& entry : compat::parameter_table(module)) {
       if (entry->defined() && !skip.contains(entry->unsafeGetTensorImpl()) && !is_ignored(*entry)) {
-        add(entry.value(), join_path(path, entry.key())).replicated |= hands_out_its_table;
+        add(entry.value(), join_path(path, entry.key())).has_member = has_members;
       }
     }
     for (const auto& buffer : module.named_buffers(/*recurse=*/false)) {
@@ -162,19 +159,11 @@ Survey survey(const Roots& roots, const Ignored& ignored, int rank) {
     if (const char* const reason = obstacle(tensor)) {
       fail_on(rank, "can't shard parameter '{}': {}.", found.name, reason);
     }
-    // If no member holds it, the model's code must be reading it from the table.
-    found.replicated |= tensor.use_count() == found.entries.size();
-    result.description += describe_tensor(found.replicated ? "replicated parameter" : "parameter",
-                                          found.name, tensor.scalar_type(), tensor.sizes());
+    result.description +=
+        describe_tensor("parameter", found.name, tensor.scalar_type(), tensor.sizes());
     result.description += tensor.requires_grad() ? "" : ", frozen";
     result.description += tensor.is_meta() ? ", on the meta device" : "";
     result.description += Tape::is_withheld(tensor) ? ", deferred" : "";
-    if (found.replicated && tensor.is_meta()) {
-      fail_on(rank,
-              "can't shard parameter '{}': it has to stay whole, and is on the meta device. Build "
-              "the model under fsdp::DeferredInit instead.",
-              found.name);
-    }
     result.fresh.push_back(std::move(found));
   }
   check_disjoint(result.fresh, rank);

@@ -13,6 +13,13 @@
 
 namespace fsdp::detail {
 
+/// A module whose code finds its parameters by name, as Python's does. No member needs them to
+/// become handles, so they become the shards.
+class ModuleWithoutMembers final : public torch::nn::Module {
+ public:
+  using Module::Module;
+};
+
 /// The modules of one call: usually one, with an empty path.
 struct Root {
   torch::nn::Module* module = nullptr;
@@ -33,11 +40,11 @@ struct Survey {
   struct Found {
     std::string name;
     std::vector<at::Tensor*> entries;
-    bool replicated = false;
+    bool has_member = true;
 
     [[nodiscard]] const at::Tensor& tensor() const { return *entries.front(); }
     [[nodiscard]] Outline outline() const {
-      return {tensor().sizes().vec(), tensor().scalar_type(), replicated};
+      return {tensor().sizes().vec(), tensor().scalar_type()};
     }
   };
 

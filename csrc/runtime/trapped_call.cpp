@@ -36,6 +36,11 @@ std::span<c10::IValue> TrappedCall::results() const {
   return std::span(*stack_).last(op_->schema().returns().size());
 }
 
+c10::IValue TrappedCall::argument(const char* name) const {
+  const auto index = op_->schema().argumentIndexWithName(name);
+  return index ? arguments()[*index] : c10::IValue();
+}
+
 bool TrappedCall::is_recorded() const {
   return traits_->returns_data && traits_->kind != OpKind::Like && c10::GradMode::is_enabled() &&
          std::ranges::any_of(operands_, [](const Operand& o) { return o.tensor.requires_grad(); });
@@ -60,6 +65,10 @@ void TrappedCall::replace(std::size_t operand, const at::Tensor& tensor) {
 void TrappedCall::redispatch() const {
   const c10::impl::ExcludeDispatchKeyGuard untrapped(compat::kTrapKey);
   decompose();
+}
+
+void TrappedCall::redispatch_below_autograd() const {
+  has_moved_ ? redispatch() : compat::redispatch_below_autograd(*op_, keys_, stack_);
 }
 
 // The keys name the first operands' device, and would run a CPU kernel on an offloaded shard's

@@ -23,7 +23,7 @@ struct Operand {
   [[nodiscard]] bool has_role(Role role) const {
     return managed != nullptr && managed->role == role;
   }
-  [[nodiscard]] bool is_partial() const { return managed != nullptr && managed->is_partial(); }
+  [[nodiscard]] bool is_sharded() const { return managed != nullptr && managed->is_sharded(); }
   [[nodiscard]] bool is_split() const { return managed != nullptr && managed->is_split(); }
   /// Whether it is the very entry of `parameters()`, and no view or alias of it.
   [[nodiscard]] bool is_the_shard() const;
@@ -46,6 +46,9 @@ class TrappedCall {
   [[nodiscard]] std::span<c10::IValue> arguments() const;
   [[nodiscard]] std::span<c10::IValue> results() const;
 
+  /// None if the operator has no such argument.
+  [[nodiscard]] c10::IValue argument(const char* name) const;
+
   /// Whether autograd will record it.
   [[nodiscard]] bool is_recorded() const;
 
@@ -53,6 +56,7 @@ class TrappedCall {
 
   // One of these ends the call.
   void redispatch() const;
+  void redispatch_below_autograd() const;
   void decompose() const;
   void finish_with(const at::Tensor& result) const;
   void finish_with_all(const torch::jit::Stack& results) const;

@@ -51,14 +51,16 @@ Unit::Unit(UnitId id, std::string type, std::vector<Parameter> parameters, const
       param_dtype_(options.precision.param_dtype),
       place_(options.place) {
   for (std::size_t index = 0; index < size(); ++index) {
-    std::vector<std::int64_t> numbers = parameters_[index].sizes;
+    std::vector<std::int64_t> numbers;
     for (int rank = 0; rank < layout().ranks(); ++rank) {
       numbers.push_back(layout().rows(index, rank).count);
     }
     numbers.push_back(layout().ranks());
     parameters_[index].cut = stable_hash(numbers);
     parameters_[index].own_rows = rows(index).count;
+    parameters_[index].own_sizes = stored().shard_sizes(index);
   }
+  holdings->by_parameter.resize(size());
 }
 
 void Unit::add_twin(UnitId id) {
@@ -118,6 +120,11 @@ void Unit::bind(const Buffer* full) const {
   for_each_handle_storage(parameters_, [&](compat::BorrowedStorage& storage, std::size_t index) {
     storage.point_at(full == nullptr ? nullptr : full->at(gathered().layout().full_offset(index)));
   });
+}
+
+void Unit::add_users(int count) const {
+  for_each_handle_storage(parameters_, [&](compat::BorrowedStorage& storage,
+                                           std::size_t /*index*/) { storage.add_users(count); });
 }
 
 }  // namespace fsdp::detail

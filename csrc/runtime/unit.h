@@ -1,8 +1,8 @@
 #pragma once
 
-// A *unit* is the parameters that one `fully_shard` call took. Each has a *handle*, the full-shape
-// tensor that the model computes with, and a *shard*, this rank's rows, which the optimizer
-// updates.
+// A *unit* is the parameters that one `fully_shard` call took. Each has a *handle*, which the model
+// computes with and which is gathered for that, and a *shard*, which the optimizer updates and
+// which keeps only this rank's rows. Both have the whole shape.
 //
 // Under a `param_dtype`, the handles are rounded. Whatever reads or writes a parameter as a whole,
 // outside the model's own computation, then goes to the unit's *exact twin*: a second unit over the
@@ -14,6 +14,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <memory>
+#include <mutex>
 #include <optional>
 #include <string>
 #include <vector>
@@ -26,6 +27,7 @@ namespace fsdp::detail {
 
 class Recipe;
 class UnitOwner;
+struct Managed;
 
 /// The model owns its tensors, and they own the unit. So the unit refers to them weakly.
 class WeakTensor {
@@ -50,8 +52,12 @@ struct Parameter : Outline {
 
   bool syncs_batch_norm = false;
 
-  // Set by the unit: how many rows this rank has, and a digest of the shape and of every rank's.
+  /// The backward before which autograd last recorded arithmetic on its rounded values alone.
+  std::int64_t rounded_before_pass = -1;
+
+  // Set by the unit: this rank's rows and their shape, and a digest of every rank's count.
   std::int64_t own_rows = 0;
+  std::vector<std::int64_t> own_sizes{};
   std::uint64_t cut = 0;
 
   WeakTensor handle{};
@@ -134,20 +140,26 @@ class Unit {
   /// Sets what the handles throw when their memory is read while there is none.
   void explain_absence() const;
 
-  /// This rank's rows of a parameter, and the shape of its shard.
+  /// This rank's rows of a parameter.
   [[nodiscard]] Rows rows(std::size_t index) const { return stored().rows(index); }
-  [[nodiscard]] std::vector<std::int64_t> shard_sizes(std::size_t index) const {
-    return stored().shard_sizes(index);
-  }
 
   /// Throws if the parameter has no values yet.
   void require_values(std::size_t index) const;
 
   /// Points the handles into a buffer in the full layout, or at nothing.
   void bind(const Buffer* full) const;
+  /// Counts those who may use all the handles' raw pointers.
+  void add_users(int count) const;
 
   /// What backward asks of the scheduler when the unit's gradients are in: nothing under `no_sync`.
   [[nodiscard]] std::optional<Need> reduction() const;
+
+  /// The sharded tensors that exist, so that another rank can ask for this one's rows of them.
+  struct Holdings {
+    std::mutex mutex;
+    std::vector<std::vector<const Managed*>> by_parameter;
+  };
+  std::shared_ptr<Holdings> holdings = std::make_shared<Holdings>();
 
   ReduceSettings settings;
   std::weak_ptr<UnitOwner> owner;

@@ -149,17 +149,13 @@ DictArgument::DictArgument(const StateDict& state, const LoadOptions& options, i
     if (!entry->defined() || !compat::is_keyed(entry.value())) {
       continue;
     }
-    if (const Item item = Item::of("", entry.value()); item.is_cut()) {
-      const Managed& managed = *find_by_storage(entry.value());
-      if (arrangement_of(entry.value(), managed) != Arrangement::Rows) {
-        fail_on(rank,
-                "'{}' in the state dict is a view of this rank's rows of {}. Take it from "
-                "fsdp::full_tensor.",
-                entry.key(), managed.describe());
-      }
+    const Item item = Item::of(entry.key(), entry.value());
+    if (item.is_cut()) {
       state_.placements[entry.key()] = {item.type.sizes, item.own_rows().first};
+      histories_[entry.key()] = find_sharded(item.tensor)->contents.history.with_factors();
+      RowAccess().open(item.tensor, *find_sharded(item.tensor), Touch::Read, "a load");
     }
-    entry.value() = plain_copy(entry.value(), entry->device());
+    entry.value() = plain_copy(item.local, item.local.device());
   }
 }
 
@@ -174,7 +170,12 @@ std::string DictArgument::describe(
   std::map<std::string, std::string> lines;
   std::map<std::string, std::vector<std::pair<std::string, at::Tensor>>> samples;  // By device.
   for (const auto& entry : state_) {
-    lines[entry.key()] = "";
+    const auto history = histories_.find(entry.key());
+    lines[entry.key()] =
+        history == histories_.end()
+            ? ""
+            : fmt::format(" whose rows come from numbers and operators with the digest {:x}",
+                          history->second);
     if (entry->defined() && entry->layout() == at::kStrided && !entry->is_meta() &&
         !state_.placements.contains(entry.key()) && must_agree(entry.key())) {
       const std::int64_t step = (entry->numel() / kSampledElements) + 1;

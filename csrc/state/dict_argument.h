@@ -1,6 +1,7 @@
 #pragma once
 
 #include <functional>
+#include <map>
 #include <memory>
 #include <string>
 
@@ -31,6 +32,7 @@ class DictArgument {
 
  private:
   StateDict state_;
+  std::map<std::string, std::uint64_t> histories_;  // Of its sharded tensors.
   LoadOptions options_;
 };
 

@@ -57,7 +57,8 @@ void update_ema(ModuleRef average, ModuleRef model, double decay) {
     for (std::size_t i = 0; i < to.items.size(); ++i) {
       const at::Tensor& target = to.items[i].local;
       const at::Tensor& source = from.items[i].local;
-      if (decay > 0 && parameters.contains(target.unsafeGetTensorImpl()) &&
+      to.items[i].tensor.unsafeGetTensorImpl()->bump_version();
+      if (decay > 0 && parameters.contains(to.items[i].tensor.unsafeGetTensorImpl()) &&
           (target.is_floating_point() || target.is_complex())) {
         averages.push_back(target);
         news.push_back(source.to(target.device(), target.scalar_type()));

@@ -2,17 +2,23 @@
 
 #include <ATen/ops/stack.h>
 #include <ATen/ops/zeros.h>
-#include <fsdp/local_scope.h>
 
 #include <map>
 #include <utility>
 
+#include "runtime/shard_ops/rows.h"
+#include "support/fail.h"
+
 namespace fsdp::detail {
 
 Item Item::of(std::string name, const at::Tensor& tensor) {
-  Item item{.name = std::move(name), .type = TensorType::of(tensor), .local = tensor};
-  if (const Managed* const managed = find_by_storage(tensor); managed && managed->is_partial()) {
-    item.type.sizes = managed->parameter().sizes;
+  Item item{
+      .name = std::move(name), .type = TensorType::of(tensor), .local = tensor, .tensor = tensor};
+  if (const Managed* const managed = find_sharded(tensor)) {
+    if (!is_cut_like(tensor, managed->parameter())) {
+      fail("'{}' is a view of {}. Take it from fsdp::full_tensor.", item.name, managed->describe());
+    }
+    item.local = detail::rows_of(tensor);
     item.unit = managed->unit.get();
     item.index = managed->index;
   }
@@ -29,7 +35,7 @@ RowRange Item::rows_of(int shard_rank) const {
 }
 
 Sizes Item::local_sizes() const {
-  return is_cut() ? unit->shard_sizes(index) : type.sizes;
+  return is_cut() ? (*unit)[index].own_sizes : type.sizes;
 }
 
 at::Tensor Item::local_or_zeros() const {
@@ -53,7 +59,6 @@ std::vector<Item> without_sparse(std::vector<Item> items) {
 }
 
 void insert_local_copy(StateDict& state, const Item& item, bool cpu_offload) {
-  const LocalScope rows;
   const at::Tensor local = item.local_or_zeros();
   state.insert(item.name, plain_copy(local, cpu_offload ? at::kCPU : local.device()));
   if (item.is_cut()) {

@@ -24,6 +24,9 @@ struct Item {
   /// The items of a unit that have the same field travel together.
   std::string field{};
 
+  /// The program's own tensor, if it is a model's.
+  at::Tensor tensor{};
+
   /// For a tensor of a model.
   static Item of(std::string name, const at::Tensor& tensor);
 

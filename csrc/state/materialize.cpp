@@ -38,7 +38,7 @@ void materialize(ModuleRef module) {
   detail::Session session(model.engine, "calling materialize" + model.description);
   session.finish_by_writing([&] {
     for (const detail::Item& item : model.items) {
-      const detail::Managed* const managed = detail::find_by_storage(item.local);
+      const detail::Managed* const managed = detail::find_by_storage(item.tensor);
       if (managed != nullptr && managed->parameter().lacks_values) {
         initialize_shard(session, item.local, *managed);
       }

@@ -4,6 +4,9 @@
 #include <memory>
 #include <unordered_set>
 
+#include "runtime/shard_ops/rows.h"
+#include "support/hash.h"
+
 namespace fsdp::detail {
 
 ModelLoad::ModelLoad(const ModelState& model, Source& source, const Rename& rename)
@@ -55,8 +58,9 @@ void ModelLoad::apply() const {
   for (const auto& [key, item] : reads_) {
     source_->read(key, item->own_rows().first, item->local);
     // A file is read through the raw pointer, and a rank with no rows must count the write too.
-    item->local.unsafeGetTensorImpl()->bump_version();
-    if (const Managed* const managed = find_by_storage(item->local)) {
+    item->tensor.unsafeGetTensorImpl()->bump_version();
+    set_history(item->tensor, stable_hash(key));
+    if (const Managed* const managed = find_parameter(item->tensor)) {
       (*managed->unit)[managed->index].note_values();
     }
   }
@@ -90,7 +94,7 @@ LoadReport load_dict(const ModelState& model, const StateDict& state, const Load
                      const DictOrigin& origin) {
   std::unordered_set<std::string> managed;
   for (const auto& [name, i] : model.keys) {
-    if (find_parameter(model.items[i].local) != nullptr) {
+    if (find_parameter(model.items[i].tensor) != nullptr) {
       managed.insert(name);
     }
   }

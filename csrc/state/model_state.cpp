@@ -28,6 +28,11 @@ ModelState list_tensors(const torch::nn::Module& module) {
         model.keys.emplace_back(name, known->second);
         model.description +=
             fmt::format("\n'{}' of {}", name, model.items[known->second].type.text());
+        if (const Managed* const copy = find_sharded(entry.value());
+            copy && copy->role == Role::Derived) {
+          model.description +=
+              fmt::format(" with the digest {:x}", copy->contents.history.with_factors());
+        }
       }
     }
   });

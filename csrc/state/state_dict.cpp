@@ -3,6 +3,7 @@
 
 #include "runtime/precision.h"
 #include "runtime/shard_ops/rows.h"
+#include "runtime/shard_ops/whole.h"
 #include "state/dict_argument.h"
 #include "state/gather.h"
 #include "state/model_load.h"
@@ -20,21 +21,6 @@ const detail::Managed& parameter_behind(const at::Tensor& tensor, const char* ca
     detail::fail("{} needs an entry of a sharded model's parameters(), or its gradient", caller);
   }
   return *managed;
-}
-
-bool has_order_of_rows(const at::Tensor& tensor) {
-  const detail::Managed* const managed = detail::find_by_storage(tensor);
-  return managed == nullptr || !managed->is_split() ||
-         detail::arrangement_of(tensor, *managed) == detail::Arrangement::Rows;
-}
-
-// An item that is cut as the parameter is.
-Item cut_like(const detail::Managed& managed, at::ScalarType dtype) {
-  return {.name = managed.name(),
-          .type = {.dtype = dtype, .sizes = managed.parameter().sizes},
-          .local = {},
-          .unit = managed.parameter().replicated ? nullptr : managed.unit.get(),
-          .index = managed.index};
 }
 
 }  // namespace
@@ -86,26 +72,30 @@ LoadReport load_state_dict(ModuleRef module, const StateDict& state, const LoadO
 }
 
 at::Tensor full_tensor(const at::Tensor& shard) {
-  if (const auto& managed = parameter_behind(shard, "full_tensor");
-      managed.role == detail::Role::Handle) {
-    return detail::plain_copy(detail::exact_alias(shard, managed), shard.device());
-  }
-  return full_tensor(shard, shard);
+  const detail::Managed& managed = parameter_behind(shard, "full_tensor");
+  const at::Tensor whole = detail::whole_copy(
+      managed.is_sharded() ? shard : detail::exact_alias(shard, managed), "full_tensor");
+  return whole.to(managed.engine->device()).contiguous();
 }
 
 at::Tensor full_tensor(const at::Tensor& rows, const at::Tensor& parameter) {
   const detail::Managed& managed = parameter_behind(parameter, "full_tensor");
-  Item item = cut_like(managed, rows.defined() ? rows.scalar_type() : at::kFloat);
-  // Through the trap, which refuses a gradient that is not reduced yet.
-  item.local =
-      rows.defined() && compat::is_keyed(rows) ? detail::plain_copy(rows, rows.device()) : rows;
+  if (detail::is_cut_like(rows, managed.parameter())) {
+    return full_tensor(rows);
+  }
+  const Item item{
+      .name = managed.name(),
+      .type = {rows.defined() ? rows.scalar_type() : at::kFloat, managed.parameter().sizes},
+      .local = rows.defined() && compat::is_keyed(rows) ? rows.clone() : rows,
+      .unit = managed.unit.get(),
+      .index = managed.index};
   detail::Session session(managed.engine,
                           fmt::format("calling full_tensor\n'{}' of unit {}, as {}", item.name,
                                       managed.unit->id(), item.type.text()));
   session.team().together([&] {
-    if (!rows.defined() || !has_order_of_rows(rows) || rows.layout() != at::kStrided ||
+    if (!rows.defined() || compat::is_keyed(item.local) || rows.layout() != at::kStrided ||
         rows.sizes() != item.local_sizes()) {
-      detail::fail("full_tensor: expected a dense tensor of shape {}, as this rank's shard of '{}'",
+      detail::fail("full_tensor: expected a dense tensor of shape {}, as this rank's rows of '{}'",
                    c10::str(at::IntArrayRef(item.local_sizes())), item.name);
     }
   });
@@ -114,18 +104,14 @@ at::Tensor full_tensor(const at::Tensor& rows, const at::Tensor& parameter) {
 
 at::Tensor shard_tensor(const at::Tensor& whole, const at::Tensor& parameter) {
   const detail::Managed& managed = parameter_behind(parameter, "shard_tensor");
-  const Item item = cut_like(managed, managed.parameter().dtype);
-  if (!whole.defined() || Item::of("", whole).is_cut() || whole.sizes() != item.type.sizes) {
-    detail::fail("shard_tensor: expected a tensor with the whole shape of '{}', which is {}",
-                 item.name, item.type.text());
+  if (!whole.defined() || detail::find_sharded(whole) ||
+      whole.sizes() != managed.parameter().sizes) {
+    detail::fail("shard_tensor: expected a plain tensor with the whole shape of '{}', which is {}",
+                 managed.name(),
+                 detail::TensorType{managed.parameter().dtype, managed.parameter().sizes}.text());
   }
-  const detail::RowRange rows = item.own_rows();
-  const at::Tensor own = detail::as_rows(whole.detach()).narrow(0, rows.first, rows.count);
-  const at::Tensor copy = detail::plain_copy(own, managed.rows_device());
-  if (item.is_cut() && !LocalScope::is_active()) {
-    detail::mark_as_derived(copy, managed);
-  }
-  return copy;
+  const at::Tensor copy = detail::sharded_copy(whole, managed, {});
+  return LocalScope::is_active() ? detail::rows_of(copy) : copy;
 }
 
 }  // namespace fsdp

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <cstdint>
 
 namespace fsdp::detail {
@@ -16,6 +17,12 @@ std::uint64_t stable_hash(const Range& values) {
     state ^= state >> 31U;
   }
   return state | 1U;
+}
+
+/// The same for a few integers, in their order.
+template <typename... Numbers>
+std::uint64_t hash_together(Numbers... numbers) {
+  return stable_hash(std::array{static_cast<std::uint64_t>(numbers)...});
 }
 
 }  // namespace fsdp::detail

@@ -9,8 +9,17 @@
 
 namespace fsdp {
 
-/// The module's member tensor behind a shard: it has the whole shape, and is gathered when an
-/// operator needs it. Any other tensor is returned as it is. It doesn't communicate.
+/// This rank's rows of an entry of `parameters()`, of its gradient, or of what was computed from
+/// either element by element: a plain tensor that shares their memory. For a zero-dim tensor it has
+/// one element on one rank, and none on the others. A plain tensor is returned as it is. It doesn't
+/// communicate.
+///
+/// Every rank must take part in a write to a shard's rows. A kernel that writes through the raw
+/// pointer must call this again if the model has been used since the last backward.
+at::Tensor local_tensor(const at::Tensor& tensor);
+
+/// The module's member tensor behind a shard, which is gathered whenever an operator needs it. Any
+/// other tensor is returned as it is. It doesn't communicate.
 at::Tensor whole_parameter(const at::Tensor& parameter);
 
 struct GradOptions {
@@ -21,7 +30,7 @@ struct GradOptions {
 };
 
 /// `torch::autograd::grad` for shards or member tensors. Returns what a backward would add to
-/// `.grad`, which is this rank's rows of the mean over ranks, and leaves `.grad` alone. Every rank
+/// `.grad`, which is the mean over ranks and sharded alike, and leaves `.grad` alone. Every rank
 /// must call it.
 std::vector<at::Tensor> grad(const std::vector<at::Tensor>& outputs,
                              const std::vector<at::Tensor>& parameters,

@@ -66,7 +66,8 @@ at::Tensor full_tensor(const at::Tensor& shard);
 /// The same for a plain tensor whose rows match those of an entry of `parameters()`.
 at::Tensor full_tensor(const at::Tensor& rows, const at::Tensor& parameter);
 
-/// The inverse: a copy of the rows that this rank has of the parameter. A rank may call it alone.
+/// The inverse: a copy that keeps only the rows that this rank has of the parameter. A rank may
+/// call it alone.
 at::Tensor shard_tensor(const at::Tensor& whole, const at::Tensor& parameter);
 
 }  // namespace fsdp

@@ -29,7 +29,7 @@ def include_paths() -> list[str]:
 
 
 def link_flags() -> list[str]:
-    """For the same. They must come ahead of LibTorch's, as `extra_ldflags` do."""
+    """For the same, as `extra_ldflags`."""
     return [f"-L{cmake_prefix_path}/lib", f"-Wl,-rpath,{cmake_prefix_path}/lib", "-lfsdp"]
 
 

@@ -16,9 +16,11 @@ from . import _stock_state, _unwritten
 from ._engine import _C, never_compiled, refuse
 from ._policies import MixedPrecisionPolicy, cast_floats, cast_inputs, tensors_in
 from ._records import Record, Unit, controls_of, layers_of, record_of
+from ._table import show_handles, tables_below
 
 
 def mark(module: nn.Module) -> None:
+    cast(Record, record_of(module)).tables = tables_below(module)
     module.register_forward_pre_hook(_enter, prepend=True)
     policy = _policy_of(module)
     if policy.param_dtype and policy.cast_forward_inputs:
@@ -81,11 +83,14 @@ def _enter(module: nn.Module, _args: object) -> None:
         )
     _stock_state.release_held()
     _unwritten.release_loaded()
-    calls[-1] = _C.Call(record.marks)
+    calls[-1] = _C.Call(record.marks), show_handles(record.tables)
 
 
 @never_compiled
 def _leave(module: nn.Module, _args: object, output: object) -> None:
     calls = cast(Record, record_of(module)).calls[threading.get_ident()]
-    if calls and (call := calls.pop()):
+    if calls and (entered := calls.pop()):
+        call, shown = entered
+        for table in shown:
+            table.hide()
         call.finish(list(tensors_in(output, set())) if torch.is_grad_enabled() else [])

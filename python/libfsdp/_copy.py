@@ -9,9 +9,9 @@ from typing import Any, NoReturn, cast
 import torch
 from torch import nn
 
-from ._engine import _C
+from ._engine import _C, refuse_to_pickle
 from ._managed import plain_class, plain_state
-from ._records import Record, Unit, record_of, refuse_to_pickle
+from ._records import Record, Unit, record_of
 
 Shard = Callable[[list[nn.Module], Unit, None, list[nn.Module], list[Any]], None]
 

@@ -3,7 +3,7 @@
 import atexit
 import sys
 from collections.abc import Callable
-from typing import TypeVar, cast
+from typing import NoReturn, TypeVar, cast
 
 import torch
 from torch._guards import CompileContext
@@ -20,16 +20,14 @@ _WORDINGS = [
         "unit first. To save it, call libfsdp.save_checkpoint or libfsdp.full_state_dict.",
     ),
     (
-        "fsdp::export_archive for a file that torch::load reads, or fsdp::save_checkpoint",
-        "libfsdp.save_checkpoint, or save what libfsdp.full_state_dict, "
-        "full_optimizer_state_dict or full_tensor returns",
+        "Take those from fsdp::local_tensor",
+        "Call the unit's module itself if this is its forward. Else take the rows from to_local() "
+        "or libfsdp.local_tensor",
     ),
-    ("fsdp::import_archive or fsdp::load_state_dict", "load_state_dict"),
-    ("set_data, set_, to(), torch::load or", "assigning to .data, set_, to() or"),
+    ("set_data, set_, to() or", "assigning to .data, set_, to() or"),
     ("Pass the name in a TrainingState", "Pass a dict with that name"),
     ("in a TrainingState", "in a dict"),
     (".allow_unused = true", "allow_unused=True"),
-    ("sizes()", "shape"),
     ("an fsdp::", "a fsdp::"),
     ("fsdp::", "libfsdp."),
     ("::", "."),
@@ -51,3 +49,9 @@ def never_compiled(function: Function) -> Function:
 
 def refuse(message: str) -> _C.UsageError:
     return _C.UsageError(f"libfsdp: {message}")
+
+
+def refuse_to_pickle() -> NoReturn:
+    raise refuse(
+        "a sharded module can't be pickled. Save its state_dict(), or call libfsdp.save_checkpoint."
+    )

@@ -48,7 +48,7 @@ def _other_entries(module: nn.Module) -> dict[str, Any]:
             return False
         if storage := _storage_of(value):
             return storage in storages
-        return _C.views_parameter(value) or (key in tensors and not _C.is_split(value))
+        return _C.views_parameter(value) or (key in tensors and not _C.is_sharded(value))
 
     entries = {_plain_key(key): value for key, value in module.state_dict().items()}
     return {key: value for key, value in entries.items() if not is_saved_anyway(key, value)}

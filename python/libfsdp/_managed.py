@@ -1,6 +1,5 @@
 """Changes a Python module to match what the engine has made of its mirror."""
 
-import weakref
 from typing import Any
 
 import torch
@@ -11,33 +10,8 @@ from ._engine import _C
 from ._mirror import Mirror
 from ._module import FSDPModule, sharded_class
 from ._records import COMPILED, RECORD, Record, Unit, layers_of
+from ._table import ParameterTable
 from .annotations import MANAGED_MODULE, USE_ORIG_PARAMS
-
-
-class ParameterTable(dict[str, Any]):
-    """A module's `_parameters`: it holds the shards, and its attributes the whole tensors.
-
-    Tying weights, `functional_call` and pruning write here, so it keeps the attributes in step.
-    """
-
-    def __init__(self, module: nn.Module) -> None:
-        super().__init__()
-        self.module = weakref.ref(module)
-
-    def __setitem__(self, name: str, value: torch.Tensor | None) -> None:
-        twins = _C.twins_of(value) if isinstance(value, nn.Parameter) else None
-        whole, shard = twins or (value, value)
-        super().__setitem__(name, shard)
-        vars(self.module())[name] = whole
-
-    def __delitem__(self, name: str) -> None:
-        super().__delitem__(name)
-        vars(self.module()).pop(name, None)
-
-    def pop(self, name: str, /, *default: object) -> object:
-        if name in self:
-            vars(self.module()).pop(name, None)
-        return super().pop(name, *default)
 
 
 def take_over(mirror: Mirror, picked: dict[nn.Module, Unit], unit: Unit) -> list[nn.Module]:
@@ -47,14 +21,13 @@ def take_over(mirror: Mirror, picked: dict[nn.Module, Unit], unit: Unit) -> list
     controls = {module: _C.Controls(node) for module, node in fresh.items() if node.is_root()}
     changed = []
     for module, node in fresh.items():
-        shards = dict(node.parameters())
         marks = node.keep_only_marks()
         if MANAGED_MODULE not in marks:
             if marks:
                 vars(module)[RECORD] = Record(node, unit=None)
             continue
         vars(module)[RECORD] = Record(node, picked.get(module, unit), controls.get(module))
-        _manage(module, shards)
+        _manage(module)
         layers = layers_of(mirror.outermost[module])
         changed += layers
         if module in controls:
@@ -66,25 +39,24 @@ def take_over(mirror: Mirror, picked: dict[nn.Module, Unit], unit: Unit) -> list
     return changed
 
 
-def _manage(module: nn.Module, shards: dict[str, torch.Tensor]) -> None:
+def _manage(module: nn.Module) -> None:
     table = ParameterTable(module)
-    for name, whole in module._parameters.items():
-        shard = shards.get(name, whole)
-        if whole is not None and shard is not None and type(shard) is torch.Tensor:
-            _dress(shard, whole)
-        table[name] = shard
+    for name, parameter in module._parameters.items():
+        twins = None if parameter is None else _C.twins_of(parameter)
+        if twins and type(twins[0]) is torch.Tensor:
+            _dress(*twins)
+        table[name] = parameter
     vars(module).update({"_parameters": table, MANAGED_MODULE: True, USE_ORIG_PARAMS: True})
     if isinstance(module, nn.RNNBase):  # It would read the weights' raw pointers, to move them.
         vars(module)["flatten_parameters"] = _keep_as_they_are
-    if shards:
+    if any(parameter is not None for parameter in table.values()):
         _stock_state.add_hooks(module)
 
 
-def _dress(shard: torch.Tensor, whole: torch.Tensor) -> None:
-    if shard is not whole:  # An ignored one is.
-        shard.__class__ = nn.Parameter
-        shard.__dict__ = whole.__dict__
-        _C.share_hooks(whole, shard)
+def _dress(handle: torch.Tensor, shard: torch.Tensor) -> None:
+    handle.__class__ = nn.Parameter
+    handle.__dict__ = shard.__dict__
+    _C.share_hooks(handle, shard)
 
 
 def _keep_as_they_are() -> None:

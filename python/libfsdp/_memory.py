@@ -24,7 +24,7 @@ def memory_report(module: nn.Module, *optimizers: Optimizer) -> _C.MemoryReport:
         for parameter, fields in optimizer.state.items()
         if isinstance(parameter, torch.Tensor)
         for value in fields.values()
-        if isinstance(value, torch.Tensor) and value.dim() > 0
+        if isinstance(value, torch.Tensor) and (value.dim() > 0 or _C.is_sharded(value))
     ]
     return _C.memory_report(Mirror().add(module), state)
 

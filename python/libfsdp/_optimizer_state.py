@@ -149,6 +149,7 @@ def _restored(field: str, tensor: torch.Tensor, is_stock: bool) -> object:
     if is_stock and field == "step":  # LibTorch counts in integers.
         return tensor.to("cpu", tensor.dtype if tensor.is_floating_point() else torch.float32)
     is_number = tensor.dim() == 0 and tensor.dtype in _NUMBERS.values()
+    is_number &= not _C.is_sharded(tensor)
     return tensor.item() if is_number and not is_stock else tensor
 
 

@@ -20,7 +20,7 @@ _DEEPEST = 16  # As for any value.
 
 
 def _host_copy(tensor: torch.Tensor, key: str) -> torch.Tensor:
-    if _C.is_split(tensor):
+    if _C.is_sharded(tensor):
         raise refuse(
             f"can't save '{key}' of the state dict, which holds only this rank's rows of a tensor. "
             "Rows are saved only as a parameter, or in an optimizer's state for that parameter."

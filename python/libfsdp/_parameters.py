@@ -25,7 +25,7 @@ def grad(
     retain_graph: bool = False,
     allow_unused: bool = False,
 ) -> tuple[torch.Tensor | None, ...]:
-    """`torch.autograd.grad` for shards: this rank's rows of the mean over ranks."""
+    """`torch.autograd.grad` for shards: the mean over ranks, sharded as they are."""
     lists = [
         [each] if isinstance(each, torch.Tensor) else list(each)
         for each in (outputs, parameters, grad_outputs)
@@ -34,8 +34,13 @@ def grad(
 
 
 def whole_parameter(parameter: torch.Tensor) -> torch.Tensor:
-    """The module's attribute behind an entry of `parameters()`. It doesn't communicate."""
+    """What a forward computes with in place of an entry of `parameters()`. It sends nothing."""
     return _C.whole_parameter(parameter)
+
+
+def local_tensor(tensor: torch.Tensor) -> torch.Tensor:
+    """This rank's rows, as a plain tensor that shares their memory. It is also `to_local()`."""
+    return _C.local_tensor(tensor)
 
 
 def full_tensor(shard: torch.Tensor, parameter: torch.Tensor | None = None) -> torch.Tensor:
@@ -44,7 +49,7 @@ def full_tensor(shard: torch.Tensor, parameter: torch.Tensor | None = None) -> t
 
 
 def shard_tensor(whole: torch.Tensor, parameter: torch.Tensor) -> torch.Tensor:
-    """A copy of the rows that this rank has of the parameter. A rank may call it alone."""
+    """A copy that keeps only this rank's rows of the parameter. A rank may call it alone."""
     return _C.shard_tensor(whole, parameter)
 
 

@@ -1,6 +1,7 @@
-"""What the first `fully_shard` or collective changes in torch. None of it affects a plain tensor.
+"""What the first `fully_shard` or collective changes in torch.
 
-Each is a place where torch reads a tensor's shape or memory without an operator.
+Each wrapper is at a place where torch reaches a tensor's memory without an operator, and leaves a
+plain tensor as it was.
 """
 
 import contextlib
@@ -16,14 +17,21 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from ._copy import copy_parameter
 from ._engine import _C
 from ._meta import to_empty
+from ._parameters import local_tensor
 from ._stock_optimizers import before_step
 from ._stock_state import hold
+
+_DATA = vars(torch._C.TensorBase)["data"]
 
 
 @functools.cache
 def patch_torch() -> None:
     register_optimizer_step_pre_hook(before_step)
-    _C.patch_tensor_slots()
+    for name, method in (("to_local", local_tensor), ("full_tensor", _full_tensor)):
+        setattr(torch.Tensor, name, _as_method(method))
+    setattr(nn.Parameter, "data", property(_DATA.__get__, _set_data))  # noqa: B010
+    _wrap(torch.Tensor, "__reduce_ex__", _reduce)
+    _wrap(torch.Tensor, "numpy", _numpy)
     _wrap(torch.Tensor, "__deepcopy__", _copy_tensor)
     _wrap(nn.Parameter, "__deepcopy__", _copy_parameter)
     _wrap(nn.Parameter, "data_ptr", _data_ptr)
@@ -34,7 +42,42 @@ def patch_torch() -> None:
     _wrap(OutputGraph, "call_user_compiler", _compile)
     for name in ("_enable_profiler", "_disable_profiler"):
         _wrap(torch.autograd.profiler, name, _switch_profiler)
-    _C.follow_profiler()
+    _C.follow_profiler(lambda: None)
+
+
+def _as_method(function: Callable[[torch.Tensor], torch.Tensor]) -> Callable[..., torch.Tensor]:
+    return lambda self, *, grad_placements=None: function(self)
+
+
+def _full_tensor(self: torch.Tensor) -> torch.Tensor:
+    """A gradient's norm is a plain tensor, where FSDP2's has to be gathered."""
+    if not _C.is_sharded(self):
+        return self
+    if self.requires_grad and torch.is_grad_enabled():
+        return self.clone()
+    return _C.full_tensor(self, None)
+
+
+def _set_data(self: nn.Parameter, value: torch.Tensor) -> None:
+    if isinstance(value, torch.Tensor) and (twins := _C.twins_of(self)) and twins[1] is self:
+        _C.assign(self, value)
+    else:
+        _DATA.__set__(self, value)
+
+
+def _reduce(original: Callable[..., object], self: torch.Tensor, protocol: int) -> object:
+    """The copies of a whole model might not fit on its GPU."""
+    if _C.exports_a_copy(self):
+        self = _C.whole_copy(self, "torch.save").cpu().requires_grad_(self.requires_grad)
+    return original(self, protocol)
+
+
+def _numpy(original: Callable[..., Any], self: torch.Tensor, **options: bool) -> object:
+    """A write to a copy would be lost."""
+    array = original(self, **options)
+    if _C.exports_a_copy(self) and self.is_cpu:
+        array.flags.writeable = False
+    return array
 
 
 def _wrap(owner: object, name: str, wrapper: Callable[..., object]) -> None:
@@ -50,7 +93,7 @@ def _wrap(owner: object, name: str, wrapper: Callable[..., object]) -> None:
 def _copy_tensor(
     original: Callable[..., object], self: torch.Tensor, memo: dict[int, Any]
 ) -> object:
-    """A copy of the memory alone would forget that it is only some rows."""
+    """It would copy the storage, which has no memory."""
     if _C.is_managed(self) and self.is_leaf and id(self) not in memo:
         memo[id(self)] = self.detach().clone().requires_grad_(self.requires_grad)
     return memo[id(self)] if id(self) in memo else original(self, memo)
@@ -64,16 +107,15 @@ def _copy_parameter(
 
 
 def _data_ptr(original: Callable[..., object], self: nn.Parameter) -> object:
-    """Libraries compare these to find tied weights."""
-    try:
-        # While the profiler records shapes, an absent one is null.
-        if (pointer := original(self)) or not self.numel() or not _C.twins_of(self):
-            return pointer
-    except RuntimeError:
-        if not _C.twins_of(self):
-            raise
-    hold(self)
-    return original(self)
+    """Adapter libraries compare those of frozen weights to find ties. A kernel only reads them."""
+    twins = _C.twins_of(self)
+    if not twins or (self is twins[1] and self.requires_grad):
+        return original(self)
+    whole = _C.whole_parameter(self.detach())
+    with contextlib.suppress(RuntimeError):  # Its unit is held already.
+        return original(whole)
+    hold(whole)
+    return original(whole)
 
 
 def _new(
@@ -85,7 +127,7 @@ def _new(
 
 @contextlib.contextmanager
 def _open_at_first_write(original: Callable[..., Any], file: object) -> Iterator[object]:
-    """`torch.save` would empty the file before it pickles, which is when shards are refused."""
+    """`torch.save` would empty the file before it pickles, which is when a gather may fail."""
     with contextlib.ExitStack() as stack:
         opened = functools.cache(lambda: stack.enter_context(original(file)))
 
@@ -102,15 +144,14 @@ def _compile(
     graph: torch.fx.GraphModule,
     inputs: list[object],
 ) -> object:
-    """A compiled kernel would take some rows for the whole, so such a graph stays operators."""
-    if any(isinstance(each, torch.Tensor) and _C.is_split(each) for each in inputs):
+    """A compiled kernel needs the memory of the whole, so such a graph stays operators."""
+    if any(isinstance(each, torch.Tensor) and _C.is_sharded(each) for each in inputs):
         return graph.forward
     return original(self, graph, inputs)
 
 
 def _switch_profiler(original: Callable[..., object], *args: object, **kwargs: object) -> object:
     """With `record_shapes` it reads the pointer of every operand."""
-    try:
-        return original(*args, **kwargs)
-    finally:
-        _C.follow_profiler()
+    results = []
+    _C.follow_profiler(lambda: results.append(original(*args, **kwargs)))
+    return results[0]

@@ -3,13 +3,13 @@
 import itertools
 from collections import defaultdict
 from dataclasses import dataclass, field
-from typing import NoReturn
 
 from torch import nn
 from torch.distributed.fsdp import CPUOffloadPolicy, OffloadPolicy
 
-from ._engine import _C, refuse
+from ._engine import _C, refuse, refuse_to_pickle
 from ._policies import MixedPrecisionPolicy
+from ._table import ParameterTable
 from ._world import Mesh
 
 RECORD = "_fsdp_record"
@@ -49,18 +49,16 @@ class Record:
     marks: _C.Node
     unit: Unit | None  # That of the call which took the module. None if it is ignored.
     controls: _C.Controls | None = None  # Only for a unit's own module.
-    calls: defaultdict[int, list[_C.Call | None]] = field(default_factory=lambda: defaultdict(list))
+    tables: list[ParameterTable] = field(default_factory=list)  # The same.
+    #: By thread, each with the tables that it has shown.
+    calls: defaultdict[int, list[tuple[_C.Call, list[ParameterTable]] | None]] = field(
+        default_factory=lambda: defaultdict(list)
+    )
 
     def __reduce__(self) -> tuple[type[None], tuple[()]]:
         if self.unit is not None:
             refuse_to_pickle()
         return type(None), ()  # A copy of an ignored module starts afresh.
-
-
-def refuse_to_pickle() -> NoReturn:
-    raise refuse(
-        "a sharded module can't be pickled. Save its state_dict(), or call libfsdp.save_checkpoint."
-    )
 
 
 def layers_of(module: nn.Module) -> list[nn.Module]:

@@ -41,8 +41,8 @@ def fully_shard(
     """Makes one unit of the parameters that no earlier call took, so shard the root last.
 
     The module, or each in a list, moves to the world's device, takes rank 0's weights and buffers,
-    and becomes an `FSDPModule`. From then on `parameters()` gives this rank's shards, while an
-    attribute such as `.weight` stays whole. Every rank makes the same calls.
+    and becomes an `FSDPModule`. From then on each parameter is a shard: it has the whole shape,
+    and keeps only this rank's rows. Every rank makes the same calls.
 
     Parameters on the meta device get their shards at once, and their values from a load, or from
     an initialization after `to_empty()`.

@@ -48,6 +48,10 @@ def dict_of(entries: Entries, *, full: bool) -> dict[str, torch.Tensor]:
     return state
 
 
+def _is_gathered_on_use(tensor: torch.Tensor) -> bool:
+    return _C.is_managed(tensor) and not _C.is_sharded(tensor)
+
+
 def entries_of(state: Mapping[str, torch.Tensor], *, but: Container[str] = ()) -> Entries:
     tensors = {name: tensor for name, tensor in state.items() if name not in but}
     for name, tensor in tensors.items():
@@ -60,7 +64,7 @@ def entries_of(state: Mapping[str, torch.Tensor], *, but: Container[str] = ()) -
     return [
         (
             name,
-            tensor if _C.is_split(tensor) or not _C.is_managed(tensor) else tensor.detach().clone(),
+            tensor.detach().clone() if _is_gathered_on_use(tensor) else tensor,
             placements.get(name),
         )
         for name, tensor in tensors.items()

@@ -9,8 +9,6 @@ from torch.optim import Optimizer
 
 from ._engine import _C, never_compiled, refuse
 
-# They compute from a parameter's shape, or need sparse gradients.
-_NOT_ELEMENT_WISE = ("LBFGS", "Adafactor", "Muon", "SparseAdam")
 # Fields of stock optimizers that a zero-dim parameter's state could be mistaken for.
 _SCALARS = ("step", "mu_product", "eta", "mu")
 
@@ -33,44 +31,31 @@ def before_step(optimizer: Optimizer, _args: object, _kwargs: object) -> None:
 
 
 def rebind_optimizer(optimizer: Optimizer) -> None:
-    """Gives the optimizer the shards in place of whole parameters, and cuts whole state to rows.
+    """Keeps only this rank's rows of whole state, and gives it shards in place of any handles.
 
     Its first step does this by itself, and so does a save or a load.
     """
     parameters = [p for group in optimizer.param_groups for p in group["params"]]
     twins = {p: pair for p in parameters if (pair := _C.twins_of(p))}
     _refuse_strays([p for p in parameters if p not in twins], beside_shards=bool(twins))
-    for whole, shard in twins.values():
-        if whole in twins and shard in twins:
-            raise refuse(
-                f"the optimizer has {_describe({shard})} twice: as a module's attribute, and as an "
-                "entry of parameters(). These are two objects now, so choose groups by name, or "
-                "from submodules' parameters()."
-            )
-    for name in _NOT_ELEMENT_WISE:
-        if isinstance(optimizer, getattr(torch.optim, name)) and any(
-            _C.is_split(shard) for _, shard in twins.values()
-        ):
-            raise refuse(
-                f"{name} can't be right on shards, which are some rows of each parameter. Use an "
-                "element-wise optimizer, or libfsdp.replicate for these parameters."
-            )
-    for parameter, (whole, shard) in twins.items():
+    if twins and isinstance(optimizer, torch.optim.SparseAdam):
+        raise refuse("SparseAdam needs sparse gradients, and reduced ones are dense. Use Adam.")
+    for parameter, (_, shard) in twins.items():
         if parameter in optimizer.state:
-            optimizer.state[shard] = _rows_of(optimizer.state.pop(parameter), whole, shard)
+            optimizer.state[shard] = _rows_of(optimizer.state.pop(parameter), shard)
     for group in optimizer.param_groups:
         group["params"][:] = [twins[p][1] if p in twins else p for p in group["params"]]
 
 
-def _rows_of(state: dict[str, Any], whole: torch.Tensor, shard: torch.Tensor) -> dict[str, Any]:
+def _rows_of(state: dict[str, Any], shard: torch.Tensor) -> dict[str, Any]:
     for field, value in state.items():
         if (
             isinstance(value, torch.Tensor)
-            and value.shape == whole.shape
+            and value.shape == shard.shape
             and field not in _SCALARS
             and not _C.is_managed(value)
         ):
-            state[field] = _C.shard_tensor(value, shard)
+            state[field] = _C.cut_state(value, shard)
     return state
 
 

@@ -76,15 +76,15 @@ def _load_rows(
         entry, twins = state.get(prefix + name), _C.twins_of(shard)
         if twins is None or not isinstance(entry, torch.Tensor):
             continue
-        if entry.dim() == 1 and twins[0].dim() == 0 and not _C.is_split(entry):
+        if entry.dim() == 1 and shard.dim() == 0:
             entry = entry.squeeze(0)  # As PyTorch does, for old files.
-        if entry.shape == twins[0].shape or _C.is_split(entry):
+        if entry.shape == shard.shape:
             with torch.no_grad():
                 shard.copy_(entry)  # The ranks check that they have the same, and take their rows.
         else:
             errors.append(
                 f"size mismatch for {prefix}{name}: the state dict has {list(entry.shape)}, and "
-                f"the whole parameter {list(twins[0].shape)}. A sharded_state_dict goes to "
+                f"the parameter {list(shard.shape)}. A sharded_state_dict goes to "
                 "libfsdp.load_state_dict."
             )
         state[prefix + name] = shard  # The module then copies or assigns it to itself.

@@ -147,7 +147,7 @@ TEST_CASE("full parameters are readable and writable for a scope", "[hooks]") {
   const int shards = GENERATE(1, 0);
   check_parity([&](Run& run) {
     Stack model;
-    model.register_parameter("replicated", torch::ones({3}));
+    model.register_parameter("loose", torch::ones({3}));
     run.shard_children(model, {.mesh = {.shard = shards == 0 ? ranks() : shards}});
     run.train(model, 2, model.losses());
     model.loss(rank(), 0);
@@ -163,7 +163,7 @@ TEST_CASE("full parameters are readable and writable for a scope", "[hooks]") {
       }
       if (!run.sharded() || rank() == ranks() - 1) {
         model.named_parameters()["layer2.bias"].fill_(0.5);
-        model.named_parameters()["replicated"][1].zero_();
+        model.named_parameters()["loose"][1].zero_();
       }
     }
     run.observe(model);

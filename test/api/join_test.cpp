@@ -145,6 +145,7 @@ TEST_CASE("a callback that does less than the loop is refused on every rank", "[
   const auto refuses = [&](const std::function<void()>& callback, const std::function<void()>& rest,
                            const std::string& phrase) {
     optimizer.zero_grad();
+    optimizer.state().clear();  // The ranks' moments differ after a refusal.
     require_disagreement(
         [&] {
           run_uneven(Run(true), callback, [&](int i) {

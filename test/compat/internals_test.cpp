@@ -71,15 +71,24 @@ TEST_CASE("a borrowed storage throws its message only while it has no memory", "
   }
 }
 
-TEST_CASE("linked leaves share requires_grad and their version", "[compat]") {
+TEST_CASE("linked leaves share requires_grad, and pass on a gradient for the shard", "[compat]") {
   const Tensor handle = torch::ones({2}, torch::requires_grad());
-  const Tensor shard = torch::ones({1});
-  compat::link_leaves(handle, shard, [](compat::LeafMisuse) { throw std::logic_error("refused"); });
+  const Tensor shard = torch::ones({2});
+  Tensor taken;
+  compat::link_leaves(
+      handle, shard, handle, [](compat::LeafMisuse) { throw std::logic_error("refused"); },
+      [&](const Tensor& gradient) { taken = gradient; });
+  int expected = 0;
+  const Tensor both = handle + (shard * 3);
+  both.register_hook([&](const Tensor&) { expected = compat::expected_gradients(handle); });
+  both.sum().backward();
+  REQUIRE(expected == 2);
+  REQUIRE(taken[0].item<int>() == 3);
+  REQUIRE_FALSE(shard.grad().defined());
+  handle.mutable_grad().reset();
   REQUIRE(shard.requires_grad());
   shard.set_requires_grad(false);
   REQUIRE_FALSE(handle.requires_grad());
-  shard.add_(1);
-  REQUIRE(handle._version() == 1);
   REQUIRE_FALSE(handle.grad().defined());
   shard.mutable_grad() = torch::ones({1});
   REQUIRE_THROWS_WITH(handle.grad(), "refused");
@@ -88,12 +97,10 @@ TEST_CASE("linked leaves share requires_grad and their version", "[compat]") {
 TEST_CASE("hooks that we take over wait for us, except under autograd::grad", "[compat]") {
   const Tensor leaf = torch::ones({1}, torch::requires_grad());
   leaf.register_hook([](const Tensor& gradient) { return gradient * 2; });
-  int accumulations = 0;
-  compat::take_over_hooks(leaf, [&] { ++accumulations; });
+  compat::take_over_hooks(leaf);
   const unsigned later = leaf.register_hook([](const Tensor& gradient) { return gradient + 1; });
   REQUIRE(torch::autograd::grad({leaf.sum()}, {leaf})[0].item<int>() == 3);
   leaf.sum().backward();
-  REQUIRE(accumulations == 1);
   REQUIRE(leaf.grad().item<int>() == 1);
   leaf.remove_hook(later);
   REQUIRE(compat::run_hooks(leaf, leaf.grad()).item<int>() == 2);
@@ -101,12 +108,12 @@ TEST_CASE("hooks that we take over wait for us, except under autograd::grad", "[
 
 TEST_CASE("the end of backward is the end of the outermost one", "[compat]") {
   const Tensor leaf = torch::ones({2}, torch::requires_grad());
-  const Tensor unused = torch::ones({2}, torch::requires_grad());
   std::vector<std::string> order;
   leaf.register_hook([&](const Tensor&) {
     REQUIRE(compat::accumulates_everywhere());
-    REQUIRE(compat::expects_gradient(leaf));
-    REQUIRE_FALSE(compat::expects_gradient(unused));
+    compat::visit_graph(
+        [&](const Tensor& each) { order.emplace_back(each.is_same(leaf) ? "leaf" : "other"); },
+        [](const torch::autograd::Node&) {});
     order.emplace_back("outer");
   });
   const auto inner = [&](const Tensor& x) {
@@ -117,7 +124,7 @@ TEST_CASE("the end of backward is the end of the outermost one", "[compat]") {
     return x * 2;
   };
   checkpoint(inner, leaf).sum().backward();
-  REQUIRE(order == std::vector<std::string>{"outer", "end"});
+  REQUIRE(order == std::vector<std::string>{"leaf", "outer", "end"});
 }
 
 TEST_CASE("a backward that throws destroys its callback without a call", "[compat]") {

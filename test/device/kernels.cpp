@@ -273,7 +273,8 @@ void log_on_host(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
   const detail::OpTraits& traits = detail::traits_of(op);
   if (keys.highestBackendKey() == c10::BackendComponent::CPUBit && traits.kind != OpKind::View &&
       traits.kind != OpKind::Metadata && traits.kind != OpKind::Composite &&
-      traits.kind != OpKind::Like && traits.kind != OpKind::Rebind) {
+      traits.kind != OpKind::Like && traits.kind != OpKind::Rebind &&
+      traits.kind != OpKind::Allocation && traits.kind != OpKind::Repack) {
     std::vector<Span> spans;
     const auto arguments = torch::jit::last(*stack, traits.access.size());
     for (std::size_t i = 0; i < arguments.size(); ++i) {

@@ -128,14 +128,15 @@ TEST_CASE("a comm hook exposes no more of a mesh's collectives than the engine d
   }
 }
 
-TEST_CASE("replicated parameters share one all-reduce", "[.gpu_cost]") {
+TEST_CASE("the entries of a ParameterList share one reduction", "[.gpu_cost]") {
   nn::ParameterList model;
   for (int i = 0; i < 5; ++i) {
     model->append(torch::ones({3}, torch::requires_grad()));
   }
   shard(model);
   const Tensor loss = torch::stack(model->parameters()).sum() * rank();
-  REQUIRE(cost_of([&] { loss.backward(); }).all_reduces <= 1);
+  const Stats cost = cost_of([&] { loss.backward(); });
+  REQUIRE(cost.reductions + cost.all_reduces == 1);
   REQUIRE(model[4].grad()[0].item<double>() == (ranks() - 1) / 2.0);
 }
 

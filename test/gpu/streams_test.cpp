@@ -16,7 +16,7 @@ void infer(Stack& model, const std::vector<int>& path) {
 TEST_CASE("steady steps on any stream, with no wait by the host", "[.ordering]") {
   const int number = GENERATE(0, 1);
   Stack model(5);
-  const Tensor& gain = model.register_parameter("replicated", torch::ones({6}));
+  const Tensor& gain = model.register_parameter("loose", torch::ones({6}));
   shard_children(model);
   torch::optim::AdamW optimizer(model.parameters());
   fork_and_join([&] {
@@ -137,6 +137,28 @@ TEST_CASE("the host writes to an offloaded shard just after its upload", "[.orde
   rows.mul_(0.5);
   static_cast<void>(FullParameters(model, {.writeback = false}));
   rows.mul_(0.5);
+  require_no_faults();
+}
+
+TEST_CASE("the host writes through a local tensor just after the upload", "[.ordering]") {
+  Stack model(1);
+  shard(model, {.offload_policy = CPUOffloadPolicy()});
+  infer(model, {0});
+  local_tensor(model.parameters()[0].data()).mul_(0.5);
+  require_no_faults();
+}
+
+TEST_CASE("a gradient is gathered, and scaled by a number on the device", "[.ordering]") {
+  Stack model(1);
+  shard(model);
+  model.loss(rank(), 0).backward();
+  const Tensor gradient = model.parameters()[0].grad();
+  const Tensor factor = gradient.cumsum(0).sum();
+  sim::forbid_host_waits(true);
+  gradient.mul_(factor);
+  infer(model, {0});
+  sim::forbid_host_waits(false);
+  collectives::barrier(world());
   require_no_faults();
 }
 

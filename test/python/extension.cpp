@@ -12,7 +12,7 @@ std::pair<std::int64_t, double> step() {
   fsdp::fully_shard(layer);
   layer(torch::full({4}, fsdp::init().rank(), torch::kFloat)).sum().backward();
   const torch::Tensor shard = layer->parameters()[0];
-  return {shard.size(0), shard.grad().sum().item<double>()};
+  return {fsdp::local_tensor(shard).size(0), shard.grad().sum().item<double>()};
 }
 
 }  // namespace

@@ -18,7 +18,7 @@ void backward_on(Run& run, Stack& model, const std::vector<int>& path, int step)
       .backward();
 }
 
-// With a replicated parameter, which is reduced in another way.
+// With a parameter that the model reads from its table.
 std::shared_ptr<Stack> stack_with_gain() {
   auto model = std::make_shared<Stack>();
   model->register_parameter("gain", torch::ones({6}));
@@ -39,7 +39,7 @@ TEST_CASE("no_sync reduces once for all microbatches", "[accumulation]") {
       });
       const Stats synced = cost_of([&] { backward_on(run, *model, {0, 2, 3}, step + 20); });
       REQUIRE(unsynced.reductions + unsynced.reduce_scatter_bytes + unsynced.all_reduces == 0);
-      REQUIRE(synced.reductions == (run.sharded() ? 4 : 0));
+      REQUIRE(synced.reductions == (run.sharded() ? 5 : 0));
       optimizer.step();
       run.observe(model);
     }
@@ -150,7 +150,7 @@ TEST_CASE("units that stay after backward are gathered once for all microbatches
         }
         optimizer.step();
       });
-      REQUIRE(cost.gathers == (run.sharded() ? 4 : 0));
+      REQUIRE(cost.gathers == (run.sharded() ? 5 : 0));
       run.observe(model);
     }
   });

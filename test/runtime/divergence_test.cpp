@@ -72,9 +72,14 @@ TEST_CASE("a rank that has fewer batches, or skips a backward, is told", "[diver
     }
     full_state_dict(model);
   };
-  require_disagreement(train,
-                       {c10::str("\n  rank ", ranks() - 1, ": calling full_state_dict, in step"),
-                        "finishing backward, in step", "unit 'layer0'", "use fsdp::join"});
+  if (forwards) {
+    require_disagreement(train,
+                         {c10::str("rank ", ranks() - 1, " has run a forward"), "use fsdp::join"});
+  } else {
+    require_disagreement(train,
+                         {c10::str("\n  rank ", ranks() - 1, ": calling full_state_dict, in step"),
+                          "finishing backward, in step", "unit 'layer0'", "use fsdp::join"});
+  }
 }
 
 TEST_CASE("a rank whose backward reaches only frozen weights still gets the gradients",

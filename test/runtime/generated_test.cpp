@@ -54,7 +54,7 @@ class RandomProgram {
       blocks_.back()->register_module("shared",
                                       blocks_.back()->experts.emplace_back(blocks_[0]->experts[0]));
     }
-    model_.register_parameter("replicated", torch::ones({kRandomWidth}));  // No member holds it.
+    model_.register_parameter("loose", torch::ones({kRandomWidth}));  // No member holds it.
     shard();
   }
 
@@ -176,7 +176,7 @@ class RandomProgram {
           x = apply(x);
       }
     }
-    return (dice.one_in(2) ? x : x * model_.named_parameters(false)["replicated"]).square().sum();
+    return (dice.one_in(2) ? x : x * model_.named_parameters(false)["loose"]).square().sum();
   }
 
   int seed_;

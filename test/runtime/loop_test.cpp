@@ -56,7 +56,7 @@ TEST_CASE("a gradient that the program kept is not overwritten", "[loop]") {
   const Tensor before = kept.clone();
   take_step(model, optimizer, 1);
   REQUIRE(torch::equal(kept, before));
-  REQUIRE(torch::equal(model.parameters()[0].grad().flatten(), before) == (before.numel() == 0));
+  REQUIRE_FALSE(torch::equal(model.parameters()[0].grad().flatten(), before));
 }
 
 TEST_CASE("a unit is called twice", "[loop]") {

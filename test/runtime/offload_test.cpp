@@ -13,7 +13,7 @@ TEST_CASE("clipping gives one process's norm on every mesh, with and without off
     check_parity([&](Run& run) {
       Stack model;
       model.layers[1]->bias.set_requires_grad(false);
-      const Tensor& gain = model.register_parameter("replicated", torch::ones({6}));
+      const Tensor& gain = model.register_parameter("loose", torch::ones({6}));
       run.shard_children(model, {.mesh = mesh, .offload_policy = offload});
       torch::optim::AdamW optimizer(model.parameters(), 0.01);
       for (int step = 0; step < 3; ++step) {

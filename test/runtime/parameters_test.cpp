@@ -96,23 +96,31 @@ TEST_CASE("zero-dim, one-row and empty parameters, through step, clip, export an
   });
 }
 
-TEST_CASE("shards are rows that add up to the parameter", "[parameters]") {
+TEST_CASE("shards have the whole shape, and rows that add up to it", "[parameters]") {
   Odd odd;
   Stack stack(1, 64);
+  const nn::ParameterList list(torch::ones({64, 64}));
   shard(odd);
   shard(stack);
+  shard(list);
   const auto shards = odd.named_parameters();
-  REQUIRE(shards["scalar"].dim() == 1);
-  REQUIRE(total_over_ranks(shards["scalar"].size(0)) == 1);
-  REQUIRE(total_over_ranks(shards["row"].size(0)) == 1);
-  REQUIRE(total_over_ranks(shards["hollow"].size(0)) == 3);
-  REQUIRE(odd.scalar.dim() == 0);
+  REQUIRE(shards["scalar"].dim() == 0);
+  REQUIRE(total_over_ranks(local_tensor(shards["scalar"]).size(0)) == 1);
+  REQUIRE(total_over_ranks(local_tensor(shards["row"]).size(0)) == 1);
+  REQUIRE(total_over_ranks(local_tensor(shards["hollow"]).size(0)) == 3);
 
+  stack.loss(rank(), 0).backward();
   const Tensor weight = stack.parameters()[0];
-  REQUIRE(weight.size(1) == 64);
-  REQUIRE(weight.size(0) <= (65 / ranks()) + 1);
-  REQUIRE(total_over_ranks(weight.size(0)) == 64);
-  REQUIRE(stack.layers[0]->weight.sizes() == at::IntArrayRef{64, 64});
+  for (const Tensor& each : {weight, weight.grad(), weight.detach() * weight.grad(),
+                             torch::zeros_like(weight), list->at(0)}) {
+    REQUIRE(each.sizes() == at::IntArrayRef{64, 64});
+    REQUIRE(each.strides() == at::IntArrayRef{64, 1});
+    const Tensor rows = local_tensor(each);
+    REQUIRE_FALSE(annotations::is_managed(rows));
+    REQUIRE(rows.size(0) <= (65 / ranks()) + 1);
+    REQUIRE(total_over_ranks(rows.size(0)) == 64);
+    REQUIRE_THROWS_WITH(each.const_data_ptr(), ContainsSubstring("local_tensor"));
+  }
 }
 
 struct Mixed : nn::Module {

@@ -78,16 +78,17 @@ TEST_CASE("a parameter that is given other memory", "[refusals]") {
   Stack model(1);
   shard_children(model);
   const Tensor other = torch::zeros({6, 6}, world().device());
-  for (const Tensor& face : {model.layers[0]->weight, model.parameters()[0]}) {
-    require_refusal([&] { face.set_data(other); }, {"'layer0.weight'", "set_data"});
-  }
-  require_refusal([&] { model.layers[0]->bias.data().set_(other[0]); }, {"set_", "'layer0.bias'"});
-  require_refusal([&] { model.to(at::kDouble); }, {"'layer0.weight'", "to() before fully_shard"});
+  require_refusal([&] { model.layers[0]->weight.set_data(other); },
+                  {"'layer0.weight'", "set_data"});
+  require_refusal([&] { model.parameters()[1].set_data(other); }, {"'layer0.bias'", "set_data"});
+  require_refusal([&] { model.parameters()[1].set_(other); }, {"set_", "'layer0.bias'"});
+  require_refusal([&] { model.to(at::kDouble); },
+                  {"'layer0.weight'", "to()", "before fully_shard"});
   REQUIRE_NOTHROW(model.loss(rank(), 0).backward());
 
   {
     const compat::PlainScope unseen;
-    model.parameters()[0].set_data(other);
+    model.layers[0]->weight.set_data(other);
   }
   require_refusal([&] { model.loss(rank(), 0); }, {"'layer0.weight'", "set_data"});
 }

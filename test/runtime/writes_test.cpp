@@ -36,6 +36,37 @@ TEST_CASE("a write through data()", "[writes]") {
   });
 }
 
+TEST_CASE("a write through a local tensor, by an operator or through its pointer", "[writes]") {
+  check_write([](Run&, Stack& model) {
+    for (const Tensor& parameter : model.parameters()) {
+      local_tensor(parameter.detach()).mul_(0.5);
+    }
+  });
+  check_write([](Run&, Stack& model) {
+    const Tensor rows = local_tensor(model.parameters()[0].detach());
+    at::from_blob(rows.data_ptr(), rows.sizes(), nullptr, rows.options(), rows.device()).add_(1);
+  });
+}
+
+TEST_CASE("weights are swapped with set_data, and the old ones stay as they were", "[writes]") {
+  check_write([](Run& run, Stack& model) {
+    const Tensor weight = model.parameters()[0];
+    const Tensor backup = weight.data();
+    weight.set_data(backup * 0.5);
+    run.each([&](int r) { return model.loss(r, 7); });
+    weight.set_data(backup);
+    model.parameters()[1].set_data(batch(0, 0, {6}));
+  });
+}
+
+TEST_CASE("vector_to_parameters", "[writes]") {
+  check_write([](Run&, Stack& model) {
+    const torch::NoGradGuard no_grad;
+    const Tensor vector = nn::utils::parameters_to_vector(model.parameters());
+    nn::utils::vector_to_parameters(vector.flip(0), model.parameters());
+  });
+}
+
 TEST_CASE("an average with another sharded model", "[writes]") {
   check_write([](Run& run, Stack& model) {
     Stack other(2);
@@ -66,7 +97,7 @@ TEST_CASE("a random fill with each rank's own seed takes rank 0's values", "[wri
   });
 }
 
-TEST_CASE("so does one of a replicated parameter", "[writes]") {
+TEST_CASE("so does one of an entry of a ParameterList", "[writes]") {
   check_parity([](Run& run) {
     nn::ParameterList list(torch::ones({3, 2}));
     run.shard(list);
@@ -122,11 +153,8 @@ TEST_CASE("an LSTM after to(), which rereads its parameters, and after cuDNN's r
     nn::LSTM lstm(3, 4);
     run.shard(lstm);
     lstm->flatten_parameters();
-    if (run.sharded()) {  // What that does on CUDA.
-      for (const Tensor& weight : Lstm::weights_of(*lstm)) {
-        REQUIRE_NOTHROW(weight.data_ptr());
-      }
-      at::_cudnn_rnn_flatten_weight(lstm->all_weights(), 4, 3, /*mode=*/2, 4, 0, 1, false, false);
+    for (const Tensor& weight : Lstm::weights_of(*lstm)) {  // On CUDA, that ends it at once.
+      REQUIRE((!run.sharded() || !torch::cudnn_is_acceptable(weight)));
     }
     lstm->to(world().device());
     const auto loss = [&](int r, int step) {

@@ -2,6 +2,7 @@
 
 #include <catch2/generators/catch_generators.hpp>
 
+#include "compat/storage.h"
 #include "support/saved.h"
 
 namespace fsdp::test {
@@ -61,64 +62,83 @@ TEST_CASE("training goes from a plain program to the ranks, and back", "[archive
   REQUIRE(entries_of(folder.path()) == std::vector<std::string>{"model.pt", "optimizer.pt"});
 }
 
-TEST_CASE("torch::save never writes fragments, and torch::load is right or refused", "[archive]") {
+TEST_CASE("torch::save and torch::load do what they do in one process", "[archive]") {
+  const bool on_one_rank = GENERATE(false, true);
   const SharedFolder folder;
-  const auto model = std::make_shared<Stack>(2);
-  shard_children(model);
-  torch::optim::Adam optimizer(model->parameters());
-  take_step(*model, optimizer);
-  const std::string file = folder / ("rank" + std::to_string(rank()));
+  check_parity([&](Run& run) {
+    const auto file = [&](const char* name) {
+      return (folder / c10::str(name, run.sharded(), on_one_rank && run.sharded() ? 0 : rank()))
+          .string();
+    };
+    const auto model = std::make_shared<Awkward>();
+    model->to(at::kDouble);
+    run.shard_children(model);
+    torch::optim::Adam optimizer(distinct_parameters(model), 0.01);
+    const auto train = [&](Awkward& trained, torch::optim::Optimizer& stepping) {
+      run.train(trained, stepping, 2, [&](int r, int step) { return trained.loss(r, step); });
+    };
+    train(*model, optimizer);
+    const Tensor weight = model->hidden->parameters()[0];
+    if (!on_one_rank || rank() == 0 || !run.sharded()) {
+      torch::save(model, file("model"));
+      torch::save(optimizer, file("optimizer"));
+      torch::save(std::vector{weight, weight.grad().t(), model->head->weight}, file("list"));
+    }
+    collectives::barrier(world());
+    REQUIRE((!run.sharded() || compat::is_absent(weight)));
+
+    std::vector<Tensor> list;
+    torch::load(list, file("list"));
+    for (const Tensor& tensor : list) {
+      run.observe("a saved tensor", tensor);
+    }
+    auto resumed = std::make_shared<Awkward>(1);
+    resumed->to(at::kDouble);
+    run.shard_children(resumed);
+    torch::optim::Adam resumed_optimizer(distinct_parameters(resumed), 0.01);
+    torch::load(resumed, file("model"), world().device());
+    torch::load(resumed_optimizer, file("optimizer"), world().device());
+    for (const auto& [parameter, state] : resumed_optimizer.state()) {
+      const auto& moments = dynamic_cast<torch::optim::AdamParamState&>(*state);
+      REQUIRE(annotations::is_managed(moments.exp_avg()) == run.sharded());
+    }
+    train(*resumed, resumed_optimizer);
+  });
+}
+
+// Pickling, and an optimizer's own `load`, pass by all that libfsdp defines ahead of LibTorch.
+TEST_CASE("files and training are the same whatever the link order", "[archive]") {
+  check_parity([](Run& run) {
+    Stack model(2);
+    run.shard_children(model);
+    torch::optim::Adam optimizer(model.parameters());
+    run.train(model, optimizer, 1, model.losses());
+    const Tensor gradient = model.parameters()[0].grad();
+    run.observe("a pickled gradient", torch::pickle_load(torch::pickle_save(gradient)).toTensor());
+
+    std::stringstream bytes;
+    torch::save(optimizer, bytes);
+    torch::serialize::InputArchive archive;
+    archive.load_from(bytes, world().device());
+    optimizer.load(archive);
+    run.train(model, optimizer, 2, model.losses());
+  });
+}
+
+TEST_CASE("a torch::save that can't gather leaves the file as it was", "[archive]") {
+  const SharedFolder folder;
+  Stack model(1);
+  shard(model);
+  model.loss(rank(), 0).backward();
+  const std::string file = folder / c10::str(rank());
   write_file(file, "precious");
-  require_disagreement([&] { torch::save(model, file); },
-                       {"'layer0.weight'", "fsdp::export_archive"});
-  require_disagreement([&] { torch::save(optimizer, file); }, {"fsdp::export_archive"});
-  require_disagreement([&] { torch::save(model->parameters(), file); }, {"'layer0.weight'"});
   require_disagreement(
       [&] {
-        torch::serialize::OutputArchive archive;
-        archive.write("list", c10::IValue(model->parameters()));
-        archive.save_to(file);
+        rank() == 0 ? torch::save(model.parameters()[0].grad() * 2, file)
+                    : collectives::barrier(world());
       },
-      {"'layer0.weight'"});
-
-  export_archive(optimizer, folder / "optimizer.pt");
-  for (const bool loaded : {false, true}) {
-    if (loaded) {
-      optimizer.state().clear();
-      import_archive(optimizer, folder / "optimizer.pt");
-    }
-    require_disagreement(
-        [&] {
-          torch::serialize::OutputArchive archive;
-          optimizer.save(archive);
-          archive.save_to(file);
-        },
-        {"a tensor computed from parameter"});
-  }
+      {"calling torch::save", "'layer0.weight'"});
   REQUIRE((ranks() == 1 || read_file(file) == "precious"));
-
-  require_disagreement([&] { torch::pickle_save(model->parameters()[0].grad()); },
-                       {"the gradient of"});
-
-  export_archive(model, folder / "model.pt");
-  require_refusal([&] { torch::load(model, (folder / "model.pt").string()); },
-                  {"fsdp::import_archive"});
-
-  require_disagreement([&] { torch::load(optimizer, (folder / "optimizer.pt").string()); },
-                       {"fsdp::import_archive"});
-
-  check_parity(
-      [&](Run& run) {
-        Stack resumed(2);
-        resumed.to(at::kFloat);
-        run.shard_children(resumed);
-        torch::optim::Adam whole_state(resumed.parameters());
-        torch::serialize::InputArchive archive;
-        archive.load_from(folder / "optimizer.pt", world().device());
-        whole_state.load(archive);
-        run.train(resumed, whole_state, 2, resumed.losses());
-      },
-      kSinglePrecision);
 }
 
 TEST_CASE("under replicate, torch::save on one rank writes the whole model", "[archive]") {

@@ -181,7 +181,7 @@ TEST_CASE("a rank with no state for a parameter takes part", "[state][optimizer]
   const Tensor rows = adam_state(all, shard).exp_avg().clone();
   if (rank() == 1) {
     all.state().clear();
-    rows.zero_();
+    local_tensor(rows).zero_();
   }
   const StateDict patchy = full_optimizer_state_dict(model, all).state;
   REQUIRE(patchy["head.weight.exp_avg"].equal(full_tensor(rows, shard)));
@@ -213,7 +213,7 @@ TEST_CASE("optimizers that can't be saved are refused", "[state][optimizer]") {
                           const std::string& phrase) {  // NOLINT(*-moved)
     require_refusal([&] { full_optimizer_state_dict(model, optimizer); }, {phrase});
   };
-  refuse(optim::LBFGS(model.parameters()), "LBFGS can't be right on shards");
+  refuse(optim::LBFGS(model.parameters()), "Save it with torch::save");
   refuse(Logging(model.parameters(), 0.1), "register_optimizer");
   refuse(optim::SGD({torch::ones({2})}, 0.1), "Float[2], which is no parameter of the model");
   refuse(std::move(early), "Build it after fully_shard");
@@ -316,9 +316,13 @@ TEST_CASE("an optimizer of one's own joins through an adapter", "[state][optimiz
   state.damping.fill_(rank());
   require_disagreement([&] { full_optimizer_state_dict(model, optimizer); },
                        {"'hidden.weight.damping'"});
-  state.trace = torch::ones({6});  // A statistic of each column, as a factored optimizer has.
-  require_refusal([&] { full_optimizer_state_dict(model, optimizer); },
-                  {"'hidden.weight.trace'", "Only element-wise optimizers"});
+  state.damping.fill_(1);
+  const Tensor columns = batch(0, 0, {6});  // A statistic of each column, as Adafactor has.
+  state.trace = columns.clone();
+  const OptimizerStateDict factored = full_optimizer_state_dict(model, optimizer);
+  optimizer.state().clear();
+  load_optimizer_state_dict(model, optimizer, factored);
+  REQUIRE(optimizer.state_of(model.hidden->parameters()[0]).trace.equal(columns));
 }
 
 }  // namespace

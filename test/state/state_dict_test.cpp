@@ -79,7 +79,6 @@ TEST_CASE("a sharded state dict holds copies that say where they lie", "[state][
   shard(model);
   const StateDict state = sharded_state_dict(model);
   load_state_dict(model, plain_state(Awkward(1)));
-  REQUIRE_FALSE(state.placements.contains("replicated"));
   for (const char* const name : {"tokens.weight", "tied", "scale", "one_row"}) {
     const auto& [sizes, first_row] = state.placements.at(name);
     const Tensor whole = plain.named_parameters()[name];

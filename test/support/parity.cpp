@@ -4,7 +4,7 @@
 
 #include <unordered_set>
 
-#include "runtime/managed.h"
+#include "runtime/shard_ops/rows.h"
 
 namespace fsdp::test {
 namespace {
@@ -13,23 +13,23 @@ at::Generator generator_for(int rank, int step) {
   return at::detail::createCPUGenerator((1000 * step) + rank + 1);
 }
 
-Tensor copy_of(const Tensor& value) {
-  const LocalScope rows;
-  return value.defined() ? value.detach().clone() : Tensor();
+// Of a sharded tensor that is cut as its parameter, this rank's rows.
+const detail::Managed* cut_as_parameter(const Tensor& value) {
+  const detail::Managed* const managed = detail::find_sharded(value);
+  return managed != nullptr && detail::is_cut_like(value, managed->parameter()) ? managed : nullptr;
 }
 
-class DefaultDtype {
- public:
-  explicit DefaultDtype(at::ScalarType dtype) {
-    c10::set_default_dtype(c10::scalarTypeToTypeMeta(dtype));
+Tensor copy_of(const Tensor& value) {
+  if (const detail::Managed* const managed = cut_as_parameter(value)) {
+    detail::RowAccess access;
+    access.open(value, *managed, detail::Touch::Read, "a test");
+    return detail::rows_of(value).clone();
   }
-  ~DefaultDtype() { c10::set_default_dtype(before_); }
-  DefaultDtype(const DefaultDtype&) = delete;
-  DefaultDtype& operator=(const DefaultDtype&) = delete;
-
- private:
-  caffe2::TypeMeta before_ = c10::get_default_dtype();
-};
+  if (detail::find_sharded(value) != nullptr) {
+    return full_tensor(value);
+  }
+  return value.defined() ? value.detach().clone() : Tensor();
+}
 
 void compare(const Run::Observation& plain, const Run::Observation& sharded, double tolerance) {
   INFO("observation: " << plain.name);
@@ -111,8 +111,7 @@ void Run::each(const PerRank& value) {
 void Run::observe(const std::string& name, const Tensor& value) {
   observations_.push_back(
       {.name = name + " (" + std::to_string(observations_.size()) + ")", .value = copy_of(value)});
-  if (const auto* const managed = detail::find_by_storage(value);
-      managed && managed->is_partial()) {
+  if (const auto* const managed = cut_as_parameter(value)) {
     observations_.back().first_row = managed->unit->rows(managed->index).first;
   }
 }

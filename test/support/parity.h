@@ -23,7 +23,8 @@ Tensor token_batch(int rank, int step, at::IntArrayRef sizes, std::int64_t vocab
 /// `parameters()`, with a tied one only once.
 std::vector<Tensor> distinct_parameters(ModuleRef module);
 
-/// Observing never communicates, so that it can't hide a fault in the schedule.
+/// Observing a parameter or a gradient never communicates, so that it can't hide a fault in the
+/// schedule.
 class Run {
  public:
   struct Observation {
@@ -68,6 +69,19 @@ class Run {
   bool sharded_;
   int step_ = 0;
   std::vector<Observation> observations_;
+};
+
+class DefaultDtype {
+ public:
+  explicit DefaultDtype(at::ScalarType dtype) {
+    c10::set_default_dtype(c10::scalarTypeToTypeMeta(dtype));
+  }
+  ~DefaultDtype() { c10::set_default_dtype(before_); }
+  DefaultDtype(const DefaultDtype&) = delete;
+  DefaultDtype& operator=(const DefaultDtype&) = delete;
+
+ private:
+  caffe2::TypeMeta before_ = c10::get_default_dtype();
 };
 
 struct Precision {

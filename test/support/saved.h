@@ -13,8 +13,8 @@ namespace fsdp::test {
 
 namespace fs = std::filesystem;
 
-/// Has every awkward kind of parameter: tied, zero-dim, one-row, empty, replicated, of another
-/// dtype, and never used. Its buffers don't depend on the batch.
+/// Has every awkward kind of parameter: tied, zero-dim, one-row, empty, held by no member, of
+/// another dtype, and never used. Its buffers don't depend on the batch.
 struct Awkward : nn::Module {
   explicit Awkward(std::uint64_t seed = 0);
 

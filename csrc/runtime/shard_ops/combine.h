@@ -6,9 +6,8 @@
 
 namespace fsdp::detail {
 
-bool can_combine(const TrappedCall& call);
-
-/// Every rank must come.
-void run_combined(const TrappedCall& call);
+/// Returns false, having done nothing, if the operator is no such reduction or some rank doesn't
+/// come.
+bool try_to_combine(TrappedCall& call);
 
 }  // namespace fsdp::detail

@@ -1,99 +1,177 @@
 #include "runtime/shard_ops/rows.h"
 
-#include <c10/util/accumulate.h>
-#include <fsdp/local_scope.h>
+#include <ATen/ops/empty.h>
 
 #include <algorithm>
 
+#include "compat/aliasing.h"
 #include "compat/autograd.h"
 #include "compat/leaves.h"
+#include "runtime/engine.h"
+#include "support/fail.h"
+#include "support/hash.h"
 
 namespace fsdp::detail {
-namespace {
 
-// The mark. With one element or none, any stride will do.
-constexpr std::int64_t kFlatStride = 2;
-
-// `is_contiguous` holds for any tensor with no elements.
-bool are_dense(at::IntArrayRef sizes, at::IntArrayRef strides) {
-  std::int64_t expected = 1;
-  for (std::size_t dim = sizes.size(); dim-- > 0;) {
-    if (sizes[dim] > 1 && strides[dim] != expected) {
-      return false;
-    }
-    expected *= std::max<std::int64_t>(sizes[dim], 1);
-  }
-  return true;
+bool covers_storage(const at::Tensor& tensor, const Managed& managed) {
+  const std::vector<std::int64_t>& sizes = managed.parameter().sizes;
+  const std::int64_t rows = sizes.empty() ? 1 : sizes[0];
+  return tensor.nbytes() == tensor.storage().nbytes() && tensor.is_non_overlapping_and_dense() &&
+         rows > 0 && tensor.numel() % rows == 0 && !tensor.is_conj() && !tensor.is_neg();
 }
 
-}  // namespace
-
-Arrangement arrangement_of(const at::Tensor& tensor, const Managed& managed) {
-  const at::IntArrayRef sizes = tensor.sizes();
-  const at::IntArrayRef strides = tensor.strides();
-  if (managed.scrambled || sizes.empty() || tensor.storage_offset() != 0) {
-    return Arrangement::Scrambled;
+bool lie_alike(const at::Tensor& one, const Managed& first, const at::Tensor& other,
+               const Managed& second) {
+  if (&one == &other) {
+    return one.numel() == 0 || covers_storage(one, first);
   }
-  const at::IntArrayRef whole = managed.parameter().sizes;
-  const at::IntArrayRef row = whole.slice(whole.empty() ? 0 : 1);
-  const std::int64_t rows = managed.parameter().own_rows;
-  if (sizes[0] == rows && sizes.slice(1) == row && are_dense(sizes, strides)) {
-    return whole.empty() && strides[0] == kFlatStride ? Arrangement::Flat : Arrangement::Rows;
-  }
-  return sizes.size() == 1 && strides[0] == 1 && sizes[0] == rows * c10::multiply_integers(row)
-             ? Arrangement::Flat
-             : Arrangement::Scrambled;
+  return first.engine == second.engine && first.parameter().cut == second.parameter().cut &&
+         one.sizes() == other.sizes() &&
+         ((one.is_contiguous() && other.is_contiguous()) || one.strides() == other.strides()) &&
+         (one.numel() == 0 || (covers_storage(one, first) && covers_storage(other, second)));
 }
 
-at::Tensor marked_flat(const at::Tensor& tensor, const Managed& managed) {
-  if (!managed.parameter().sizes.empty() || tensor.dim() != 1 || tensor.size(0) > 1) {
-    return tensor;
-  }
-  const LocalScope local;
-  return tensor.as_strided(tensor.sizes(), {kFlatStride});
+bool lie_alike(const at::Tensor& one, const at::Tensor& other) {
+  const Managed* const first = find_sharded(one);
+  const Managed* const second = find_sharded(other);
+  return first != nullptr && second != nullptr && lie_alike(one, *first, other, *second);
 }
 
-bool is_cut_alike(const Managed& one, const Managed& other) {
-  return one.engine == other.engine && one.parameter().cut == other.parameter().cut;
+bool is_cut_like(const at::Tensor& tensor, const Parameter& parameter) {
+  const Managed* const managed = find_sharded(tensor);
+  return managed != nullptr && managed->parameter().cut == parameter.cut &&
+         tensor.sizes() == parameter.sizes && tensor.is_contiguous() &&
+         tensor.nbytes() == tensor.storage().nbytes() && !tensor.is_conj() && !tensor.is_neg();
 }
 
-at::Tensor handle_like(const at::Tensor& tensor, const Managed& managed) {
-  if (managed.role != Role::Shard) {
-    return {};
-  }
-  at::Tensor handle = managed.unit->exact()[managed.index].handle.lock();
-  if (tensor.is_same(managed.parameter().shard.lock())) {
-    const at::Tensor member = managed.parameter().handle.lock();
-    if (!managed.unit->twin || !tensor.requires_grad() || !c10::GradMode::is_enabled()) {
-      return handle;
-    }
-    handle = compat::with_gradient_to(member, handle);
-    compat::share_accumulator(member);
-    return handle;
-  }
-  const Arrangement arrangement = arrangement_of(tensor, managed);
-  if (arrangement == Arrangement::Scrambled || tensor.dtype() != handle.dtype() ||
-      tensor.is_conj() || tensor.is_neg()) {
-    return {};
-  }
-  // A write through `detach()` counts as one to the parameter, and one through `data()` doesn't.
-  const at::Tensor alias = handle.variable_data();
-  if (!alias.is_inference() && !tensor.is_inference()) {
-    alias.unsafeGetTensorImpl()->set_version_counter(
-        tensor.unsafeGetTensorImpl()->version_counter());
-  }
-  return arrangement == Arrangement::Flat ? alias.view({-1}) : alias;
+at::Tensor rows_of(const at::Tensor& tensor) {
+  const Managed* const managed = find_sharded(tensor);
+  return managed == nullptr ? tensor : rows_of(tensor, *managed);
 }
 
-at::Tensor member_like(const at::Tensor& tensor, const Managed& managed) {
-  return managed.role == Role::Shard && tensor.is_same(managed.parameter().shard.lock())
-             ? managed.parameter().handle.lock()
-             : handle_like(tensor, managed);
+at::Tensor rows_of(const at::Tensor& tensor, const Managed& managed) {
+  const Parameter& parameter = managed.parameter();
+  const at::Tensor& rows = managed.contents.rows;
+  const bool is_in_order = tensor.sizes() == parameter.sizes && tensor.is_contiguous();
+  if (is_in_order && rows.dim() == std::ssize(parameter.own_sizes) &&
+      rows.dtype() == tensor.dtype()) {
+    return rows;
+  }
+  const std::int64_t count = static_cast<std::int64_t>(rows.nbytes()) / tensor.element_size();
+  return compat::tensor_over(
+      rows.storage(), rows.storage_offset() * rows.element_size(), tensor.scalar_type(),
+      is_in_order ? at::IntArrayRef(parameter.own_sizes) : at::IntArrayRef(count));
+}
+
+at::Tensor storage_as_tensor(const at::Tensor& tensor) {
+  const auto bytes = static_cast<std::int64_t>(tensor.storage().nbytes());
+  return compat::tensor_over(tensor.storage(), 0, at::kByte, {bytes}, /*keyed=*/true);
 }
 
 at::Tensor own_rows_of(const at::Tensor& whole, const Managed& managed) {
   const Rows rows = managed.unit->rows(managed.index);
   return (whole.dim() == 0 ? whole.unsqueeze(0) : whole).narrow(0, rows.first, rows.count);
+}
+
+at::Tensor sharded_copy(const at::Tensor& whole, const Managed& managed, History history) {
+  const at::Tensor own = own_rows_of(whole.detach(), managed);
+  return derived_tensor(
+      managed, at::empty(own.sizes(), own.options().device(managed.rows_device())).copy_(own),
+      std::move(history));
+}
+
+at::Tensor handle_like(const at::Tensor& tensor, const Managed& managed) {
+  at::Tensor handle = managed.unit->exact()[managed.index].handle.lock();
+  const bool is_the_shard = tensor.is_same(managed.parameter().shard.lock());
+  if (!is_the_shard) {
+    // A write through `detach()` counts as one to the parameter, and one through `data()` doesn't.
+    handle = compat::Geometry(tensor).over(handle);
+    compat::share_version(handle, tensor);
+  }
+  if (!tensor.requires_grad() || !c10::GradMode::is_enabled() ||
+      (is_the_shard && !managed.unit->twin)) {
+    return handle;
+  }
+  const at::Tensor member = managed.parameter().handle.lock();
+  handle = compat::with_gradient_to(is_the_shard ? member : tensor, handle);
+  compat::share_accumulator(member);
+  return handle;
+}
+
+at::Tensor member_like(const at::Tensor& tensor, const Managed& managed) {
+  return tensor.is_same(managed.parameter().shard.lock()) ? managed.parameter().handle.lock()
+                                                          : handle_like(tensor, managed);
+}
+
+void set_history(const at::Tensor& tensor, std::uint64_t digest) {
+  if (const Managed* const managed = find_sharded(tensor)) {
+    managed->contents.history = {digest};
+    managed->contents.formula.reset();
+  }
+}
+
+void extend_history(const at::Tensor& tensor, std::uint64_t digest) {
+  if (const Managed* const managed = find_sharded(tensor)) {
+    set_history(tensor, hash_together(managed->contents.history.with_factors(), digest));
+  }
+}
+
+// Loads and writes to handles leave a shard's own history as it is.
+std::uint64_t history_of(const Managed& managed) {
+  return hash_together(managed.contents.history.digest, managed.unit->id(), managed.index,
+                       managed.role == Role::Shard ? managed.engine->rewrites() : -1);
+}
+
+RowAccess::~RowAccess() {
+  std::ranges::for_each(engines_, &Engine::end_local);
+}
+
+void RowAccess::open(const at::Tensor& tensor, const Managed& managed, Touch touch,
+                     std::string_view what) {
+  if (managed.role == Role::Derived) {
+    return;  // It is not the engine's memory.
+  }
+  Engine& engine = *managed.engine;
+  const auto& unreduced = managed.parameter().unreduced_gradient;
+  if (managed.role == Role::Shard && touch < Touch::Overwrite) {
+    managed.unit->require_values(managed.index);
+  } else if (const at::Tensor grad = unreduced ? unreduced->lock() : at::Tensor();
+             grad.defined() && compat::share_storage(grad, tensor)) {
+    // Under `no_sync` a `.grad` lacks part of its sum. It may be zeroed, and nothing else.
+    if (touch != Touch::Zero) {
+      fail_on(engine.rank(),
+              "{} on {} would miss what is not reduced yet. The last backward before this must run "
+              "outside no_sync, with gradient sync and the all-reduce on.",
+              what, managed.describe());
+    }
+    engine.forget_unreduced(*managed.unit, managed.index);
+  }
+  const bool writes_shard = touch != Touch::Read && managed.role == Role::Shard;
+  const bool known = std::ranges::find(engines_, &engine) != engines_.end();
+  if (!known || writes_shard) {
+    engine.begin_local(writes_shard);
+  }
+  if (!known) {
+    engines_.push_back(&engine);
+  }
+}
+
+void finish_write(const at::Tensor& tensor, const Managed& managed,
+                  const std::optional<History>& history) {
+  tensor.unsafeGetTensorImpl()->bump_version();
+  managed.contents.formula.reset();
+  if (history) {
+    WriteLog& log = managed.engine->write_log();
+    log.note_factors(managed.place(), history->factors);
+    if (managed.role == Role::Shard) {
+      log.note(managed.place(), history->digest);
+    }
+    managed.contents.history = {history->digest};
+  }
+  if (managed.role == Role::Shard) {
+    (*managed.unit)[managed.index].note_values();
+    managed.engine->resume_calls();
+  }
 }
 
 }  // namespace fsdp::detail

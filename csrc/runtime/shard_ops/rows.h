@@ -1,35 +1,75 @@
 #pragma once
 
-// How a partial tensor's elements lie in the whole that one process would have.
+// Between a sharded tensor and this rank's rows of it.
+
+#include <c10/util/SmallVector.h>
+
+#include <optional>
+#include <string_view>
 
 #include "runtime/managed.h"
 
 namespace fsdp::detail {
 
-enum class Arrangement : std::uint8_t {
-  Rows,       ///< As the shard: the whole has the parameter's shape.
-  Flat,       ///< The same in one dimension.
-  Scrambled,  ///< Any other view, or what was computed from one. Only the elements are known.
-};
+/// Whether a view has each element of its storage once, so that every rank has whole rows of it.
+bool covers_storage(const at::Tensor& tensor, const Managed& managed);
 
-/// Ranks that took the same views give the same answer, also those with no rows.
-Arrangement arrangement_of(const at::Tensor& tensor, const Managed& managed);
+/// Whether both are sharded and cover their storages, and each rank has the same elements of both.
+bool lie_alike(const at::Tensor& one, const at::Tensor& other);
+bool lie_alike(const at::Tensor& one, const Managed& first, const at::Tensor& other,
+               const Managed& second);
 
-/// A zero-dim parameter's shard has one dimension already, so its flat form needs a mark. This
-/// gives an alias with one. The tensors of other parameters are returned as they are.
-at::Tensor marked_flat(const at::Tensor& tensor, const Managed& managed);
+/// Whether it is sharded as the parameter is: with its shape, in its order, and cut alike.
+bool is_cut_like(const at::Tensor& tensor, const Parameter& parameter);
 
-/// Whether each rank has the same rows of the two parameters.
-bool is_cut_alike(const Managed& one, const Managed& other);
+/// The rows of a tensor that covers its storage, or a plain tensor itself. They have the shape of
+/// the parameter's rows if the tensor has its shape and order, and are flat otherwise.
+at::Tensor rows_of(const at::Tensor& tensor);
+at::Tensor rows_of(const at::Tensor& tensor, const Managed& managed);
 
-/// For a view or alias of a shard, the same of the handle, with the values that the shards have.
-/// Undefined if there is none.
+/// All bytes of a managed tensor's storage, as a managed tensor.
+at::Tensor storage_as_tensor(const at::Tensor& tensor);
+
+/// This rank's rows of a tensor with the parameter's shape.
+at::Tensor own_rows_of(const at::Tensor& whole, const Managed& managed);
+
+/// A sharded copy of a plain tensor with the parameter's shape.
+at::Tensor sharded_copy(const at::Tensor& whole, const Managed& managed, History history);
+
+/// For a shard or a view of one, the same of the handle, with the values that the shards have.
 at::Tensor handle_like(const at::Tensor& tensor, const Managed& managed);
 
 /// The same, but for the shard itself it is the module's member, which may be rounded.
 at::Tensor member_like(const at::Tensor& tensor, const Managed& managed);
 
-/// This rank's rows of a tensor with the parameter's shape.
-at::Tensor own_rows_of(const at::Tensor& whole, const Managed& managed);
+// For writes that pass no trap. They leave a plain tensor alone.
+void set_history(const at::Tensor& tensor, std::uint64_t digest);
+void extend_history(const at::Tensor& tensor, std::uint64_t digest);
+
+/// What a sharded operand adds to the history of a result.
+std::uint64_t history_of(const Managed& managed);
+
+/// Whether a write reads the old values. The last two take all elements.
+enum class Touch : std::uint8_t { Read, Update, Overwrite, Zero };
+
+/// Around work on rows: checks that they have values, and keeps their memory in stream order.
+class RowAccess {
+ public:
+  RowAccess() = default;
+  ~RowAccess();
+  RowAccess(const RowAccess&) = delete;
+  RowAccess& operator=(const RowAccess&) = delete;
+
+  /// A write to a shard may be a meeting. `what` is the operator, for messages.
+  void open(const at::Tensor& tensor, const Managed& managed, Touch touch, std::string_view what);
+
+ private:
+  c10::SmallVector<Engine*, 1> engines_;  // The tensors keep them alive.
+};
+
+/// After a write to the rows, which gives the tensor this history. Without one it is the rank's
+/// own affair.
+void finish_write(const at::Tensor& tensor, const Managed& managed,
+                  const std::optional<History>& history);
 
 }  // namespace fsdp::detail

@@ -48,7 +48,7 @@ void export_archive(ModuleRef module, const std::filesystem::path& file) {
     }
     std::unordered_map<const c10::TensorImpl*, at::Tensor> whole_of;
     for (std::size_t i = 0; i < wholes.size(); ++i) {
-      const at::Tensor& local = model.items[i].local;
+      const at::Tensor& local = model.items[i].tensor;
       const at::Tensor whole =
           dense[i].local.defined() ? wholes[i] : detail::plain_copy(local, at::kCPU);
       whole_of[local.unsafeGetTensorImpl()] = whole.set_requires_grad(local.requires_grad());

@@ -136,12 +136,14 @@ void register_adapter(std::type_index optimizer, OptimizerAdapter adapter) {
   registry().adapters[optimizer] = std::move(adapter);
 }
 
+bool has_adapter(const torch::optim::Optimizer& optimizer) {
+  const std::scoped_lock lock(registry().mutex);
+  return registry().adapters.contains(typeid(optimizer));
+}
+
 OptimizerAdapter adapter_for(const torch::optim::Optimizer& optimizer) {
   if (dynamic_cast<const optim::LBFGS*>(&optimizer) != nullptr) {
-    fail(
-        "LBFGS can't be right on shards: it cuts one vector of all parameters by their sizes, and "
-        "a rank "
-        "has only its own rows. Use an element-wise optimizer.");
+    fail("LBFGS keeps the same whole state on every rank. Save it with torch::save.");
   }
   if (const auto* const described = dynamic_cast<const DescribedOptimizer*>(&optimizer)) {
     return described->adapter();

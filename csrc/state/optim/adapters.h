@@ -15,4 +15,9 @@ class DescribedOptimizer : public torch::optim::Optimizer {
 /// none.
 OptimizerAdapter adapter_for(const torch::optim::Optimizer& optimizer);
 
+bool has_adapter(const torch::optim::Optimizer& optimizer);
+
+/// Keeps this rank's rows of the state that is plain and has the shape of its shard.
+void cut_whole_state(torch::optim::Optimizer& optimizer);
+
 }  // namespace fsdp::detail

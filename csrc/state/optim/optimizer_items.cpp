@@ -6,6 +6,8 @@
 #include <cstring>
 #include <limits>
 
+#include "runtime/shard_ops/rows.h"
+
 namespace fsdp::detail {
 namespace {
 
@@ -13,10 +15,14 @@ using Bits = std::int64_t;
 
 // What ranks tell each other of one field of one parameter.
 struct FieldForm {
-  bool scalar = false;
+  enum class Kind : std::uint8_t { Scalar, Cut, Whole };
+
+  Kind kind = Kind::Whole;
   TensorType type;
 
-  [[nodiscard]] std::string text() const { return (scalar ? "a scalar " : "") + type.text(); }
+  [[nodiscard]] std::string text() const {
+    return (kind == Kind::Scalar ? "a scalar " : "") + type.text();
+  }
   bool operator==(const FieldForm&) const = default;
 };
 
@@ -25,23 +31,29 @@ struct OwnState {
   std::map<std::string, at::Tensor> tensors;
 };
 
-FieldForm form_of(const std::string& key, const at::Tensor& tensor, bool is_number,
-                  const Item& parameter) {
-  FieldForm form{.scalar = is_number, .type = TensorType::of(tensor)};
-  const bool dense = tensor.layout() == at::kStrided;
-  if (dense && parameter.is_cut() && tensor.sizes() == parameter.local_sizes()) {
-    form.type.sizes = parameter.type.sizes;
-  } else if (dense && parameter.is_cut() && tensor.dim() == 0 && tensor.nbytes() <= sizeof(Bits)) {
-    form.scalar = true;
-  } else if (!dense || parameter.is_cut() ||
-             (tensor.dim() > 0 && tensor.sizes() != parameter.type.sizes)) {
+// State that is plain though it has the parameter's shape, as after `torch::load`, is cut here.
+void add_field(OwnState& own, const std::string& key, at::Tensor tensor, bool is_number,
+               const Item& parameter, bool is_stock) {
+  using Kind = FieldForm::Kind;
+  FieldForm form{.type = TensorType::of(tensor)};
+  const Managed* const shard = find_sharded(parameter.tensor);
+  if (shard != nullptr && is_cut_like(tensor, shard->parameter())) {
+    form.kind = Kind::Cut;
+    tensor = rows_of(tensor);
+  } else if (tensor.layout() != at::kStrided || find_by_storage(tensor) != nullptr) {
     fail(
-        "the optimizer's '{}' is {}, which is neither a scalar nor dense with the shard's shape "
-        "{}. "
-        "Only element-wise optimizers can be right on shards.",
-        key, form.type.text(), c10::str(at::IntArrayRef(parameter.local_sizes())));
+        "the optimizer's '{}' is sparse, or is sharded otherwise than its parameter. Keep a dense "
+        "copy from fsdp::full_tensor.",
+        key);
+  } else if (is_number || (shard != nullptr && !is_stock && tensor.dim() == 0 &&
+                           tensor.nbytes() <= sizeof(Bits))) {
+    form.kind = Kind::Scalar;
+  } else if (shard != nullptr && tensor.sizes() == parameter.type.sizes) {
+    form.kind = Kind::Cut;
+    tensor = own_rows_of(tensor, *shard);
   }
-  return form;
+  own.forms[key] = form;
+  own.tensors[key] = tensor;
 }
 
 OwnState look_at(const OptimizerView& view) {
@@ -49,11 +61,10 @@ OwnState look_at(const OptimizerView& view) {
   for (const auto& [name, group] : view.held()) {
     for (const auto& [field, slot] : view.state(name)) {
       if (const at::Tensor tensor = tensor_of_field(slot); tensor.defined()) {
-        const std::string key = fmt::format("{}.{}", name, field);
         await_if_deferred(tensor);
-        own.forms[key] =
-            form_of(key, tensor, !std::holds_alternative<at::Tensor*>(slot), *view.parameter(name));
-        own.tensors[key] = tensor;
+        add_field(own, fmt::format("{}.{}", name, field), tensor,
+                  !std::holds_alternative<at::Tensor*>(slot), *view.parameter(name),
+                  view.adapter().is_stock);
       }
     }
   }
@@ -64,13 +75,13 @@ std::map<std::string, FieldForm> merge_forms(Team& team,
                                              const std::map<std::string, FieldForm>& own) {
   Json json = Json::object();
   for (const auto& [key, form] : own) {
-    json[key] = {form.scalar, static_cast<int>(form.type.dtype), form.type.sizes};
+    json[key] = {form.kind, static_cast<int>(form.type.dtype), form.type.sizes};
   }
   std::map<std::string, FieldForm> merged;
   for (const auto& [rank, text] : team.distinct(json.dump())) {
     const Json theirs = Json::parse(text);
     for (const auto& [key, entry] : object_in(theirs)) {
-      const FieldForm form{.scalar = entry[0].get<bool>(),
+      const FieldForm form{.kind = entry[0].get<FieldForm::Kind>(),
                            .type = {static_cast<at::ScalarType>(entry[1].get<int>()), entry[2]}};
       if (const FieldForm& known = merged.emplace(key, form).first->second; known != form) {
         fail("the optimizer's '{}' is {} on rank {}, but {} on another", key, form.text(), rank,
@@ -146,14 +157,15 @@ OptimizerItems collect_optimizer(Session& session, torch::optim::Optimizer& opti
   for (const auto& [key, form] : merge_forms(session.team(), own.forms)) {
     const auto [name, field] = split_key(key);
     const Item& parameter = *view->parameter(name);
-    (form.scalar ? result.scalars : result.tensors)
+    const bool is_scalar = form.kind == FieldForm::Kind::Scalar;
+    (is_scalar ? result.scalars : result.tensors)
         .push_back({.name = key,
                     .type = form.type,
                     .local = own.tensors[key],
-                    .unit = form.scalar ? nullptr : parameter.unit,
+                    .unit = form.kind == FieldForm::Kind::Cut ? parameter.unit : nullptr,
                     .index = parameter.index,
                     .field = field});
-    if (form.scalar) {
+    if (is_scalar) {
       result.outline.scalar_fields.insert(field);
     }
   }

@@ -8,6 +8,8 @@
 #include <set>
 #include <string_view>
 
+#include "support/hash.h"
+
 namespace fsdp::detail {
 namespace {
 
@@ -75,10 +77,15 @@ bool is_tensor_field(const Field& field) {
 at::Tensor reused_or_new(const Field* old, const Item& item, c10::Device device) {
   if (old != nullptr) {
     const at::Tensor& tensor = *std::get<at::Tensor*>(*old);
-    if (tensor.defined() && tensor.use_count() == 1 && tensor.layout() == at::kStrided &&
-        tensor.storage().use_count() == 1 && !tensor.is_inference() && tensor.is_contiguous() &&
-        tensor.sizes() == item.local_sizes() && tensor.scalar_type() == item.type.dtype) {
-      return tensor;
+    const Managed* const managed = find_sharded(tensor);
+    const at::Tensor& own = managed != nullptr ? managed->contents.rows : tensor;
+    const auto is_unshared = [](const at::Tensor& each) {
+      return each.use_count() == 1 && each.storage().use_count() == 1;
+    };
+    if (tensor.defined() && tensor.layout() == at::kStrided && is_unshared(tensor) &&
+        is_unshared(own) && !own.is_inference() && own.is_contiguous() &&
+        own.sizes() == item.local_sizes() && own.scalar_type() == item.type.dtype) {
+      return own;
     }
   }
   return at::empty(item.local_sizes(), at::TensorOptions(device).dtype(item.type.dtype));
@@ -168,8 +175,7 @@ Item OptimizerLoad::item_for(const std::string& key, const Item& parameter, bool
   } else if (view_->adapter().is_stock) {
     item.type = parameter.type;
     item.unit = parameter.unit;
-  } else if (parameter.is_cut() || !stored.sizes.empty()) {
-    item.type.sizes = parameter.type.sizes;
+  } else if (stored.sizes == parameter.type.sizes) {  // Any other is whole on every rank.
     item.unit = parameter.unit;
   }
   item.index = parameter.index;
@@ -255,7 +261,7 @@ void OptimizerLoad::read_numbers() {
 }
 
 void OptimizerLoad::replace_state(const std::string& name, const std::vector<Item>& items) const {
-  const at::Tensor& parameter = view_->parameter(name)->local;
+  const at::Tensor& parameter = view_->parameter(name)->tensor;
   auto state = view_->adapter().new_state();
   const Fields fields = view_->adapter().state(*state);
   for (const Item& item : items) {
@@ -265,10 +271,10 @@ void OptimizerLoad::replace_state(const std::string& name, const std::vector<Ite
       continue;
     }
     source_->read(item.name, item.own_rows().first, item.local);
-    if (item.is_cut() && !compat::is_keyed(item.local)) {
-      mark_as_derived(item.local, *find_parameter(parameter));
-    }
-    *std::get<at::Tensor*>(field) = item.local;
+    *std::get<at::Tensor*>(field) =
+        item.is_cut()
+            ? derived_tensor(*find_sharded(parameter), item.local, {stable_hash(item.name)})
+            : item.local;
   }
   auto& states = view_->optimizer().state();
   if (items.empty() || !view_->held().contains(name)) {

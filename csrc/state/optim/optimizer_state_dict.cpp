@@ -65,7 +65,7 @@ LoadReport detail::load_optimizer_dict(const ModelState& model, torch::optim::Op
                                        const DictOrigin& origin) {
   std::unordered_set<std::string> managed;
   for (const Item& item : model.items) {
-    if (find_parameter(item.local) != nullptr) {
+    if (find_parameter(item.tensor) != nullptr) {
       managed.insert(item.name);
     }
   }

@@ -67,7 +67,7 @@ OptimizerView::OptimizerView(torch::optim::Optimizer& optimizer, const Models& m
     sharded |= model->engine != nullptr;
     for (const Item& item : model->items) {
       const std::string name = model_tensor_name(prefix, item.name);
-      if (names.emplace(item.local.unsafeGetTensorImpl(), name).second) {
+      if (names.emplace(item.tensor.unsafeGetTensorImpl(), name).second) {
         parameters_[name] = &item;
       }
     }
@@ -102,7 +102,7 @@ Fields OptimizerView::options(std::size_t group) const {
 }
 
 Fields OptimizerView::state(const std::string& name) const {
-  const auto found = optimizer_->state().find(parameter(name)->local.unsafeGetTensorImpl());
+  const auto found = optimizer_->state().find(parameter(name)->tensor.unsafeGetTensorImpl());
   return found == optimizer_->state().end() || !found->second ? Fields()
                                                               : adapter_.state(*found->second);
 }

@@ -1,61 +1,52 @@
 #include <fsdp/parameters.h>
-#include <fsdp/state_dict.h>
 
 #include <utility>
 
-#include "runtime/managed.h"
+#include "runtime/shard_ops/rows.h"
 #include "state/optim/adapters.h"
 #include "support/fail.h"
 
 namespace fsdp {
-namespace {
 
-using Replacements = std::vector<std::pair<at::Tensor*, at::Tensor>>;
-
-void plan_cut(torch::optim::Optimizer& optimizer, const at::Tensor& handle, const at::Tensor& shard,
-              Replacements& fields) {
-  const auto state = optimizer.state().find(handle.unsafeGetTensorImpl());
-  if (state == optimizer.state().end()) {
-    return;
-  }
-  for (const auto& [name, field] : detail::adapter_for(optimizer).state(*state->second)) {
-    auto* const* const tensor = std::get_if<at::Tensor*>(&field);
-    if (tensor != nullptr && (*tensor)->defined() && (*tensor)->sizes() == handle.sizes()) {
-      fields.emplace_back(*tensor, shard_tensor(**tensor, shard));
+void detail::cut_whole_state(torch::optim::Optimizer& optimizer) {
+  for (const auto& group : optimizer.param_groups()) {
+    for (const at::Tensor& parameter : group.params()) {
+      const Managed* const managed = find_parameter(parameter);
+      const auto state = optimizer.state().find(parameter.unsafeGetTensorImpl());
+      if (managed == nullptr || state == optimizer.state().end() || !state->second) {
+        continue;
+      }
+      for (const auto& [name, field] : adapter_for(optimizer).state(*state->second)) {
+        auto* const* const tensor = std::get_if<at::Tensor*>(&field);
+        if (tensor != nullptr && (*tensor)->defined() && !find_by_storage(**tensor) &&
+            (*tensor)->sizes() == parameter.sizes()) {
+          **tensor = sharded_copy(**tensor, *managed, {digest_of(**tensor)});
+        }
+      }
     }
   }
 }
 
-}  // namespace
-
 void rebind_optimizer(torch::optim::Optimizer& optimizer) {
-  auto& states = optimizer.state();
   // First all that can throw.
-  Replacements fields;
-  Replacements entries;
+  std::vector<std::pair<at::Tensor*, at::Tensor>> entries;
   bool any_managed = false;
   for (auto& group : optimizer.param_groups()) {
     for (at::Tensor& entry : group.params()) {
       const detail::Managed* const managed = detail::find_parameter(entry);
       any_managed |= managed != nullptr;
-      if (managed == nullptr || managed->role != detail::Role::Handle) {
-        continue;
-      }
-      const at::Tensor shard = managed->parameter().shard.lock();
-      if (!shard.defined()) {
+      if (managed != nullptr && managed->role == detail::Role::Handle &&
+          !entries.emplace_back(&entry, managed->parameter().shard.lock()).second.defined()) {
         detail::fail("rebind_optimizer: the model of parameter '{}' is gone", managed->name());
       }
-      entries.emplace_back(&entry, shard);
-      plan_cut(optimizer, entry, shard, fields);
     }
   }
   if (!any_managed) {
     detail::fail(
         "rebind_optimizer: the optimizer has no sharded parameter. Call fully_shard first.");
   }
-  for (auto& [field, rows] : fields) {
-    *field = std::move(rows);
-  }
+  detail::cut_whole_state(optimizer);
+  auto& states = optimizer.state();
   for (auto& [entry, shard] : entries) {
     if (const auto state = states.find(entry->unsafeGetTensorImpl()); state != states.end()) {
       auto moved = std::move(state->second);

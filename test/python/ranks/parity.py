@@ -78,7 +78,7 @@ class Run:
         if isinstance(value, list | tuple):
             return [self.whole(each) for each in value]
         if isinstance(value, torch.Tensor):
-            is_rows = libfsdp._C.is_split(value)
+            is_rows = libfsdp._C.is_sharded(value)
             return libfsdp.full_tensor(value) if is_rows else value.detach().clone()
         return value
 

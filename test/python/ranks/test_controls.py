@@ -55,7 +55,7 @@ def test_a_device_mesh(shards):
 
     check_same(program)
     (shard,) = libfsdp.fully_shard(nn.Linear(4, 12, bias=False), mesh=mesh).parameters()
-    assert len(shard) == 12 // (shards or SIZE)
+    assert len(shard.to_local()) == 12 // (shards or SIZE)
 
 
 def test_a_mesh_that_is_sliced_from_a_larger_one():

@@ -98,7 +98,8 @@ def test_rank_0_validates_and_decodes_alone(run):
 @pytest.mark.parametrize("forwards", [False, True])
 def test_a_rank_with_fewer_batches_or_a_skipped_backward_is_told(forwards):
     model = sharded_net(mesh=MESH)
-    with refused(f"rank {LAST}: calling torch.distributed.barrier.*unit Net.*use libfsdp.join"):
+    cause = " has run a forward" if forwards else ": calling torch.distributed.barrier.*unit Net"
+    with refused(f"rank {LAST}{cause}.*use libfsdp.join"):
         for step in range(3):
             if step != 1 or RANK != LAST:
                 Run(sharded=True).train(model, steps=1)

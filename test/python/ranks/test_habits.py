@@ -85,11 +85,14 @@ def test_a_normal_fill_through_parameters(run):
 
 @pytest.mark.parametrize("rows", [12, 13])
 @pytest.mark.parametrize("name", ["xavier_normal_", "xavier_uniform_", "orthogonal_", "eye_"])
-def test_an_initializer_that_reads_a_shards_shape_is_refused(name, rows):
-    (shard,) = libfsdp.fully_shard(nn.Linear(8, rows, bias=False)).parameters()
-    with refused("whole_parameter"):
-        getattr(nn.init, name)(shard)
-    getattr(nn.init, name)(libfsdp.whole_parameter(shard))
+def test_an_initializer_that_reads_a_shards_shape_takes_rank_0s_draws(name, rows):
+    def program(run):
+        model = run.shard(nn.Linear(8, rows, bias=False))
+        torch.manual_seed(RANK if run.sharded else 0)
+        getattr(nn.init, name)(model.weight)
+        return model
+
+    check_same(program)
 
 
 @pytest.mark.parametrize("index", [slice(7), (slice(0, 7), slice(None)), 8, -1])
@@ -196,9 +199,8 @@ def test_any_other_conversion_is_refused():
 
 @pytest.mark.cpu
 def test_moving_shards_to_torchs_shared_memory_is_refused():
-    model = sharded_net().share_memory()
-    with refused("share_memory_"):
-        model(batch(0))
+    with refused("full_tensor"):
+        sharded_net().share_memory()
 
 
 @same
@@ -241,14 +243,6 @@ def test_function_transforms_and_export(run):
         with refused("can't be exported"):
             torch.export.export(model, (batch(0),))
     return slope, jacobian, run.train(model)
-
-
-def test_a_parameter_in_two_groups_under_its_two_objects_is_refused():
-    model = sharded_net()
-    others = [p for p in model.parameters() if p is not model.first.weight]
-    optimizer = torch.optim.SGD([{"params": others}, {"params": [model.first.weight]}])
-    with refused(r"'first\.weight' twice"):
-        optimizer.step()
 
 
 @same
@@ -315,33 +309,17 @@ def test_load_state_dict(assign):
 
 def test_a_load_of_other_shapes_or_values_is_refused():
     model = sharded_net()
-    with pytest.raises(RuntimeError, match=r"first\.bias.*\[2\], and the whole parameter \[6\]"):
+    with pytest.raises(RuntimeError, match=r"first\.bias.*\[2\], and the parameter \[6\]"):
         model.load_state_dict({"first.bias": torch.zeros(2)}, strict=False)
     with refused("digest"):
         model.load_state_dict({"first.bias": torch.full([WIDTH], RANK)}, strict=False)
 
 
-def test_no_file_or_array_of_fragments():
+def test_a_sharded_module_is_not_pickled():
     model = sharded_net()
-    optimizer = torch.optim.Adam(model.parameters())
-    Run(sharded=True).train(model, optimizer)
-    shard = next(model.first.parameters())
-    for fragments in [
-        shard,
-        shard.grad,
-        optimizer.state_dict(),
-        copy.deepcopy(optimizer.state_dict()),
-    ]:
-        with refused(r"libfsdp\.save_checkpoint"):
-            torch.save(fragments, io.BytesIO())
     for module in [model, model.first]:
         with refused("save_checkpoint"):
             pickle.dumps(module)
-    for export in [lambda: shard.grad.cpu().numpy(), shard.tolist]:
-        with refused("full_tensor"):
-            export()
-    if RANK == 0:
-        assert "rows of parameter 'first.weight'" in repr(shard)
 
 
 @same

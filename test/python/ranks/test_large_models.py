@@ -95,4 +95,4 @@ def test_the_estimate_of_a_meta_model_is_within_5_percent():
     report = libfsdp.memory_report(model, optimizer)
     totals = libfsdp.collectives.all_gather(torch.tensor([report.peak.total]))
     assert totals.max().item() == pytest.approx(estimate.total, rel=0.05), (RANK, report, estimate)
-    assert report.current.optimizer == 2 * sum(p.nbytes for p in model.parameters())
+    assert report.current.optimizer == 2 * sum(p.to_local().nbytes for p in model.parameters())

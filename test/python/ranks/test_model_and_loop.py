@@ -121,7 +121,9 @@ def test_autograd_grad_for_inputs_and_members(run):
         (slope,) = torch.autograd.grad(model(x).sum(), x, create_graph=True)
         return slope.square().mean()
 
-    (member,) = torch.autograd.grad(model(batch(0)).sum(), model.first.weight)
+    (member,) = torch.autograd.grad(
+        model(batch(0)).sum(), libfsdp.whole_parameter(model.first.weight)
+    )
     assert all(p.grad is None for p in model.parameters())
     return member, run.train(model, loss=lambda _: run.mean(penalty))
 
@@ -276,5 +278,5 @@ def test_each_rank_keeps_its_share():
     model = libfsdp.fully_shard(nn.Linear(60, 60, bias=False))
     (shard,) = model.parameters()
     assert type(shard) is nn.Parameter
-    assert shard.shape == (60 // libfsdp.init().size(), 60)
-    assert_close(libfsdp.full_tensor(shard), model.weight.detach())
+    assert shard.to_local().shape == (60 // libfsdp.init().size(), 60)
+    assert_close(libfsdp.full_tensor(shard), libfsdp.whole_parameter(shard).detach())

@@ -122,7 +122,7 @@ def test_state_dicts_and_copies_are_not_rounded(folder):
     torch.manual_seed(0)
     expected = Net().state_dict()
     model = sharded_net(mp_policy=BF16)
-    assert model.first.weight.dtype == torch.bfloat16
+    assert libfsdp.whole_parameter(model.first.weight).dtype == torch.bfloat16
     if RANK == 0:
         torch.save(model.state_dict(), folder / "weights")
         assert_close(torch.load(folder / "weights"), expected, 0)

@@ -3,7 +3,7 @@ import os
 import libfsdp
 import pytest
 import torch
-from parity import Net, Run, check_same, sharded_net
+from parity import Net, Run, batch, check_same, refused, sharded_net
 
 
 def test_the_backend_is_the_one_chosen():
@@ -27,10 +27,13 @@ def test_the_profiler_shows_each_unit_and_changes_nothing(record_shapes):
     assert "fsdp::vote" in names
 
 
-def test_pointers_tell_parameters_apart_while_shapes_are_recorded():
+def test_a_raw_pointer_raises_while_shapes_are_recorded():
     model = sharded_net()
     with torch.profiler.profile(record_shapes=True):
-        assert model.first.weight.data_ptr() != model.head.weight.data_ptr()
+        model(batch(0))
+        for tensor in [model.first.weight, libfsdp.whole_parameter(model.first.weight).detach()]:
+            with refused("read directly"):
+                tensor.data_ptr()
 
 
 def test_the_summary_has_the_figures_of_the_stats():

@@ -58,8 +58,9 @@ def test_a_dropped_save_that_failed_is_heard(folder, call):
 def test_a_refused_torch_save_leaves_the_file_whole(folder):
     model, file = sharded_net(), folder / str(RANK)
     torch.save([1], file)
-    with refused("save_checkpoint"):
-        torch.save(list(model.parameters()), file)
+    Run(sharded=True).loss(model).backward()
+    with refused("calling torch.save"):
+        torch.save(model.head.weight.grad * (1 + RANK), file)
     assert torch.load(file) == [1]
 
 

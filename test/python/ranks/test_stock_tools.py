@@ -41,6 +41,8 @@ def test_an_optimizer_with_a_scheduler(name, kind):
         for _ in range(3):
             run.train(model, optimizer, steps=1)
             scheduler.step()
+        if name == "Rprop":  # It indexes with a mask, and a zero-dim one is read as a number.
+            model.scale.grad = None
         before = libfsdp.init().stats()
         optimizer.step()
         assert libfsdp.init().stats() == before
@@ -50,10 +52,28 @@ def test_an_optimizer_with_a_scheduler(name, kind):
 
 
 @pytest.mark.parametrize("name", ["LBFGS", "Adafactor", "Muon"])
-def test_an_optimizer_that_needs_whole_shapes_is_refused(name):
-    model = libfsdp.fully_shard(nn.Linear(WIDTH, 7, bias=False))
-    with refused(f"{name} can't be right on shards"):
-        getattr(torch.optim, name)(model.parameters()).step(lambda: 0.0)
+def test_an_optimizer_that_needs_whole_matrices(name):
+    def program(run):
+        model = run.shard(Net(1))
+        trained = [p for p in model.parameters() if p.dim() == 2 or name != "Muon"]
+        options = {"max_iter": 3} if name == "LBFGS" else {}
+        optimizer = getattr(torch.optim, name)(trained, 0.05, **options)
+
+        def closure():
+            optimizer.zero_grad()
+            (loss := model(batch(0)).square().mean()).backward()
+            return loss
+
+        for _ in range(2):
+            optimizer.step(closure)
+        if run.sharded and name != "LBFGS":
+            state = libfsdp.full_optimizer_state_dict(model, optimizer)
+            optimizer = getattr(torch.optim, name)(trained)
+            libfsdp.load_optimizer_state_dict(model, optimizer, state)
+        optimizer.step(closure)
+        return model
+
+    check_same(program)
 
 
 def test_autocast(single_precision):

@@ -110,11 +110,44 @@ struct Doubled : torch::autograd::Function<Doubled> {
   }
 };
 
-TEST_CASE("a gradient that would go straight to a shard is refused", "[gradients]") {
-  Stack model(1);
-  shard(model, {.mesh = {.shard = 1}});
-  require_refusal([&] { Doubled::apply(model.parameters()[0]).sum().backward(); },
-                  {"'layer0.weight'", "fsdp::whole_parameter"});
+TEST_CASE("a custom function takes a shard, alone or beside its member", "[gradients]") {
+  const bool beside = GENERATE(false, true);
+  check_parity([&](Run& run) {
+    Stack model(2);
+    run.shard_children(model);
+    run.train(model, 3, [&](int r, int step) {
+      const Tensor x = model.input(r, step).mm(Doubled::apply(model.parameters()[0]));
+      return model.through(beside ? std::vector{0, 1} : std::vector{1}, x).square().sum();
+    });
+  });
+}
+
+TEST_CASE("a copy of a shard gets a gradient, and a sum into one passes it on", "[gradients]") {
+  check_parity([](Run& run) {
+    Stack model(1);
+    run.shard(model);
+    const Tensor weight = model.parameters()[0];
+    const Tensor copy = (weight.detach() * 2).requires_grad_();
+    const Tensor total = torch::zeros_like(weight);
+    total.add_(weight.square()).mul_(copy.t());
+    model.input(0, 0).mm(total).sum().backward();
+    run.observe("the copy's gradient", copy.grad());
+    run.observe(model);
+  });
+}
+
+TEST_CASE("a hook indexes the gradient, and its parts have norms", "[gradients]") {
+  check_parity([](Run& run) {
+    Stack model(1);
+    run.shard(model);
+    model.parameters()[0].register_hook([](const Tensor& gradient) {
+      return gradient.clone().index_put_({torch::indexing::Slice(0, 4)}, 0);
+    });
+    run.train(model, 2, model.losses());
+    for (const Tensor& part : model.parameters()[0].grad().chunk(3)) {
+      run.observe("a part's norm", part.norm());
+    }
+  });
 }
 
 }  // namespace

@@ -98,7 +98,7 @@ TEST_CASE("all gradients as one vector, and a zero-dim parameter as a number", "
   });
 }
 
-TEST_CASE("a norm sends one number a rank, and only a gradient's needs every rank", "[reading]") {
+TEST_CASE("a norm sends one number a rank, and one rank may take it alone", "[reading]") {
   Stack model(2, 64);
   shard_children(model);
   model.loss(rank(), 0).backward();
@@ -107,13 +107,54 @@ TEST_CASE("a norm sends one number a rank, and only a gradient's needs every ran
   REQUIRE(cost.all_gather_bytes + cost.all_reduce_bytes <= 4L * ranks());
 
   const auto expected = full_tensor(weight).norm().item<float>();
+  const auto largest = full_tensor(weight.grad()).max().item<float>();
   if (rank() == 0) {
     REQUIRE(weight.detach().norm().item<float>() == expected);
+    REQUIRE(weight.detach().abs().neg_().norm().item<float>() == expected);
+    REQUIRE(weight.grad().max().item<float>() == largest);
   }
+  collectives::barrier(world());
+  // The others have no such tensor to serve.
   require_disagreement(
-      [&] { rank() == 0 ? void(weight.grad().norm()) : collectives::barrier(world()); },
-      {"rank 0 is calling aten::norm on the gradient of parameter 'layer0.weight'",
+      [&] { rank() == 0 ? void(weight.grad().abs().max()) : collectives::barrier(world()); },
+      {"rank 0 is calling aten::max on a tensor computed from parameter 'layer0.weight'",
        "unit 'layer0'"});
+}
+
+TEST_CASE("one rank evaluates a model that computes with the entries of its table", "[reading]") {
+  check_parity([](Run& run) {
+    nn::ParameterList list(torch::randn({5, 6}), torch::randn({6}));
+    run.shard(list);
+    const torch::NoGradGuard no_grad;
+    for (int round = 0; round < 2; ++round) {
+      const Tensor before = list[1].detach() * 2;
+      if (rank() == round % ranks()) {
+        run.observe("its result", batch(0, 0, {3, 5}).mm(list[0].exp().neg()) * (1 + list[1]));
+      }
+      collectives::barrier(world());
+      list[1].add_(1);
+      run.observe("an older copy", before.flip(0));
+    }
+    run.observe(list);
+  });
+}
+
+TEST_CASE("counts, a penalty divided by numel, and printing", "[reading]") {
+  std::vector<std::string> printed;
+  check_parity([&](Run& run) {
+    Stack model(2);
+    run.shard_children(model);
+    run.train(model, 2, [&](int r, int step) {
+      Tensor loss = model.loss(r, step);
+      for (const Tensor& p : model.parameters()) {
+        loss = loss + (p.square().sum() / p.numel() / p.size(0));
+      }
+      return loss;
+    });
+    const Tensor p = model.parameters()[0];
+    printed.push_back(c10::str(p, p.detach()[2], p.grad(), p.grad().t() * 2, p.grad()[1]));
+  });
+  REQUIRE(printed[1] == printed[0]);
 }
 
 TEST_CASE("penalties that mix parameters with copies of them", "[reading]") {
@@ -184,14 +225,6 @@ TEST_CASE("index, squeeze and expand_as see the whole shape", "[reading]") {
   });
 }
 
-TEST_CASE("a view of the whole by the shard's size is refused, also in a forward", "[reading]") {
-  nn::Linear layer(nn::LinearOptions(4, 12).bias(false));
-  shard(layer);
-  const Tensor p = layer->parameters()[0];
-  require_disagreement([&] { p.view({p.size(0), -1}); }, {"'weight'", "fsdp::whole_parameter"});
-  REQUIRE(p.flatten(1).size(0) == 12);
-}
-
 TEST_CASE("clone() of a sharded model is a plain one", "[reading]") {
   check_parity([](Run& run) {
     nn::Sequential model(nn::Linear(6, 5), nn::BatchNorm1d(nn::BatchNormOptions(5).affine(false)),
@@ -208,25 +241,16 @@ TEST_CASE("clone() of a sharded model is a plain one", "[reading]") {
   });
 }
 
-TEST_CASE("what would take rows for the whole is refused, unless the scope says so", "[reading]") {
+TEST_CASE("rows travel and get gradients only where the program says so", "[reading]") {
   Stack model(1);
   shard(model);
   model.loss(rank(), 0).backward();
   const Tensor weight = model.parameters()[0];
   const Tensor& grad = weight.grad();
-  const std::vector<std::pair<std::function<void()>, std::string>> attempts{
-      {[&] { grad[0].zero_(); }, "multiply by a mask"},
-      {[&] { Tensor(grad).index_put_({torch::indexing::Slice(0, 5)}, 0); }, "multiply by a mask"},
-      {[&] { grad.squeeze(); }, "fsdp::full_tensor"},
-      {[&] { grad.t().narrow(1, 0, 1); }, "fsdp::full_tensor"},
-      {[&] { grad.t().contiguous().sum(0); }, "LocalScope"},
-      {[&] { (grad * 2).requires_grad_().sum(); }, "fsdp::whole_parameter"},
-      {[&] { torch::empty({0}, grad.options()).set_(grad); }, "fsdp::full_tensor"},
-      {[&] { collectives::all_reduce(grad, collectives::ReduceOp::Mean, world()); },
-       "remove a manual all-reduce"}};
-  for (const auto& [attempt, remedy] : attempts) {
-    require_disagreement(attempt, {"'layer0.weight'", remedy});
-  }
+  require_disagreement([&] { collectives::all_reduce(grad, collectives::ReduceOp::Mean, world()); },
+                       {"'layer0.weight'", "remove a manual all-reduce"});
+  require_refusal([&] { local_tensor(grad.narrow(0, 1, 2)); }, {"'layer0.weight'", "picks some"});
+  REQUIRE(local_tensor(grad.t().narrow(0, 1, 2)).equal(local_tensor(grad).t().narrow(0, 1, 2)));
 
   const Tensor whole = full_tensor(grad);
   const LocalScope local;
@@ -236,17 +260,22 @@ TEST_CASE("what would take rows for the whole is refused, unless the scope says 
   REQUIRE(torch::allclose(weight.grad(), shard_tensor(whole, weight) + (2 * weight)));
 }
 
-TEST_CASE("LBFGS is right or refused", "[reading]") {
-  Stack model(2);
-  shard_children(model);
-  torch::optim::LBFGS optimizer(model.parameters(), torch::optim::LBFGSOptions(0.1).max_iter(2));
-  const auto closure = [&] {
-    optimizer.zero_grad();
-    Tensor loss = model.loss(0, 0);
-    loss.backward();
-    return loss;
-  };
-  require_disagreement([&] { optimizer.step(closure); }, {"'layer0.weight'", "sizes()"});
+TEST_CASE("LBFGS", "[reading]") {
+  const auto options = torch::optim::LBFGSOptions(0.5).max_iter(3).line_search_fn("strong_wolfe");
+  check_parity([&](Run& run) {
+    Stack model(2);
+    run.shard_children(model);
+    torch::optim::LBFGS optimizer(model.parameters(), options);
+    for (int step = 0; step < 2; ++step) {
+      optimizer.step([&] {
+        optimizer.zero_grad();
+        const Tensor loss = run.mean([&](int r) { return model.loss(r, step); });
+        loss.backward();
+        return run.sharded() ? mean_over_ranks(loss.detach(), 1, world()) : loss;
+      });
+      run.observe(model);
+    }
+  });
 }
 
 }  // namespace

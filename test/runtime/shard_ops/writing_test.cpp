@@ -3,7 +3,6 @@
 #include <catch2/generators/catch_generators.hpp>
 #include <catch2/generators/catch_generators_range.hpp>
 
-#include "compat/interpose.h"
 #include "support/models.h"
 
 namespace fsdp::test {
@@ -74,39 +73,40 @@ TEST_CASE("a whole tensor that is assigned to .grad", "[writing]") {
     }
     run.clip(model, 0.1);
     run.observe(model);
+    model.parameters()[0].mutable_grad() = batch(0, 1, {6, 6});
+    run.mean([&](int r) { return model.loss(r, 1); }).backward();
+    run.observe(model);
   });
-  nn::Linear layer(nn::LinearOptions(4, ranks()).bias(false));
-  shard(layer);
-  const Tensor p = layer->parameters()[0];
-  p.mutable_grad() = torch::ones_like(layer->weight);
-  require_disagreement([&] { layer(batch(0, 0, {4})).sum().backward(); },
-                       {"'weight'", "grad().copy_"});
-  torch::manual_seed(0);
-  require_disagreement([&] { p.data().copy_(torch::randn(p.sizes())); },
-                       {"the shape of its shard"});
 }
 
-TEST_CASE("arguments that were computed from a shard's shape are refused", "[writing]") {
+TEST_CASE("arguments that are computed from a shard's shape", "[writing]") {
   const std::int64_t rows = GENERATE(12, 13);  // 2, 3 and 4 ranks get equal parts of the first.
-  nn::Linear layer(nn::LinearOptions(4, rows).bias(false));
-  shard(layer);
-  const Tensor before = full_tensor(layer->parameters()[0]);
-  const Tensor p = layer->parameters()[0].data();
-  const std::vector<std::function<void()>> attempts{
-      [&] { p.normal_(0, 1 / std::sqrt(p.size(0) + p.size(1))); },
-      [&] { p.uniform_(0, 1.0 / static_cast<double>(p.size(0))); },
-      [&] { compat::original_of (&nn::init::xavier_normal_)(p, 1); },
-      [&] { compat::original_of (&nn::init::orthogonal_)(p, 1); },
-      [&] { p.copy_(torch::randn(p.sizes())); },
-      [&] { torch::zeros(p.sizes(), p.options()).add_(p); },
-      [&] { p.abs().view(-1).kthvalue(p.numel() / 2); },
-      [&] { p.slice(0, 0, p.size(0) - 1).zero_(); }};
-  for (const auto& attempt : attempts) {
-    require_disagreement(attempt, {"'weight'", "fsdp::whole_parameter"});
-  }
-  REQUIRE((ranks() == 1 || torch::equal(full_tensor(p), before)));
-  REQUIRE(whole_parameter(p).sizes() == before.sizes());
-  REQUIRE(whole_parameter(layer->parameters()[0]).is_same(layer->weight));
+  check_parity([&](Run& run) {
+    nn::Linear layer(nn::LinearOptions(4, rows).bias(false));
+    run.shard(layer);
+    const Tensor p = layer->parameters()[0].data();
+    for (const std::function<void()>& write : std::vector<std::function<void()>>{
+             [&] { p.normal_(0, 1 / std::sqrt(p.size(0) + p.size(1))); },
+             [&] { p.copy_(torch::randn(p.sizes())); },
+             [&] { p.copy_(torch::ones(p.sizes(), p.options()).add_(p)); },
+             [&] { p.div_(std::get<0>(p.abs().view(-1).kthvalue(p.numel() / 2))); },
+             [&] { p.slice(0, 0, p.size(0) - 1).zero_(); }}) {
+      write();
+      run.observe(layer);
+    }
+  });
+}
+
+TEST_CASE("a copy of a gradient is written by rows in inference mode", "[writing]") {
+  check_parity([](Run& run) {
+    Stack model(1);
+    run.shard(model);
+    run.mean([&](int r) { return model.loss(r, 0); }).backward();
+    const torch::InferenceMode inference;
+    const Tensor copy = model.parameters()[0].grad() * 2;
+    copy.narrow(0, 1, 4).zero_();
+    run.observe("the copy", copy);
+  });
 }
 
 TEST_CASE("whole plain tensors go into shards and gradients, and come out of them", "[writing]") {

@@ -1,0 +1,79 @@
+#include "runtime/shard_ops/rebinding.h"
+
+#include "compat/aliasing.h"
+#include "runtime/engine.h"
+#include "runtime/shard_ops/rows.h"
+#include "runtime/sync_batch_norm.h"
+#include "support/fail.h"
+
+namespace fsdp::detail {
+namespace {
+
+bool is_already(const at::Tensor& target, const at::Tensor& source) {
+  return compat::share_storage(source, target) && source.dtype() == target.dtype() &&
+         source.sizes() == target.sizes() && source.is_contiguous();
+}
+
+bool can_take(const at::Tensor& target, const at::Tensor& source) {
+  return source.sizes() == target.sizes() && source.dtype() == target.dtype() &&
+         source.device().type() == target.device().type() && source.layout() == at::kStrided;
+}
+
+[[noreturn]] void refuse_to_cut_off(const Managed& managed) {
+  fail_on(
+      managed.engine->rank(),
+      "set_data, set_, to() or a resize would cut {} off from its unit. Change its shape, dtype "
+      "or device before fully_shard, and write to it with copy_.",
+      managed.describe());
+}
+
+}  // namespace
+
+void assign(const at::Tensor& shard, const at::Tensor& source) {
+  if (is_already(shard, source)) {
+    return;  // As after a `to` that changes nothing.
+  }
+  if (!can_take(shard, source)) {
+    refuse_to_cut_off(*find_sharded(shard));
+  }
+  const c10::NoGradGuard no_grad;
+  {
+    RowAccess access;
+    access.open(shard, *find_sharded(shard), Touch::Overwrite, "set_data");
+    detach_views(shard);
+  }
+  shard.copy_(source);
+}
+
+void run_rebinding(const TrappedCall& call) {
+  const Operand& target = call.operands().front();
+  const at::Tensor& source = call.operands().back().tensor;
+  const Managed* const managed = target.managed;
+  const bool is_handle =
+      managed != nullptr && target.tensor.is_same(managed->parameter().handle.lock());
+  const SyncedNorm* const norm = find_synced_buffer(target.tensor);
+  const bool sets = call.name() == "aten::set_";
+  const bool has_source = call.operands().size() == 2 && call.arguments().size() == 2;
+  if ((!target.is_the_shard() && !is_handle && norm == nullptr) ||
+      (has_source && is_already(target.tensor, source))) {
+    call.redispatch();
+    if (sets && compat::is_keyed(source)) {
+      compat::add_key(target.tensor);
+    }
+  } else if (has_source && sets && can_take(target.tensor, source)) {  // As `torch::load` does.
+    const c10::NoGradGuard no_grad;
+    target.is_the_shard() ? assign(target.tensor, source) : void(target.tensor.copy_(source));
+    call.finish_with(target.tensor);
+  } else if (has_source && target.is_the_shard() && can_take(target.tensor, source)) {
+    call.redispatch();  // `set_data` goes on to `assign`.
+  } else if (norm == nullptr) {
+    refuse_to_cut_off(*managed);
+  } else {
+    fail_on(norm->engine->rank(),
+            "set_data or to() would end the synchronization of BatchNorm '{}'. Call to() before "
+            "fully_shard, give torch::load the world's device, and write with copy_.",
+            norm->name);
+  }
+}
+
+}  // namespace fsdp::detail

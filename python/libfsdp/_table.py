@@ -1,0 +1,75 @@
+"""A module's attribute is the entry of `parameters()`, and in a forward the handle."""
+
+import weakref
+from collections.abc import Iterable
+from typing import Any, NoReturn
+
+import torch
+from torch import nn
+
+from ._engine import _C, refuse_to_pickle
+
+
+class ParameterTable(dict[str, Any]):
+    """A module's `_parameters`, which holds the shards.
+
+    While it is shown, the handles are in the module's `__dict__`, where Python and Dynamo look
+    first. Tying weights, `functional_call` and pruning write here, so it keeps those in step.
+    """
+
+    def __init__(self, module: nn.Module) -> None:
+        super().__init__()
+        self.module = weakref.ref(module)
+        self.handles: dict[str, torch.Tensor | None] = {}
+        self.is_shown = False
+
+    def __getitem__(self, name: str) -> Any:  # noqa: ANN401
+        """A checkpoint may repeat part of a forward outside any unit's call."""
+        if not torch.compiler.is_compiling() and _C.is_recomputing():
+            return self.handles[name]
+        return dict.__getitem__(self, name)
+
+    def __setitem__(self, name: str, value: torch.Tensor | None) -> None:
+        twins = _C.twins_of(value) if isinstance(value, nn.Parameter) else None
+        self.handles[name], shard = twins or (value, value)
+        super().__setitem__(name, shard)
+        if self.is_shown:
+            self.show()
+
+    def __delitem__(self, name: str) -> None:
+        super().__delitem__(name)
+        del self.handles[name]
+        vars(self.module()).pop(name, None)
+
+    def __reduce__(self) -> NoReturn:
+        refuse_to_pickle()
+
+    def pop(self, name: str, /, *default: object) -> object:
+        value = super().pop(name, *default)
+        if self.handles.pop(name, self) is not self:
+            vars(self.module()).pop(name, None)
+        return value
+
+    def show(self) -> None:
+        self.is_shown = True
+        if (module := self.module()) is not None:
+            module.__dict__.update(self.handles)
+
+    def hide(self) -> None:
+        self.is_shown = False
+        if (module := self.module()) is not None:
+            for name in self.handles:
+                module.__dict__.pop(name, None)
+
+
+def tables_below(module: nn.Module) -> list[ParameterTable]:
+    tables = (each._parameters for each in module.modules())
+    return [table for table in tables if isinstance(table, ParameterTable) and table]
+
+
+def show_handles(tables: Iterable[ParameterTable]) -> list[ParameterTable]:
+    """Returns those to hide afterwards, which no outer call has shown."""
+    hidden = [table for table in tables if not table.is_shown]
+    for table in hidden:
+        table.show()
+    return hidden
