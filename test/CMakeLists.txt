@@ -50,8 +50,9 @@ foreach(ranks 1 2 3 4)
 endforeach()
 add_rank_test(operators-5 5 shm CASES "[random_operators]")
 # LibTorch comes ahead of libfsdp, as after `dlopen`.
-add_rank_test(link-order-3 3 shm CASES "[reading],[writing],*whatever the link order"
-              ENVIRONMENT LD_PRELOAD=$<TARGET_FILE:torch_cpu>)
+add_test(NAME link-order-3 COMMAND fsdp-run -n 3 env LD_PRELOAD=$<TARGET_FILE:torch_cpu>
+         $<TARGET_FILE:rank-tests> "[reading],[writing],*whatever the link order")
+set_tests_properties(link-order-3 PROPERTIES ENVIRONMENT FSDP_BACKEND=shm)
 add_rank_test(gloo-3 3 gloo CASES "~[.]~[backend]")
 # A file for each way in which the engine issues a collective.
 add_rank_test(sim-null-work-3 3 nccl

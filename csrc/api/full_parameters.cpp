@@ -40,6 +40,7 @@ class FullParameters::Scope {
 
   [[nodiscard]] const std::shared_ptr<detail::Engine>& engine() const { return engine_; }
 
+  // NOLINTNEXTLINE(bugprone-exception-escape): only a check on a count or a device can fail.
   ~Scope() {
     for (const auto& [entry, shard] : swapped_) {
       *entry = shard;

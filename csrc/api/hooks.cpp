@@ -115,6 +115,7 @@ CallScope::CallScope(torch::nn::Module& module) {
   }
 }
 
+// NOLINTNEXTLINE(bugprone-exception-escape): only a check on a count or a device can fail.
 CallScope::~CallScope() {
   if (state_) {
     state_->boundary.end();

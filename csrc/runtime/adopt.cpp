@@ -137,11 +137,14 @@ void hook(Managed managed, const Found& found) {
   Parameter& parameter = unit[managed.index];
   const at::Tensor original = found.tensor();   // NOLINT(performance-*): the entry is overwritten.
   const c10::Storage old = original.storage();  // NOLINT(performance-*): `set_data` replaces it.
-  const auto become = [&](const at::Tensor& tensor) {
-    compat::rebind(original, tensor);
-    return original;
+  at::Tensor handle = new_handle(managed);
+  const auto take_over = [&](at::Tensor& data) {
+    compat::rebind(original, data);
+    data = original;
   };
-  const at::Tensor handle = found.has_member ? become(new_handle(managed)) : new_handle(managed);
+  if (found.has_member) {
+    take_over(handle);
+  }
 
   Managed as_shard = managed;
   as_shard.role = Role::Shard;
@@ -151,7 +154,11 @@ void hook(Managed managed, const Found& found) {
   }
   at::Tensor shard =
       sharded_over(std::move(as_shard), unit.flat_shard, unit.rows(managed.index).shard_offset);
-  shard = found.has_member ? compat::with_own_set_data(shard, &assign) : become(shard);
+  if (found.has_member) {
+    shard = compat::with_own_set_data(shard, &assign);
+  } else {
+    take_over(shard);
+  }
   compat::share_version(found.has_member ? shard : handle, original);
   revoke_aliases(old, parameter);
   parameter.handle = WeakTensor(handle);

@@ -81,6 +81,7 @@ bool Engine::is_owned_by_this_thread() {
   return threads_.is_the_owner();
 }
 
+// NOLINTNEXTLINE(misc-no-recursion): once, after a write through a local tensor.
 const Buffer& Engine::begin_use(Unit& unit) {
   const Need need = kind_of_use();
   const Entry entry(*this, /*trains=*/need == Need::Forward);
@@ -170,6 +171,7 @@ void Engine::synchronize() {
   communicate([&] { Mark(memory_.ledger().order.current()).wait_on_host(); });
 }
 
+// NOLINTNEXTLINE(misc-no-recursion): once, after a write through a local tensor.
 void Engine::hold(Unit& unit, Gatherer::Holder holder) {
   const std::scoped_lock lock(mutex_);
   for (std::size_t index = 0; index < unit.size(); ++index) {
@@ -186,6 +188,7 @@ void Engine::let_go(const Unit& unit, Gatherer::Holder holder) {
   gatherer_.let_go(unit, holder);
 }
 
+// NOLINTNEXTLINE(misc-no-recursion): once, after a write through a local tensor.
 void Engine::resume_calls() {
   const std::scoped_lock lock(mutex_);
   for (const UnitId id : gatherer_.take_interrupted()) {

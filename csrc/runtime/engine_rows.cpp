@@ -54,6 +54,7 @@ void Engine::hand_out(const at::Tensor& rows) {
 
 // A kernel that writes through the raw pointer leaves no trace. But every rank must run it, while
 // one may read alone.
+// NOLINTNEXTLINE(misc-no-recursion): it clears both signs first.
 void Engine::follow_local_writes() {
   const bool has_written = local_writes_.current_version() != followed_writes_;
   if (!(has_written || may_write_locally_) || !coordinator_.may_hold_copies() || !lent_.empty()) {

@@ -20,6 +20,7 @@ class Pins {
   Pins(const Pins&) = delete;
   Pins& operator=(const Pins&) = delete;
 
+  // NOLINTNEXTLINE(bugprone-exception-escape): only a check on a count or a device can fail.
   ~Pins() {
     for (compat::BorrowedStorage* const storage : opened_) {
       storage->add_users(-1);

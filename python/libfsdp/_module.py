@@ -7,8 +7,8 @@ from typing import NoReturn, cast
 import torch
 from torch import nn
 
-from ._engine import _C, refuse
-from ._records import Record, controls_of, record_of, refuse_to_pickle
+from ._engine import _C, refuse, refuse_to_pickle
+from ._records import Record, controls_of, record_of
 
 CommHook = Callable[[_C.GradBucket], torch.Tensor | _C.GradFuture]
 

@@ -66,10 +66,17 @@ def _set_data(self: nn.Parameter, value: torch.Tensor) -> None:
 
 
 def _reduce(original: Callable[..., object], self: torch.Tensor, protocol: int) -> object:
-    """The copies of a whole model might not fit on its GPU."""
-    if _C.exports_a_copy(self):
-        self = _C.whole_copy(self, "torch.save").cpu().requires_grad_(self.requires_grad)
-    return original(self, protocol)
+    """Whole copies of all the state might not fit on a GPU, so they go back there at the load."""
+    if not _C.exports_a_copy(self):
+        return original(self, protocol)
+    if not _C.is_sharded(self):
+        hold(self)
+        return original(self, protocol)
+    whole = _C.whole_copy(self, "torch.save").cpu()
+    if self.is_cpu:
+        return original(whole.requires_grad_(self.requires_grad), protocol)
+    rebuild = torch._utils._rebuild_device_tensor_from_cpu_tensor
+    return rebuild, (whole, self.dtype, str(self.device), self.requires_grad)
 
 
 def _numpy(original: Callable[..., Any], self: torch.Tensor, **options: bool) -> object:

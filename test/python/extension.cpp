@@ -1,6 +1,7 @@
 // A user's own extension, which shards a C++ module in the Python program's world.
 
 #include <fsdp/fully_shard.h>
+#include <fsdp/parameters.h>
 #include <pybind11/pybind11.h>
 #include <torch/nn/modules/linear.h>
 

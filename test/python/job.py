@@ -53,7 +53,8 @@ def ctrl_c():
 
 def own_handler():
     model, heard = join(), []
-    signal.signal(signal.SIGINT, lambda *_: heard.append(model(torch.ones(4))))
+    evaluate = torch.no_grad()(lambda *_: heard.append(model(torch.ones(4))))
+    signal.signal(signal.SIGINT, evaluate)
     if dist.get_rank() == 0:
         interrupt_soon()
     else:
@@ -156,7 +157,7 @@ def fake_group():
     libfsdp.fully_shard(model, auto_wrap=libfsdp.wrap.by_type(nn.Linear))
     for _ in range(2):
         model(torch.ones(640)).sum().backward()
-    assert [p.grad.shape for p in model.parameters()] == [(10, 640)] * 2
+    assert [p.grad.to_local().shape for p in model.parameters()] == [(10, 640)] * 2
     assert libfsdp.init().stats()["reductions"] == 4
 
 

@@ -83,7 +83,7 @@ TEST_CASE("values that come through a pointer on the host are compared", "[prove
         std::ranges::copy(values, filled.data_ptr<float>());
         return filled.add_(1);
       },
-      [&] { return held; }};
+      [&] { return Tensor(held); }};
   for (const auto& source : sources) {
     const Part part = [&](const Tensor& x) { return x * on_device(source().narrow(0, 0, 6)); };
     activation_checkpoint(part, batch(0, 0, {6}).requires_grad_()).sum().backward();

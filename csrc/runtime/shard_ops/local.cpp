@@ -33,7 +33,7 @@ at::Tensor rows_of_view(const at::Tensor& tensor, const Managed& managed) {
   if (has_rows && last < row) {
     return view.over(managed.contents.rows);
   }
-  if (tensor.numel() > 0 && !covers_storage(tensor, managed)) {
+  if (!covers_storage(tensor, managed)) {
     fail_on(managed.engine->rank(),
             "this view of {} picks some of its rows, so it has no local tensor. Take the view of "
             "fsdp::local_tensor's result.",

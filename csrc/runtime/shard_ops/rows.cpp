@@ -17,18 +17,18 @@ bool covers_storage(const at::Tensor& tensor, const Managed& managed) {
   const std::vector<std::int64_t>& sizes = managed.parameter().sizes;
   const std::int64_t rows = sizes.empty() ? 1 : sizes[0];
   return tensor.nbytes() == tensor.storage().nbytes() && tensor.is_non_overlapping_and_dense() &&
-         rows > 0 && tensor.numel() % rows == 0 && !tensor.is_conj() && !tensor.is_neg();
+         (rows == 0 || tensor.numel() % rows == 0) && !tensor.is_conj() && !tensor.is_neg();
 }
 
 bool lie_alike(const at::Tensor& one, const Managed& first, const at::Tensor& other,
                const Managed& second) {
   if (&one == &other) {
-    return one.numel() == 0 || covers_storage(one, first);
+    return covers_storage(one, first);
   }
   return first.engine == second.engine && first.parameter().cut == second.parameter().cut &&
          one.sizes() == other.sizes() &&
          ((one.is_contiguous() && other.is_contiguous()) || one.strides() == other.strides()) &&
-         (one.numel() == 0 || (covers_storage(one, first) && covers_storage(other, second)));
+         covers_storage(one, first) && covers_storage(other, second);
 }
 
 bool lie_alike(const at::Tensor& one, const at::Tensor& other) {

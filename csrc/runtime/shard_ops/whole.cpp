@@ -19,7 +19,7 @@ namespace {
 
 // Some rows of a sharded storage, from all ranks.
 struct Gathered {
-  Gathered(const at::Tensor& view, const Managed& managed) : view(view), managed(&managed) {}
+  Gathered(at::Tensor view, const Managed& managed) : view(std::move(view)), managed(&managed) {}
 
   [[nodiscard]] std::int64_t row_bytes() const {
     const std::int64_t rows = managed->parameter().extent().rows;

@@ -48,7 +48,7 @@ bool convert(const c10::IValue& /*value*/, at::Tensor& /*field*/) {
   return false;
 }
 
-void assign(const Field& field, const c10::IValue& value) {
+void assign_field(const Field& field, const c10::IValue& value) {
   std::visit([&](auto* target) { convert(value, *target); }, field);
 }
 
@@ -267,7 +267,7 @@ void OptimizerLoad::replace_state(const std::string& name, const std::vector<Ite
   for (const Item& item : items) {
     const Field& field = fields.at(item.field);
     if (!is_tensor_field(field)) {
-      assign(field, numbers_.at(item.name));
+      assign_field(field, numbers_.at(item.name));
       continue;
     }
     source_->read(item.name, item.own_rows().first, item.local);
@@ -295,7 +295,7 @@ void OptimizerLoad::apply() const {
     }
     for (const auto& [name, field] : view_->options(group)) {
       if (saved.contains(name)) {
-        assign(field, saved.at(name));
+        assign_field(field, saved.at(name));
       }
     }
   }

@@ -121,7 +121,7 @@ def test_torch_save_and_load(alone):
         optimizer = torch.optim.Adam(model.parameters())
         model.load_state_dict(weights)
         optimizer.load_state_dict(state)
-        return run.train(model, optimizer), [[t.cpu() for t in pair] for pair in tensors]
+        return run.train(model, optimizer), tensors
 
     check_same(program)
 

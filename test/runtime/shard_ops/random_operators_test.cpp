@@ -12,6 +12,7 @@
 #include <set>
 #include <sstream>
 
+#include "runtime/shard_ops/rows.h"
 #include "support/models.h"
 #include "support/scale.h"
 
@@ -75,11 +76,9 @@ class Subject {
     }
   }
 
-  /// Those that the last arguments may write to.
   [[nodiscard]] std::vector<Tensor> tensors() const {
     std::vector<Tensor> all;
-    for (const std::size_t next : {0, 1}) {
-      const auto& family = families_[(family_ + next) % families_.size()];
+    for (const auto& family : families_) {
       all.insert(all.end(), family.begin(), family.end());
     }
     return all;
@@ -213,12 +212,27 @@ bool is_refused(const c10::OperatorHandle& op, torch::jit::Stack& stack) {
   }
 }
 
-// Values that stay moderate and distinct, so that rounding decides no comparison.
-void refresh(const std::vector<Tensor>& tensors, const std::vector<Tensor>& others, int step) {
-  for (std::size_t i = 0; i < tensors.size(); ++i) {
-    const Tensor values = batch(static_cast<int>(i), step, tensors[i].sizes());
-    tensors[i].copy_(values);
-    others[i].copy_(values);
+// Each rank compares its own rows.
+void require_same_rows(const std::vector<Tensor>& sharded, const std::vector<Tensor>& plain) {
+  for (std::size_t i = 0; i < sharded.size(); ++i) {
+    const Tensor found = detail::rows_of(sharded[i]).cpu();
+    const Tensor expected = detail::own_rows_of(plain[i], *detail::find_sharded(sharded[i])).cpu();
+    if (!torch::allclose(found, expected, 1e-9, 1e-9, /*equal_nan=*/true)) {
+      FAIL("tensor " << i << " has\n" << found << "\nand not\n" << expected);
+    }
+  }
+}
+
+// Gives what was written values that are moderate and distinct, so that rounding decides no
+// comparison.
+void refresh(const std::vector<Tensor>& sharded, const std::vector<Tensor>& plain,
+             std::vector<std::int64_t>& versions, int step) {
+  for (std::size_t i = 0; i < plain.size(); ++i) {
+    if (plain[i]._version() != versions[i]) {
+      const Tensor values = batch(static_cast<int>(i), step, plain[i].sizes());
+      sharded[i].copy_(values);
+      versions[i] = plain[i].copy_(values)._version();
+    }
   }
 }
 
@@ -232,6 +246,8 @@ TEST_CASE("random operators give one process's results", "[random_operators]") {
   Subject sharded(Run(true), mesh, seed);
   const torch::NoGradGuard no_grad;
   std::mt19937 dice(seed);
+  std::vector<std::int64_t> versions(plain.tensors().size(), -1);
+  require_same_rows(sharded.tensors(), plain.tensors());
   int ran = 0;
   for (int step = 0; step < 600; ++step) {
     const c10::OperatorHandle& op = operators[dice() % operators.size()];
@@ -249,12 +265,12 @@ TEST_CASE("random operators give one process's results", "[random_operators]") {
         require_same_result((*found)[i], (*expected)[i]);
       }
     }
-    if (op.schema().is_mutable()) {
-      if (is_valid) {
-        require_same_result(sharded.tensors(), plain.tensors());
-      }
-      refresh(plain.tensors(), sharded.tensors(), step);
+    if (is_valid) {
+      require_same_rows(sharded.tensors(), plain.tensors());
+    } else if (op.schema().is_mutable()) {
+      std::ranges::fill(versions, -1);  // It may have written some before it threw.
     }
+    refresh(sharded.tensors(), plain.tensors(), versions, step);
   }
   REQUIRE(ran > 200);
 }
