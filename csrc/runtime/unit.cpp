@@ -52,6 +52,7 @@ Unit::Unit(UnitId id, std::string type, std::vector<Parameter> parameters, const
       place_(options.place) {
   for (std::size_t index = 0; index < size(); ++index) {
     std::vector<std::int64_t> numbers;
+    numbers.reserve(layout().ranks() + 1);
     for (int rank = 0; rank < layout().ranks(); ++rank) {
       numbers.push_back(layout().rows(index, rank).count);
     }
