@@ -36,6 +36,11 @@ std::function<void()>& interruption() {
   return work;
 }
 
+// A handle, or the rows of a shard or a gradient, whose storage borrows the engine's memory.
+bool is_the_engines(const at::Tensor& tensor) {
+  return compat::is_keyed(tensor) || (tensor.has_storage() && !tensor.storage().resizable());
+}
+
 // The CPU's operators inside a kernel are nothing that the program's modes should see.
 struct InsideKernel {
   at::AutoDispatchBelowADInplaceOrView no_autograd;
@@ -129,7 +134,7 @@ class Kernel {
       if (!is_sim(tensor)) {
         return tensor;
       }
-      uses_the_engine_ |= compat::is_keyed(tensor);
+      uses_the_engine_ |= is_the_engines(tensor);
       spans_.push_back(span_of(tensor, is_written(formal)));
       const auto known = std::ranges::find_if(
           operands_, [&](const Operand& operand) { return operand.tensor.is_same(tensor); });
@@ -241,7 +246,7 @@ at::Tensor copy_from(const at::Tensor& source, const at::Tensor& target, bool no
   const c10::Stream stream = current_stream((is_sim(source) ? source : target).device());
   const std::array spans{span_of(source, /*written=*/false), span_of(target, /*written=*/true)};
   Checker& checker = Checker::instance();
-  if (interruption() && (compat::is_keyed(source) || compat::is_keyed(target))) {
+  if (interruption() && (is_the_engines(source) || is_the_engines(target))) {
     std::exchange(interruption(), nullptr)();
   }
   const bool between_devices = is_sim(target) && target.device() != stream.device();
