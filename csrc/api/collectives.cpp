@@ -7,6 +7,7 @@
 #include "compat/autograd.h"
 #include "compat/observer.h"
 #include "runtime/meeting.h"
+#include "runtime/shard_ops/whole.h"
 #include "runtime/survey.h"
 #include "runtime/trap.h"
 #include "support/fail.h"
@@ -97,6 +98,9 @@ class Call {
                       "the gradients already, so remove a manual all-reduce. If the rows are what "
                       "you mean, open an fsdp::LocalScope.",
                       name_, managed->describe());
+    }
+    if (detail::find_sharded(input) != nullptr && !LocalScope::is_active()) {
+      return detail::whole_copy(input, name_);  // Every rank has all its rows.
     }
     return compat::is_keyed(input) ? input.detach().clone() : input.detach();
   }
