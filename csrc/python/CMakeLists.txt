@@ -5,7 +5,8 @@ file(GLOB sources CONFIGURE_DEPENDS *.cpp)
 Python_add_library(fsdp-python MODULE WITH_SOABI ${sources})
 fsdp_set_options(fsdp-python)
 target_include_directories(fsdp-python PRIVATE ..)
-target_link_libraries(fsdp-python PRIVATE fsdp::fsdp ${FSDP_TORCH_PREFIX}/lib/libtorch_python.so)
+target_link_libraries(fsdp-python PRIVATE fsdp::fsdp nlohmann_json::nlohmann_json
+                      ${FSDP_TORCH_PREFIX}/lib/libtorch_python.so)
 # Its time is all in the engine, and in the compiler.
 target_compile_options(fsdp-python PRIVATE -O0)
 set_target_properties(fsdp-python PROPERTIES

@@ -78,6 +78,7 @@ void bind_sharding(py::module_& module);
 void bind_tensors(py::module_& module);
 void bind_communication(py::module_& module);
 void bind_optimizer(py::module_& module);
+void bind_pretrained(py::module_& module);
 void bind_state(py::module_& module);
 
 }  // namespace fsdp::python

@@ -3,7 +3,6 @@
 #include <fsdp/checkpoint.h>
 #include <fsdp/ema.h>
 #include <fsdp/plain_copy.h>
-#include <fsdp/pretrained.h>
 
 #include "python/optimizer.h"
 #include "python/values.h"
@@ -179,28 +178,6 @@ void bind_checkpoints(py::module_& module) {
   });
   module.def("latest_checkpoint", latest_checkpoint, Unlocked());
   module.def("keep_last_checkpoints", keep_last_checkpoints, Unlocked());
-}
-
-// The package has applied the user's function to every name.
-Rename renaming(const std::map<std::string, std::string>& names) {
-  return [&names](const std::string& name) { return names.contains(name) ? names.at(name) : name; };
-}
-
-void bind_pretrained(py::module_& module) {
-  module.def(
-      "load_pretrained",
-      [](const Path& path, const Node& node, bool strict,
-         const std::map<std::string, std::string>& names) {
-        return report_of(load_pretrained(path, node.module, {strict, renaming(names)}));
-      },
-      Unlocked());
-  module.def(
-      "save_pretrained",
-      [](const Path& folder, const Node& node, std::optional<at::ScalarType> dtype,
-         std::int64_t max_file_bytes, const std::map<std::string, std::string>& names) {
-        save_pretrained(folder, node.module, {dtype, max_file_bytes, renaming(names)});
-      },
-      Unlocked());
 }
 
 }  // namespace

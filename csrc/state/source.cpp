@@ -94,10 +94,15 @@ std::unique_ptr<Source> store_source(TensorStore& store, std::map<std::string, s
   return std::make_unique<StoreSource>(store, std::move(names));
 }
 
+std::string describe_mismatch(const LoadReport& report) {
+  return listed(report.missing, "missing") + listed(report.unexpected, "unexpected");
+}
+
 void require_complete(const LoadReport& report, const std::string& caller) {
   if (!report.missing.empty() || !report.unexpected.empty()) {
-    fail("{}: the keys don't match.{}{} To load the rest, pass .strict = false.", caller,
-         listed(report.missing, "missing"), listed(report.unexpected, "unexpected"));
+    fail("{}: the keys don't match.{} {}", caller, describe_mismatch(report),
+         report.missing.empty() ? "To load without those, pass .strict = false."
+                                : "What is missing would keep the values that it has now.");
   }
 }
 

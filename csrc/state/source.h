@@ -49,6 +49,9 @@ at::Tensor flat_bytes(const at::Tensor& tensor);
 /// Unlike `equal`, it takes a NaN for itself.
 bool same_bits(const at::Tensor& one, const at::Tensor& other);
 
+/// A sentence for each of its lists that is not empty, with a space in front.
+std::string describe_mismatch(const LoadReport& report);
+
 /// Throws if the report isn't empty.
 void require_complete(const LoadReport& report, const std::string& caller);
 

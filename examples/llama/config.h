@@ -38,6 +38,9 @@ struct Config {
 /// Reads the folder's config.json. Throws for whatever the model here would get wrong.
 Config read_config(const std::filesystem::path& folder);
 
+/// Throws if `transformers` would load other weights from the folder than an export leaves there.
+void check_export_folder(const std::filesystem::path& folder);
+
 /// Copies the configuration and the tokenizer, for weights that are saved in fp32.
 void copy_companions(const std::filesystem::path& from, const std::filesystem::path& to);
 

@@ -200,9 +200,9 @@ int fine_tune(const Options& options) {
   }
   TokenFile tokens(options.tokens, config.vocabulary, options.context,
                    options.in_order ? std::nullopt : std::optional(options.seed));
-  if (!options.export_dir.empty()) {
-    std::filesystem::create_directories(
-        options.export_dir);  // Before the work that a failure would lose.
+  if (!options.export_dir.empty()) {  // Before the work that a failure would lose.
+    std::filesystem::create_directories(options.export_dir);
+    check_export_folder(options.export_dir);
   }
   fsdp::fully_shard(model, sharding(options));
   return Trainer(model, tokens, options).run();

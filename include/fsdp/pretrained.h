@@ -1,6 +1,6 @@
 #pragma once
 
-// The weights in a Hugging Face model folder: one safetensors file, or an index and several. Every
+// The weights in a Hugging Face model folder: one file of tensors, or an index and several. Every
 // rank must make these calls, and they throw on every rank or on none.
 
 #include <fsdp/state_dict.h>

@@ -274,12 +274,19 @@ def load_checkpoint(
 ) -> tuple[tuple[list[str], list[str], int | None, int, dict[str, Any], dict[str, Any]], int]: ...
 def latest_checkpoint(parent: _Path, /) -> pathlib.Path | None: ...
 def keep_last_checkpoints(parent: _Path, count: int, /) -> None: ...
-def load_pretrained(path: _Path, node: Node, strict: bool, names: dict[str, str], /) -> _Report: ...
+def load_pretrained(
+    path: _Path,
+    node: Node,
+    strict: bool,
+    names: dict[str, str] | None,
+    make_plan: Callable[[dict[str, torch.Tensor]], object] | None,
+    /,
+) -> _Report: ...
 def save_pretrained(
     folder: _Path,
     node: Node,
     dtype: torch.dtype | None,
     max_file_bytes: int,
-    names: dict[str, str],
+    names: dict[str, str] | None,
     /,
 ) -> None: ...

@@ -45,16 +45,15 @@ from ._parameters import (
     whole_parameter,
 )
 from ._policies import MixedPrecisionPolicy
+from ._pretrained import load_pretrained, save_pretrained
 from ._shard import fully_shard, replicate
 from ._state import (
     LoadReport,
     Placement,
     ShardedStateDict,
     full_state_dict,
-    load_pretrained,
     load_state_dict,
     refresh_copy,
-    save_pretrained,
     sharded_state_dict,
     update_ema,
 )

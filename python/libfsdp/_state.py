@@ -4,7 +4,7 @@ Except where noted, every rank makes these calls, and they raise on every rank o
 """
 
 import os
-from collections.abc import Callable, Container, Mapping
+from collections.abc import Container, Mapping
 from copy import deepcopy
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -14,7 +14,7 @@ from torch import nn
 
 from ._engine import _C, refuse
 from ._extra_state import copy_extra_state, extra_keys_of, extra_state_of, restore_extra_state
-from ._mirror import mirror_of, state_tensors
+from ._mirror import mirror_of
 from ._packing import from_rank_0
 from ._records import rank_of
 
@@ -126,38 +126,3 @@ def refresh_copy(copy: nn.Module | None, model: nn.Module, *, rank: int | None =
     _C.refresh_copy(None if copy is None else mirror_of(copy), mirror_of(model), rank)
     if copy is not None and rank in (None, rank_of(model)):
         copy_extra_state(copy, model)
-
-
-def _renamed(module: nn.Module, rename: Callable[[str], str | None] | None) -> dict[str, str]:
-    return {name: rename(name) or "" for name in state_tensors(module)} if rename else {}
-
-
-def load_pretrained(
-    path: Path,
-    module: nn.Module,
-    *,
-    strict: bool = True,
-    rename: Callable[[str], str | None] | None = None,
-) -> LoadReport:
-    """Reads a Hugging Face folder's weights. `rename` gives a model's name as the files have it."""
-    names = _renamed(module, rename)
-    return LoadReport(*_C.load_pretrained(path, mirror_of(module), strict, names))
-
-
-def save_pretrained(
-    folder: Path,
-    module: nn.Module,
-    *,
-    dtype: torch.dtype | None = None,
-    max_file_bytes: int = 5_000_000_000,
-    rename: Callable[[str], str | None] | None = None,
-) -> None:
-    """Replaces a Hugging Face folder's weights, a unit at a time, and leaves its other files."""
-    mirror = mirror_of(module)
-    for key in extra_state_of(module):
-        if rename is None or rename(key):
-            raise refuse(
-                f"can't save '{key}' of the state dict, since a model folder holds only parameters "
-                "and buffers. Call save_checkpoint, or pass a rename that gives None for it."
-            )
-    _C.save_pretrained(folder, mirror, dtype, max_file_bytes, _renamed(module, rename))

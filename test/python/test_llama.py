@@ -15,6 +15,7 @@ import tokenizers
 import torch
 import transformers
 from running import latest_step, outcomes, read_until, run, started
+from safetensors.torch import load_file, save_file
 
 ROOT = Path(__file__).parents[2]
 TEXT = ROOT / "docs/architecture.md"
@@ -121,6 +122,76 @@ def test_the_trainer_follows_transformers_and_exports(name, tmp_path):
     assert TEXT.read_text() in decoded
 
 
+def as_an_old_base_model(folder):
+    state = load_file(folder / "model.safetensors")
+    state = {key.removeprefix("model."): tensor for key, tensor in state.items()}
+    state["layers.0.self_attn.rotary_emb.inv_freq"] = torch.ones(3)
+    torch.save(state, folder / "pytorch_model.bin")
+    (folder / "model.safetensors").unlink()
+
+
+def with_other_weights(folder):
+    others = {key: 2 * tensor for key, tensor in load_file(folder / "model.safetensors").items()}
+    save_file(others, folder / "other.safetensors", {"format": "pt"})
+
+
+def heads(count, key_value):
+    return SIZES | {
+        "hidden_size": 4 * count,
+        "num_attention_heads": count,
+        "num_key_value_heads": key_value,
+    }
+
+
+UNSTRETCHED = {key: value for key, value in STRETCHED.items() if "original" not in key}
+# A model, what its config.json then gains (... removes a key), and a change to its other files.
+FOLDERS = {
+    "empty rope_scaling": (CONFIGS["untied"], {"rope_scaling": {}}, None),
+    "original length beside": (CONFIGS["untied"], {"original_max_position_embeddings": 16}, None),
+    "no original length": (
+        CONFIGS["untied"],
+        {"rope_parameters": UNSTRETCHED, "max_position_embeddings": 48},
+        None,
+    ),
+    "mistral's heads": (
+        transformers.MistralConfig(**heads(16, 8)),
+        {"num_key_value_heads": ...},
+        None,
+    ),
+    "qwen2's defaults": (
+        transformers.Qwen2Config(**heads(64, 32)),
+        {"num_key_value_heads": ..., "layer_types": ..., "use_sliding_window": True}
+        | {"sliding_window": 4},
+        None,
+    ),
+    "old base model": (CONFIGS["tied"], {}, as_an_old_base_model),
+    "named weights": (
+        CONFIGS["tied"],
+        {"transformers_weights": "other.safetensors"},
+        with_other_weights,
+    ),
+}
+
+
+@pytest.mark.parametrize("name", FOLDERS)
+def test_the_trainer_reads_a_folder_as_transformers_does(name, base, tmp_path):
+    config, changes, change_files = FOLDERS[name]
+    torch.manual_seed(0)
+    transformers.AutoModelForCausalLM.from_config(config).save_pretrained(tmp_path)
+    fields = json.loads((tmp_path / "config.json").read_text()) | changes
+    (tmp_path / "config.json").write_text(json.dumps({k: v for k, v in fields.items() if v != ...}))
+    if change_files:
+        change_files(tmp_path)
+    options = ["--in-order", "--export", tmp_path / "tuned"]
+    ours = losses_in(train(tmp_path, base / "tokens", *options, ranks=3))
+
+    tokens = torch.from_numpy(np.fromfile(base / "tokens", "<i4")).long()
+    windows = tokens.unfold(0, CONTEXT + 1, CONTEXT)
+    reference = transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
+    assert ours == pytest.approx(list(train_in_python(reference, windows, 1e-3)), abs=1e-4)
+    transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "tuned")
+
+
 def test_a_run_with_every_saving_resumes_on_other_ranks(base, tmp_path):
     plain = losses_in(train(base, base / "tokens", "--from-scratch", ranks=1))
     options = ["--from-scratch", "--dtype", "fp16", "--recompute", "--offload"]
@@ -151,6 +222,10 @@ def test_the_trainer_saves_on_sigterm(base, tmp_path):
         ({"rope_scaling": {"type": "yarn", "factor": 2}}, 'type is "yarn"'),
         ({"num_key_value_heads": 3}, "num_key_value_heads is 3"),
         ({"hidden_size": None}, "hidden_size is missing"),
+        ({"is_causal": False}, "is_causal is false"),
+        ({"rope_parameters": {"full_attention": {}}}, "one rotary embedding for all layers"),
+        ({"notes": json.loads("[" * 70 + "]" * 70)}, "config.json: it is nested more than 64"),
+        ({"notes": "a" * 10**6}, "config.json: it has more than 1000000 bytes"),
         ({"vocab_size": 250, "pad_token_id": None}, r"token \d+ at position \d+ is outside"),
         ({"tie_word_embeddings": False}, "missing: 'lm_head.weight'"),
     ],
@@ -160,6 +235,14 @@ def test_what_the_trainer_cannot_take_is_named(base, tmp_path, change, words):
     config = json.loads((base / "config.json").read_text())
     (tmp_path / "config.json").write_text(json.dumps(config | change))
     assert re.search(words, train(tmp_path, base / "tokens", ranks=1, status=1).stderr)
+
+
+def test_the_trainer_names_an_adapter(base, tmp_path):
+    shutil.copytree(base, tmp_path, dirs_exist_ok=True)
+    (tmp_path / "adapter_config.json").write_text("{}")
+    assert "an adapter beside" in train(tmp_path, base / "tokens", ranks=1, status=1).stderr
+    exporting = train(base, base / "tokens", "--export", tmp_path, ranks=1, status=1)
+    assert "holds an adapter" in exporting.stderr
 
 
 def test_a_bad_text_is_named_and_spares_the_old_tokens(base, tmp_path):

@@ -53,7 +53,7 @@ TEST_CASE("floats are converted, and names can be changed or left out", "[state]
     save_pretrained(folder / "a", model, {.dtype = dtype, .rename = rename});
     Awkward loaded(1);
     shard_children(loaded);
-    require_refusal([&] { load_pretrained(folder / "a", loaded); }, {"unexpected: 'model.count'"});
+    require_refusal([&] { load_pretrained(folder / "a", loaded); }, {"1 missing: 'model.mask'"});
     load_pretrained(folder / "a/model.safetensors", loaded, {.rename = rename});
 
     StateDict expected = plain_state(Awkward());
@@ -69,6 +69,108 @@ TEST_CASE("floats are converted, and names can be changed or left out", "[state]
                   {"saved as 'one'"});
   require_refusal([&] { load_pretrained(folder / "a", model, {.rename = clash}); },
                   {"the name 'one'"});
+}
+
+// A base model under a prefix, as a model with a head has it.
+struct Headed : nn::Module {
+  explicit Headed(const std::vector<std::string>& prefixes) {
+    for (const std::string& prefix : prefixes) {
+      base = register_module(prefix, std::make_shared<Stack>(2));
+    }
+  }
+
+  std::shared_ptr<Stack> base;
+};
+
+TEST_CASE("a base model's keys fit with or without their prefix", "[state][pretrained]") {
+  const SharedFolder folder;
+  Stack base(2);
+  Headed headed({"model"});
+  Stack again(2);
+  Headed two({"student", "teacher"});
+  for (const ModuleRef module : std::initializer_list<ModuleRef>{base, headed, again, two}) {
+    shard(module);
+  }
+  save_pretrained(folder / "base", base);
+  load_pretrained(folder / "base", headed);
+  save_pretrained(folder / "headed", headed);
+  load_pretrained(folder / "headed", again);
+  require_same(full_state_dict(again), full_state_dict(base));
+
+  save_pretrained(folder / "two", two);
+  require_refusal([&] { load_pretrained(folder / "base", two); }, {"8 missing: 'student."});
+  REQUIRE_THROWS_WITH(load_pretrained(folder / "two", again),
+                      ContainsSubstring("4 missing") && !ContainsSubstring("strict"));
+}
+
+TEST_CASE("stored rotary tables and masks are passed over, and biases are not",
+          "[state][pretrained]") {
+  const SharedFolder folder;
+  nn::Linear old(2, 2);
+  const auto attention = old->register_module("attn", std::make_shared<nn::Module>());
+  attention->register_buffer("bias", torch::ones({1, 1, 3, 3}));
+  attention->register_buffer("masked_bias", torch::ones({}));
+  attention->register_module("rotary_emb", std::make_shared<nn::Module>())
+      ->register_buffer("inv_freq", torch::ones({4}));
+  attention->register_module("attn", std::make_shared<nn::Module>())
+      ->register_buffer("bias", torch::ones({3}));
+  nn::Linear model(2, 2);
+  shard(old);
+  shard(model);
+  save_pretrained(folder.path(), old);
+  REQUIRE(load_pretrained(folder.path(), model, {.strict = false}).unexpected ==
+          std::vector<std::string>{"attn.attn.bias"});
+}
+
+TEST_CASE("a folder's other files decide which weights are its model", "[state][pretrained]") {
+  const SharedFolder folder;
+  nn::Embedding model(2, 2);
+  shard(model);
+  const auto load = [&] { load_pretrained(folder.path(), model); };
+  const auto write = [&](const char* name, const std::string& text) {
+    on_rank_0([&] { write_file(folder / name, text); });
+  };
+  write("model.gguf", "");
+  require_file_error(load, {"holds only 'model.gguf'"});
+  on_rank_0([&] {
+    write_box(folder / "model.safetensors", torch::ones({2, 2}));
+    write_box(folder / "tuned.safetensors", torch::full({2, 2}, 2.0));
+  });
+  for (const auto& [config, sum] :
+       {std::pair(R"({"limit": Infinity})", 4), std::pair(R"({"transformers_weights": null})", 4),
+        std::pair(R"({"transformers_weights": "tuned.safetensors"})", 8)}) {
+    write("config.json", config);
+    load();
+    REQUIRE(full_state_dict(model)["weight"].sum().item<double>() == sum);
+  }
+  write("adapter_config.json", "{}");
+  require_file_error(load, {"an adapter beside its model", "'tuned.safetensors'"});
+  write("config.json", R"({"transformers_weights": "gone.safetensors"})");
+  require_file_error(load, {"gone.safetensors' is missing", "transformers_weights"});
+  write("config.json", R"({"transformers_weights": "../model.safetensors"})");
+  require_file_error(load, {"config.json", "not inside the folder"});
+}
+
+TEST_CASE("JSON past a limit is refused before it is parsed", "[state][pretrained]") {
+  nn::Embedding model(2, 2);
+  shard(model);
+  std::string many = R"({"transformers_weights":[)";
+  for (int i = 0; i < 1'000'000; ++i) {
+    many += "{},";
+  }
+  many += "{}]}";
+  const std::string deep = R"({"transformers_weights":)" + std::string(100'000, '[');
+  for (const std::string name :
+       {"model.safetensors", "model.safetensors.index.json", "config.json"}) {
+    const SharedFolder folder;
+    for (const auto& [text, words] :
+         {std::pair(many, "more than 2000000 values"), std::pair(deep, "more than 64 deep")}) {
+      on_rank_0([&] {
+        write_file(folder / name, name.ends_with(".json") ? text : safetensors_file(text, ""));
+      });
+      require_file_error([&] { load_pretrained(folder.path(), model); }, {name, words});
+    }
+  }
 }
 
 TEST_CASE("an export holds about one unit", "[state][pretrained]") {

@@ -104,7 +104,7 @@ TEST_CASE("a load reports the keys that don't match", "[state][state_dict]") {
   }
 
   require_refusal([&] { load_state_dict(model, state); },
-                  {"1 missing: 'layer1.bias'", "1 unexpected: 'extra'", "strict = false"});
+                  {"1 missing: 'layer1.bias'", "1 unexpected: 'extra'", "would keep"});
   require_same(full_state_dict(model), before);
   const LoadReport report = load_state_dict(model, state, {.strict = false});
   REQUIRE(report.missing == std::vector<std::string>{"layer1.bias"});

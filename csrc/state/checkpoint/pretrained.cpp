@@ -1,8 +1,9 @@
-#include <fsdp/pretrained.h>
+#include "state/checkpoint/pretrained.h"
 
 #include <set>
 
 #include "state/checkpoint/background.h"
+#include "state/checkpoint/pretrained_keys.h"
 #include "state/checkpoint/saved_folder.h"
 #include "state/files/model_folder.h"
 #include "state/gather.h"
@@ -26,26 +27,52 @@ std::vector<detail::Item> items_to_export(const detail::ModelState& model, const
 
 }  // namespace
 
-LoadReport load_pretrained(const std::filesystem::path& path, ModuleRef module,
-                           const LoadPretrainedOptions& options) {
-  const detail::ModelState model =
-      detail::any_model_state(*module, "load_pretrained", detail::Intent::Load);
+LoadReport detail::load_converted(const std::filesystem::path& path, ModuleRef module,
+                                  const LoadPretrainedOptions& options,
+                                  const std::function<Conversion(Source& stored)>& convert) {
+  const ModelState model = any_model_state(*module, "load_pretrained", Intent::Load);
   std::string purpose = fmt::format("calling load_pretrained\nstrict = {}", options.strict);
   for (const auto& [key, item] : model.keys) {
     const std::string name = options.rename ? options.rename(key) : key;
     purpose += fmt::format("\n'{}' from '{}'", key, name);
     if (!name.empty()) {
-      detail::require_dense(model.items[item], "load_pretrained");
+      require_dense(model.items[item], "load_pretrained");
     }
   }
-  detail::wait_for_background();
-  detail::Session session(model.engine, purpose + model.description);
-  detail::report_failed_saves(session.team());
-  detail::SavedFolder folder(session, path);
-  std::unique_ptr<detail::Source> source;
-  session.team().together([&] { source = folder.model(""); });
-  return detail::load_model(session, model, *source, options,
-                            fmt::format("can't load '{}'", path.string()));
+  wait_for_background();
+  Session session(model.engine, purpose + model.description);
+  report_failed_saves(session.team());
+  SavedFolder folder(session, path);
+  std::unique_ptr<Source> stored;
+  Conversion conversion;
+  std::unique_ptr<ModelLoad> load;
+  LoadReport report;
+  session.team().together([&] {
+    stored = folder.model("");
+    try {
+      conversion = folder.is_foreign() ? convert(*stored) : Conversion();
+      Source& source = conversion.source ? *conversion.source : *stored;
+      load = std::make_unique<ModelLoad>(
+          model, source, options.rename ? options.rename : renaming_by_prefix(model, source));
+    } catch (const UsageError&) {
+      refuse_if_quantized(path);
+      throw;
+    }
+    const Source& source = conversion.source ? *conversion.source : *stored;
+    report = load->report();
+    forget_stored_tables(report, source);
+    std::erase_if(report.missing,
+                  [&](const auto& key) { return conversion.optional.contains(key); });
+    require_loadable(report, source, path, options.strict);
+  });
+  session.finish_by_writing([&] { explain_partial_load([&] { load->apply(); }); });
+  return report;
+}
+
+LoadReport load_pretrained(const std::filesystem::path& path, ModuleRef module,
+                           const LoadPretrainedOptions& options) {
+  return detail::load_converted(path, module, options,
+                                [](detail::Source& /*stored*/) { return detail::Conversion(); });
 }
 
 void save_pretrained(const std::filesystem::path& folder, ModuleRef module,

@@ -5,11 +5,11 @@
 #include <algorithm>
 
 #include "state/files/checksum.h"
+#include "state/files/folder_weights.h"
+#include "state/files/pickled/pickled_file.h"
 
 namespace fsdp::detail {
 namespace {
-
-constexpr std::string_view kIndexSuffix = ".safetensors.index.json";
 
 bool overlap(const Piece& a, const Piece& b) {
   for (std::size_t dim = 0; dim < a.sizes.size(); ++dim) {
@@ -40,7 +40,7 @@ Header add_file(Catalog& catalog, const std::string& name) {
   constexpr std::int64_t kSamples = 16;
   constexpr std::int64_t kSampleBytes = 256;
   const File file = File::open(catalog.folder / name);
-  Header header = read_header(file);
+  Header header = read_any_header(file);
   const std::int64_t size = header.seal.bytes;
   std::string samples;
   for (std::int64_t i = 0; i < kSamples; ++i) {
@@ -50,22 +50,6 @@ Header add_file(Catalog& catalog, const std::string& name) {
   catalog.files.push_back(
       {.name = name, .identity = file.identity(), .sample_checksum = checksum_of(samples)});
   return header;
-}
-
-// With no index, only their names tell that "model-00002-of-00003.safetensors" is missing.
-void require_series(const fs::path& folder, const std::vector<std::string>& names) {
-  for (const std::string& name : names) {
-    if (!is_numbered_file(name)) {
-      continue;
-    }
-    const int count = std::stoi(name.substr(name.rfind('-') + 1));
-    for (int number = 1; number <= count; ++number) {
-      if (!std::ranges::binary_search(names, numbered_file(number, count))) {
-        fail<CheckpointError>("'{}' is missing", (folder / numbered_file(number, count)).string());
-      }
-    }
-    return;
-  }
 }
 
 void add_whole_file(Catalog& catalog, const std::string& file) {
@@ -89,30 +73,6 @@ void add_index(Catalog& catalog, const std::string& index) {
       add_piece(catalog, name, header.tensors.at(name));
     }
   }
-}
-
-// The index, or the safetensors files, that stand for the folder.
-std::vector<std::string> weights_in(const fs::path& folder) {
-  const std::vector<std::string> names = names_in(folder);
-  for (const std::string_view usual : {kSingleFile, kIndexFile}) {
-    if (std::ranges::binary_search(names, usual)) {
-      return {std::string(usual)};
-    }
-  }
-  for (const std::string_view suffix : {kIndexSuffix, kSafetensors}) {
-    std::vector<std::string> found;
-    std::ranges::copy_if(names, std::back_inserter(found), [&](const std::string& name) {
-      return name.ends_with(suffix) && !name.starts_with('.');
-    });
-    if (!found.empty()) {
-      require_series(folder, found);
-      return found;
-    }
-  }
-  fail<CheckpointError>(
-      "'{}' holds no checkpoint and no safetensors files. For a folder of checkpoints, pass the "
-      "one that latest_checkpoint finds in it.",
-      folder.string());
 }
 
 }  // namespace

@@ -75,8 +75,7 @@ struct Index {
 
 Index read_index(const fs::path& path);
 
-/// For files without a manifest: one file, an index, or a folder. Of a folder it takes
-/// `model.safetensors`, or else the index, or else all safetensors files together, as PyTorch does.
+/// For files without a manifest: one file, an index, or what `weights_in` finds in a folder.
 Catalog read_foreign_catalog(const fs::path& path);
 
 }  // namespace fsdp::detail

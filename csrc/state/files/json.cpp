@@ -14,8 +14,9 @@ constexpr int kMaxNesting = 64;
 
 }  // namespace
 
-Json parse_json(std::string_view text) {
+void check_json_limits(std::string_view text, std::int64_t max_values) {
   int depth = 0;
+  std::int64_t values = 0;
   bool quoted = false;
   for (std::size_t i = 0; i < text.size(); ++i) {
     const char letter = text[i];
@@ -31,8 +32,14 @@ Json parse_json(std::string_view text) {
       --depth;
     } else if ((letter == '[' || letter == '{') && ++depth > kMaxNesting) {
       throw Malformed("its JSON is nested more than {} deep", kMaxNesting);
+    } else if ((letter == '[' || letter == '{' || letter == ',') && ++values > max_values) {
+      throw Malformed("its JSON has more than {} values", max_values);
     }
   }
+}
+
+Json parse_json(std::string_view text, std::int64_t max_values) {
+  check_json_limits(text, max_values);
   try {
     return Json::parse(text);
   } catch (const Json::parse_error& error) {  // Its own message may quote megabytes.

@@ -47,8 +47,15 @@ auto interpreting(const fs::path& path, const Function& function) {
   }
 }
 
-/// Refuses deep nesting, which copying or printing would follow until the stack ends.
-Json parse_json(std::string_view text);
+/// A parsed value takes up to 200 bytes, and may have taken three in the text.
+inline constexpr std::int64_t kMaxJsonValues = 2'000'000;
+
+/// Throws Malformed for more values, and for deep nesting, which copying or printing would follow
+/// until the stack ends. It allocates nothing.
+void check_json_limits(std::string_view text, std::int64_t max_values = kMaxJsonValues);
+
+/// Checks those limits first.
+Json parse_json(std::string_view text, std::int64_t max_values = kMaxJsonValues);
 
 // The library's own conversions would take a fraction for an integer, or a number for a list.
 std::int64_t integer_in(const Json& json);

@@ -19,9 +19,17 @@ constexpr std::size_t kCheckedFrom = kOpening.size() + kChecksumDigits;
 constexpr std::string_view kSequenceOpening = R"(","sequence":)";
 constexpr std::size_t kMaxSequenceDigits = 18;  // So that one can be added.
 
+// For a manifest that matches its checksum. It has four for each piece of each tensor.
+constexpr std::int64_t kMaxManifestValues = 100'000'000;
+
 using NameOf = std::string (*)(const std::string&, const std::string&);
 
-void check_envelope(const fs::path& path, const Json& json, std::string_view text) {
+bool matches_checksum(std::string_view text) {
+  return text.starts_with(kOpening) && text.size() >= kCheckedFrom &&
+         text.substr(kOpening.size(), kChecksumDigits) == checksum_of(text.substr(kCheckedFrom));
+}
+
+void check_envelope(const fs::path& path, const Json& json, bool is_intact) {
   if (!json.contains("format") || json.at("format") != kFormatName) {
     throw Malformed("it is not a libfsdp manifest");
   }
@@ -31,8 +39,7 @@ void check_envelope(const fs::path& path, const Json& json, std::string_view tex
         "'{}' has format version {}, and this libfsdp reads up to version {}. Upgrade libfsdp.",
         path.string(), version, kFormatVersion);
   }
-  if (!text.starts_with(kOpening) || text.size() < kCheckedFrom ||
-      text.substr(kOpening.size(), kChecksumDigits) != checksum_of(text.substr(kCheckedFrom))) {
+  if (!is_intact) {
     fail<CheckpointError>("'{}' is corrupt or was edited: it doesn't match its checksum",
                           path.string());
   }
@@ -66,8 +73,9 @@ Manifest::Keys keys_in(const Json& json, const Catalog& catalog, NameOf name_of)
 }
 
 void parse_manifest(const fs::path& path, const std::string& text, Manifest& manifest) {
-  Json json = parse_json(text);
-  check_envelope(path, json, text);
+  const bool is_intact = matches_checksum(text);
+  Json json = parse_json(text, is_intact ? kMaxManifestValues : kMaxJsonValues);
+  check_envelope(path, json, is_intact);
   manifest.version = count_in(json.at("version"));
   manifest.sequence = manifest.version > 1 ? count_in(json.at("sequence")) : 0;
   manifest.checksum = text.substr(kOpening.size(), kChecksumDigits);
@@ -208,7 +216,9 @@ void write_manifest(const fs::path& path, const Manifest& manifest, const std::s
     fail<CheckpointError>("the manifest would have {} bytes; the limit is {}", rest.size(),
                           kMaxManifestBytes);
   }
-  write_whole(path, fmt::format("{}{}{}", kOpening, checksum_of(rest), rest));
+  const std::string text = fmt::format("{}{}{}", kOpening, checksum_of(rest), rest);
+  interpreting(path, [&] { check_json_limits(text, kMaxManifestValues); });
+  write_whole(path, text);
 }
 
 Manifest read_any(const fs::path& path) {

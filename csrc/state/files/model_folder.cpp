@@ -2,6 +2,7 @@
 
 #include <set>
 
+#include "state/files/folder_weights.h"
 #include "state/files/manifest.h"
 
 namespace fsdp::detail {
@@ -59,6 +60,13 @@ ModelFolderWriter::ModelFolderWriter(const fs::path& folder,
   for (std::size_t i = 0; i < parts_.size(); ++i) {
     parts_[i].name =
         parts_.size() == 1 ? std::string(kSingleFile) : numbered_file(i + 1, parts_.size());
+  }
+  const std::optional<std::string> named = read_weights_config(folder_).file;
+  if (named && *named != (parts_.size() == 1 ? kSingleFile : kIndexFile)) {
+    fail<CheckpointError>(
+        "can't save a model to '{}': its {} names '{}' as the weights, so a load would pass ours "
+        "over. Remove transformers_weights from it, or name another folder.",
+        folder.string(), kConfigFile, *named);
   }
   staging_ = std::make_unique<Staging>(folder, kModelFolder, numbered_files());
 }

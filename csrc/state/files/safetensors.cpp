@@ -145,7 +145,9 @@ SafetensorsWriter::SafetensorsWriter(const fs::path& path, std::vector<Entry> en
     progress_[i].checksums.resize(kind == Kind::Pieces ? blocks_in(bytes) * kChecksumDigits : 0,
                                   '0');
   }
-  header_bytes_ = std::ssize(header());  // The checksums won't change its length.
+  const std::string text = header();
+  header_bytes_ = std::ssize(text);  // The checksums won't change its length.
+  interpreting(path, [&] { check_json_limits(std::string_view(text).substr(kLengthBytes)); });
   if (header_bytes_ - kLengthBytes > kMaxHeaderBytes) {
     fail<CheckpointError>("the header of '{}' would have {} bytes; the limit is {}", path.string(),
                           header_bytes_, kMaxHeaderBytes);

@@ -25,6 +25,7 @@ struct StoredTensor {
   std::int64_t offset = 0;  ///< From the start of the file.
   Sizes origin{};
   std::string checksums{};  ///< Of its blocks, end to end. Only a checkpoint's files have them.
+  Sizes strides{};          ///< Empty if it is contiguous, as in every safetensors file.
 };
 
 struct Header {

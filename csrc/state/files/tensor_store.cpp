@@ -1,10 +1,12 @@
 #include "state/files/tensor_store.h"
 
+#include <ATen/EmptyTensor.h>
 #include <ATen/ops/empty.h>
 
 #include <algorithm>
 
 #include "state/files/checksum.h"
+#include "state/files/pickled/pickled_file.h"
 
 namespace fsdp::detail {
 namespace {
@@ -50,6 +52,19 @@ void read_box(const File& file, std::int64_t offset, const TensorType& stored,
   }
 }
 
+// The rows of a transposed tensor lie all over its bytes, so it reads all that they span.
+void read_strided_box(const File& file, const StoredTensor& stored, std::int64_t skipped_rows,
+                      const at::Tensor& box) {
+  const auto element = static_cast<std::int64_t>(c10::elementSize(stored.type.dtype));
+  const auto bytes = static_cast<std::int64_t>(
+      at::detail::computeStorageNbytes(box.sizes(), stored.strides, element));
+  const at::ScalarType dtype = stored.type.dtype == at::kBool ? at::kByte : stored.type.dtype;
+  const at::Tensor span = at::empty({bytes / element}, dtype);
+  file.read(stored.offset + (skipped_rows * stored.strides[0] * element), span.mutable_data_ptr(),
+            bytes);
+  box.copy_(span.as_strided(box.sizes(), stored.strides));
+}
+
 }  // namespace
 
 std::vector<RowRange> chunks_of(RowRange rows, std::int64_t row_bytes) {
@@ -76,7 +91,7 @@ const File& TensorStore::open(std::size_t file) {
   }
   if (!known_.contains(file)) {
     const std::optional<Seal>& seal = catalog_->files[file].seal;
-    Known fresh{.header = read_header(opened), .identity = opened.identity()};
+    Known fresh{.header = read_any_header(opened), .identity = opened.identity()};
     if (seal && (seal->header_checksum != fresh.header.seal.header_checksum ||
                  seal->bytes != fresh.header.seal.bytes)) {
       fail<CheckpointError>(
@@ -154,8 +169,12 @@ void TensorStore::read(const std::string& name, std::int64_t first_row, const at
       name, {first_row, as_rows(rows).size(0)},
       [&](const File& file, const StoredTensor& stored, const Piece& piece, RowRange part) {
         const std::int64_t skipped = part.first - piece.rows().first;
-        read_box(file, stored.offset + (skipped * stored.type.row_bytes()), stored.type,
-                 box_in(rows, first_row, piece, part));
+        const at::Tensor box = box_in(rows, first_row, piece, part);
+        if (stored.strides.empty()) {
+          read_box(file, stored.offset + (skipped * stored.type.row_bytes()), stored.type, box);
+        } else {
+          read_strided_box(file, stored, skipped, box);
+        }
       });
 }
 
