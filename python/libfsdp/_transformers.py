@@ -123,7 +123,8 @@ class Plan:
         group, part = self._groups[key], slice(first_row, first_row + rows)
         if group.has_a_source_for_each_row():
             return group.run(fetch, part)[key]
-        return torch.atleast_1d(group.run(fetch)[key])[part]
+        whole = group.run(fetch)[key]
+        return whole[part] if whole.dim() > 0 else whole[None]
 
 
 def _matching(keys: Iterable[str], patterns: Iterable[str] | None) -> list[str]:
