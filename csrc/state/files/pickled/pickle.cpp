@@ -5,8 +5,6 @@
 #include <tuple>
 #include <utility>
 
-#include "state/files/safetensors.h"
-
 namespace fsdp::detail {
 namespace {
 
@@ -27,8 +25,7 @@ constexpr char kBinGet = 'h', kLongBinGet = 'j';
 
 }  // namespace
 
-Pickle::Pickle(const File& file, std::int64_t start)
-    : file_(&file), position_(start), values_left_(kMaxJsonValues), bytes_left_(kMaxHeaderBytes) {
+Pickle::Pickle(const File& file, std::int64_t start) : file_(&file), position_(start) {
   for (char opcode = take(1)[0]; opcode != kStop; opcode = take(1)[0]) {
     if (!read_value(opcode) && !read_structure(opcode)) {
       read_memo(opcode);
@@ -148,7 +145,8 @@ bool Pickle::read_value(char opcode) {
     case kLong1: {  // No size is negative or has eight bytes, so those all become -1.
       const std::string bytes = take(take_number(1));
       std::int64_t value = -1;
-      if (bytes.size() < sizeof(value) && (bytes.empty() || (bytes.back() & '\x80') == 0)) {
+      if (bytes.size() < sizeof(value) &&
+          (bytes.empty() || static_cast<signed char>(bytes.back()) >= 0)) {
         value = 0;
         std::memcpy(&value, bytes.data(), bytes.size());
       }

@@ -8,7 +8,7 @@
 #include <string>
 #include <vector>
 
-#include "state/files/json.h"
+#include "state/files/safetensors.h"
 
 namespace fsdp::detail {
 
@@ -65,8 +65,8 @@ class Pickle {
   std::int64_t position_;
   std::string buffer_;
   std::int64_t buffer_start_ = 0;
-  std::int64_t values_left_;
-  std::int64_t bytes_left_;
+  std::int64_t values_left_ = kMaxJsonValues;
+  std::int64_t bytes_left_ = kMaxHeaderBytes;
   std::vector<Object> objects_;
   std::vector<std::size_t> stack_;
   std::vector<std::size_t> marks_;

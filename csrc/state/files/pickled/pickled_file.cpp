@@ -200,7 +200,7 @@ Header read_any_header(const File& file) {
   const std::string opening = file.read_text(0, std::min(file.size(), kOpeningBytes));
   const bool is_zip = opening.starts_with(kZipOpening);
   if (file.path().extension() == ".safetensors" ||
-      !(is_zip || opening.find(kLegacyMagic) != std::string::npos)) {
+      (!is_zip && opening.find(kLegacyMagic) == std::string::npos)) {
     return read_header(file);
   }
   return interpreting(file.path(), [&] {
