@@ -182,7 +182,7 @@ detail::History prepare_update(const Stepped& each, const AdamWOptions& options)
   for (std::size_t which = 0; each.state != nullptr && which < moments_under(options); ++which) {
     at::Tensor& moment = each.moment(which);
     if (detail::find_sharded(moment) == nullptr) {
-      moment = detail::sharded_copy(moment, *each.shard, {detail::digest_of(moment)});
+      moment = detail::sharded_copy(moment, *each.shard);
     }
     history.digest =
         detail::hash_together(history.digest, detail::history_of(*detail::find_sharded(moment)));

@@ -14,6 +14,12 @@ bool is_one_of(const Roots& roots, const torch::nn::Module& module) {
   return std::ranges::find(roots, &module, &Root::module) != roots.end();
 }
 
+bool has_unit(const at::Tensor& parameter) {
+  const Managed* const managed = find_parameter(parameter);
+  return managed != nullptr && (parameter.is_same(managed->parameter().shard.lock()) ||
+                                parameter.is_same(managed->parameter().handle.lock()));
+}
+
 // The parameters below the module that no unit has, or is planned to have.
 std::vector<at::Tensor> free_parameters(const Root& root, const Ignored& unavailable) {
   std::vector<at::Tensor> parameters;
@@ -21,13 +27,22 @@ std::vector<at::Tensor> free_parameters(const Root& root, const Ignored& unavail
   for_each_module({root}, {}, [&](const torch::nn::Module& module, const std::string& /*path*/) {
     for (const at::Tensor& parameter : module.parameters(/*recurse=*/false)) {
       const void* const key = parameter.unsafeGetTensorImpl();
-      if (!unavailable.contains(key) && !is_ignored(parameter) &&
-          find_parameter(parameter) == nullptr && seen.insert(key).second) {
+      if (!unavailable.contains(key) && !is_ignored(parameter) && !has_unit(parameter) &&
+          seen.insert(key).second) {
         parameters.push_back(parameter);
       }
     }
   });
   return parameters;
+}
+
+// Whether parameters, or modules that hold some, have come since the module was sharded.
+bool has_grown(const Root& root) {
+  bool has_new_holder = false;
+  for_each_module({root}, {}, [&](const torch::nn::Module& module, const std::string& /*path*/) {
+    has_new_holder |= !annotations::is_managed(module) && !module.parameters(false).empty();
+  });
+  return has_new_holder || !free_parameters(root, {}).empty();
 }
 
 MeshShape resolve_mesh(const Mesh& mesh, const WorldOutline& world, const std::string& where) {
@@ -98,9 +113,10 @@ void check_nesting(const Roots& roots, const Ignored& ignored, bool auto_wrap, i
     const torch::nn::Module& module = *root.module;
     const auto record = annotations::is_managed(module) ? find_record(module) : nullptr;
     if (record && record->is_root) {
-      fail_on(rank, "module {} is sharded already", describe_module(module, record->path));
-    }
-    if (annotations::is_managed(module)) {
+      if (!has_grown(root)) {
+        fail_on(rank, "module {} is sharded already", describe_module(module, record->path));
+      }
+    } else if (annotations::is_managed(module)) {
       fail_on(
           rank,
           "module {} is part of a unit that a parent made. Shard the children before their parent.",

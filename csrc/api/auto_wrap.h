@@ -27,8 +27,8 @@ struct PlannedUnit {
 std::vector<at::Tensor> parameters_to_ignore(const ShardOptions& options, int rank);
 Ignored all_ignored(const ShardOptions& options, int rank);
 
-/// Throws if a root is sharded already, or lies under a module that is. With `auto_wrap`, also if
-/// anything below one is.
+/// Throws if a root is sharded already and has gained nothing since, or lies under a module that is
+/// sharded. With `auto_wrap`, also if anything below one is.
 void check_nesting(const Roots& roots, const Ignored& ignored, bool auto_wrap, int rank);
 
 /// The submodules that the policy picks, children first. Throws if there are none.

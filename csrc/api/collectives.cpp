@@ -2,6 +2,7 @@
 #include <fsdp/collectives.h>
 #include <fsdp/local_scope.h>
 
+#include <algorithm>
 #include <array>
 
 #include "compat/autograd.h"
@@ -41,13 +42,19 @@ Operation operation_of(ReduceOp op, const at::Tensor& tensor) {
 // One collective, from the meeting to the tensor that waits for it.
 class Call {
  public:
-  Call(const char* name, const std::string& detail, const at::Tensor& input, const World& world)
+  // With an operation, a rank at the end of `fsdp::join` can answer it unasked. In a `LocalScope`
+  // it is about rows, though, and needs that rank's own.
+  Call(const char* name, const std::string& detail, const at::Tensor& input, const World& world,
+       std::optional<c10d::ReduceOp::RedOpType> op = std::nullopt)
       : name_(name), engine_(world.engine()), input_(input), values_(checked(input)) {
     detail::install_trap();
     meeting_ = std::make_unique<detail::Meeting>(
         *engine_,
         fmt::format("calling {}", name) +
-            detail::describe_tensor("an argument", detail, input.scalar_type(), input.sizes()));
+            detail::describe_tensor("an argument", detail, input.scalar_type(), input.sizes()),
+        detail::Message{op.value_or(c10d::ReduceOp::UNUSED),
+                        static_cast<std::int64_t>(values_.scalar_type()), values_.numel()},
+        op && !LocalScope::is_active() ? detail::Summons::Reduce : detail::Summons::Step);
   }
 
   // A buffer that lives until the wait, or for the output, as long as the result. That one
@@ -68,10 +75,12 @@ class Call {
 
   at::Tensor finish(const at::Tensor& result, bool mean,
                     const std::function<Pending(Transport&)>& issue) {
+    const auto callers = std::ranges::count_if(
+        meeting_->payloads(), [](const auto& payload) { return !payload.empty(); });
     meeting_->defer(deferred_, [&](Transport& transport) {
       Pending pending = values_.numel() == 0 ? Pending() : issue(transport);
       if (mean) {
-        pending.then([result, size = transport.size()] { result.div_(size); });
+        pending.then([result, callers] { result.div_(callers); });
       }
       return pending;
     });
@@ -117,7 +126,7 @@ class Call {
 
 at::Tensor all_reduce(const at::Tensor& tensor, ReduceOp op, const World& world) {
   const Operation operation = operation_of(op, tensor);
-  Call call("all_reduce", operation.name, tensor, world);
+  Call call("all_reduce", operation.name, tensor, world, operation.op);
   const at::Tensor sum = call.copy_of_input(/*output=*/true);
   return call.finish(sum, op == ReduceOp::Mean,
                      [&](Transport& t) { return t.all_reduce({sum}, operation.op); });

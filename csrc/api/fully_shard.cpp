@@ -1,6 +1,8 @@
 #include <fsdp/annotations.h>
 #include <fsdp/fully_shard.h>
 
+#include <unordered_set>
+
 #include "api/auto_wrap.h"
 #include "api/controls.h"
 #include "runtime/meeting.h"
@@ -12,16 +14,29 @@
 namespace fsdp {
 namespace {
 
-// A new layer may have been made from a copy of a shard.
-void make_whole(torch::nn::Module& module, const std::string& /*path*/) {
-  for (const auto& table :
-       {module.parameters(/*recurse=*/false), module.buffers(/*recurse=*/false)}) {
-    for (const at::Tensor& tensor : table) {
-      if (detail::find_sharded(tensor) != nullptr && detail::find_parameter(tensor) == nullptr) {
-        tensor.set_data(detail::whole_copy(tensor, "fully_shard"));
+// A new layer may have been made from a copy of a shard. In a model that is sharded already, it may
+// also have taken over the data of a parameter that has left, as under weight normalization.
+void make_whole(const detail::Root& root, const detail::Ignored& ignored) {
+  std::unordered_set<const void*> entries;
+  for (const at::Tensor& parameter : root.module->parameters()) {
+    entries.insert(parameter.unsafeGetTensorImpl());
+  }
+  const auto stands_alone = [&](const at::Tensor& tensor) {
+    const detail::Managed* const managed = detail::find_parameter(tensor);
+    return managed == nullptr ||
+           (annotations::is_managed(*root.module) &&
+            !entries.contains(managed->parameter().shard.lock().unsafeGetTensorImpl()));
+  };
+  detail::for_each_module({root}, ignored, [&](torch::nn::Module& module, const std::string&) {
+    for (const auto& table :
+         {module.parameters(/*recurse=*/false), module.buffers(/*recurse=*/false)}) {
+      for (const at::Tensor& tensor : table) {
+        if (detail::find_sharded(tensor) != nullptr && stands_alone(tensor)) {
+          tensor.set_data(detail::whole_copy(tensor, "fully_shard"));
+        }
       }
     }
-  }
+  });
 }
 
 }  // namespace
@@ -44,7 +59,12 @@ ShardedModule fully_shard(const std::vector<ModuleRef>& modules, const ShardOpti
       }};
 
   detail::check_nesting(roots, ignored, options.auto_wrap.has_value(), world.rank());
-  detail::for_each_module(roots, ignored, make_whole);
+  for (detail::Root& root : roots) {
+    make_whole(root, ignored);
+    if (annotations::is_managed(*root.module)) {  // It keeps its place in the model.
+      root.path = detail::find_record(*root.module)->path;
+    }
+  }
   const auto root_options = detail::resolve_options(options, outline, roots.front().module->name());
   const auto units = detail::plan_auto_wrap(roots, ignored, options, outline);
   if (options.sync_batch_norm) {

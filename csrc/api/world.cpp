@@ -53,10 +53,11 @@ void leave_at_exit(int status, void* argument) {
     } catch (const std::exception& error) {
       std::cerr << "libfsdp: NCCL did not shut down cleanly: " << error.what() << '\n';
     }
-    if (status == 0 && (engine.forgery() || was_aborted)) {  // Nobody else will say so.
-      const std::string spoiled = engine.forgery().value_or(
-          "NCCL was aborted, so the last results that this rank read from its GPU may be wrong");
-      std::cerr << fmt::format("libfsdp, rank {}: {}\n", engine.rank(), spoiled);
+    if (status == 0 && was_aborted) {  // Nobody else will say so.
+      std::cerr << fmt::format(
+          "libfsdp, rank {}: NCCL was aborted, so the last results that this rank read from its "
+          "GPU may be wrong\n",
+          engine.rank());
       std::cout.flush();
       static_cast<void>(std::fflush(nullptr));
       std::_Exit(1);

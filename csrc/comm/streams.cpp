@@ -39,6 +39,9 @@ bool Streams::is_capturing() const {
 }
 
 void Streams::enter() {
+  if (!has_streams(device_)) {
+    return;
+  }
   const c10::Stream stream = current();
   const std::scoped_lock lock(mutex_);
   wait_for_busy(stream);
@@ -46,6 +49,9 @@ void Streams::enter() {
 }
 
 void Streams::leave() {
+  if (!has_streams(device_)) {
+    return;
+  }
   const c10::Stream stream = current();
   const std::scoped_lock lock(mutex_);
   if (std::ranges::find(busy_, stream) == busy_.end()) {

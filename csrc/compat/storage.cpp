@@ -130,11 +130,7 @@ bool is_absent(const at::TensorBase& tensor) {
 }
 
 void rebind(const at::Tensor& tensor, const at::Tensor& data) {
-  if (tensor.is_meta()) {
-    tensor.unsafeGetTensorImpl()->shallow_copy_from(data.getIntrusivePtr());
-  } else {
-    tensor.set_data(data);
-  }
+  tensor.is_meta() ? take_metadata(tensor, data) : tensor.set_data(data);
 }
 
 }  // namespace fsdp::compat

@@ -60,4 +60,9 @@ bool is_absent(const at::TensorBase& tensor);
 /// `set_data`, which also takes a tensor off the meta device.
 void rebind(const at::Tensor& tensor, const at::Tensor& data);
 
+/// What `set_data` does to an ordinary tensor, also for one that has a `set_data` of its own.
+inline void take_metadata(const at::Tensor& tensor, const at::Tensor& data) {
+  tensor.unsafeGetTensorImpl()->c10::TensorImpl::shallow_copy_from(data.getIntrusivePtr());
+}
+
 }  // namespace fsdp::compat

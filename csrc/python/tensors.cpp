@@ -131,8 +131,7 @@ void bind_tensors(py::module_& module) {
   module.def(
       "cut_state",
       [](const at::Tensor& whole, const at::Tensor& shard) {
-        return detail::sharded_copy(whole, *detail::find_sharded(shard),
-                                    {detail::digest_of(whole)});
+        return detail::sharded_copy(whole, *detail::find_sharded(shard));
       },
       Unlocked());
   module.def("views_parameter", [](const at::Tensor& tensor) {

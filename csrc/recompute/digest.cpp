@@ -2,7 +2,6 @@
 
 #include <ATen/EmptyTensor.h>
 
-#include <bit>
 #include <string_view>
 
 #include "compat/dispatch.h"
@@ -15,31 +14,7 @@ Digest digest_of_memory(const void* data, std::size_t bytes) {
   return hash_together(std::hash<std::string_view>()({static_cast<const char*>(data), bytes}));
 }
 
-Digest digest_of_number(double number) {
-  return std::bit_cast<std::uint64_t>(number);
-}
-
 }  // namespace
-
-Digest digest_of_constant(const c10::IValue& value) {
-  if (value.isInt()) {
-    return hash_together(1, value.toInt());
-  }
-  if (value.isDouble()) {
-    return hash_together(2, digest_of_number(value.toDouble()));
-  }
-  if (value.isBool()) {
-    return hash_together(3, value.toBool());
-  }
-  if (value.isComplexDouble()) {
-    const c10::complex<double> number = value.toComplexDouble();
-    return hash_together(4, digest_of_number(number.real()), digest_of_number(number.imag()));
-  }
-  if (value.isString()) {
-    return digest_of_memory(value.toStringRef().data(), value.toStringRef().size());
-  }
-  return hash_together(value.isDevice() ? static_cast<int>(value.toDevice().type()) : -1);
-}
 
 Digest digest_of_view(const at::Tensor& tensor) {
   const Digest type = hash_together(tensor.scalar_type(), tensor.is_conj(), tensor.is_neg());

@@ -1,19 +1,15 @@
 #pragma once
 
 #include <ATen/core/Tensor.h>
-#include <ATen/core/ivalue.h>
 
 #include <cstdint>
 
-#include "support/hash.h"
+#include "support/constant_digest.h"
 
 namespace fsdp::detail::recompute {
 
 /// Never 0, and comparable only within one process.
 using Digest = std::uint64_t;
-
-/// Of an argument that is neither a tensor nor a list.
-Digest digest_of_constant(const c10::IValue& value);
 
 /// Which elements of its storage the tensor shows, and as what.
 Digest digest_of_view(const at::Tensor& tensor);

@@ -12,6 +12,7 @@
 #include "compat/storage.h"
 #include "runtime/meeting.h"
 #include "runtime/records.h"
+#include "runtime/relayout.h"
 #include "runtime/shard_ops/rebinding.h"
 #include "runtime/trap.h"
 #include "support/align.h"
@@ -254,25 +255,46 @@ void mark(torch::nn::Module& module, const std::string& path) {
 
 void adopt(const std::shared_ptr<Engine>& engine, const Roots& roots, UnitOptions options) {
   install_trap();
-  const Survey found = survey(roots, {}, engine->rank());
+  // A second call on a module takes what it has gained, and leaves its old buffers as they are.
+  const torch::nn::Module& first = *roots.front().module;
+  const bool is_again = annotations::is_managed(first);
+  const auto earlier = is_again ? find_record(first)->own_unit.lock() : nullptr;
+  Ignored settled;
+  for_each_module(is_again ? roots : Roots(), {}, [&](const auto& module, const auto& /*path*/) {
+    for (const at::Tensor& buffer : module.buffers(/*recurse=*/false)) {
+      if (annotations::is_managed(module)) {
+        settled.insert(buffer.unsafeGetTensorImpl());
+      }
+    }
+  });
+  if (earlier) {
+    remove_dead_parameters(*earlier);
+  }
+  const Survey found = survey(roots, settled, engine->rank());
   Meeting meeting(*engine, "calling fully_shard" + found.description + options.describe());
   for (const at::Tensor& buffer : found.buffers) {
     replicate(meeting, buffer);
   }
   link_earlier_units(found.taken);
-  options.has_inner_units = !found.taken.empty();
+  options.has_inner_units = !found.taken.empty() && !earlier;
   std::string type;
   for (const Root& root : roots) {
     type += (type.empty() ? "" : " + ") + root.module->name();
   }
   const auto owner =
       found.fresh.empty() ? nullptr : make_unit(meeting, engine, type, found.fresh, options);
+  if (owner && earlier) {
+    owner->unit().settings.divide_factor = earlier->unit().settings.divide_factor;
+    owner->unit().settings.hook = earlier->unit().settings.hook;
+    owner->unit().set_path(roots.front().path);
+  }
   for_each_module(roots, {}, mark);
   for (const Root& root : roots) {
     const auto record = make_record(*root.module);
-    record->is_root = true;
-    record->own_unit = owner;
-    record->precision = options.precision;
+    record->own_unit = earlier ? earlier : owner;
+    if (!std::exchange(record->is_root, true)) {
+      record->precision = options.precision;
+    }
   }
 }
 

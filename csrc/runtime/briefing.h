@@ -2,6 +2,7 @@
 
 // What the ranks inside `fsdp::join` tell those that have joined, so that these can keep up.
 
+#include <array>
 #include <cstdint>
 #include <string>
 
@@ -12,6 +13,7 @@ enum class Summons : char {
   StartBackward = 's',
   FinishBackward = 'f',
   Recover = 'r',  ///< From a backward that threw.
+  Reduce = 'a',   ///< An all-reduce, which it can answer with a value that changes nothing.
   Step = 'c',     ///< Any other meeting: the callback must answer it.
   End = 'e',      ///< Nothing: the rank has joined itself.
   Outside = 'o',  ///< The rank has left the scope by an exception.
@@ -33,6 +35,11 @@ struct Briefing {
   std::string reductions{};  ///< A unit's `sync` and `all_reduce`, as two bits of a digit.
   std::string gradients{};   ///< A GradientState for each parameter.
   std::string trains{};      ///< Its `requires_grad`, as a digit.
+
+  /// For `Summons::Reduce`: the meeting's purpose and payload, which is the c10d operation, the
+  /// dtype and the number of elements.
+  std::string purpose{};
+  std::array<std::int64_t, 3> reduction{};
 
   [[nodiscard]] std::string encode() const;
   static Briefing decode(const std::string& text);

@@ -12,8 +12,7 @@
 namespace fsdp::detail {
 namespace {
 
-// A ballot's words. The dropped units follow, as pairs of a unit and a count of gathers, and then
-// the meeting's payload.
+// A ballot's words. The dropped units follow, and then the meeting's payload.
 enum Word : std::uint8_t {
   kWant,
   kTraceHash,
@@ -88,10 +87,6 @@ void Coordinator::release_all(bool end_of_backward) {
   may_hold_copies_ = !residency().empty();
 }
 
-void Coordinator::report_dropped(UnitId unit, std::int64_t gathers) {
-  dropped_.insert(dropped_.end(), {unit, gathers});
-}
-
 // The smallest camp is the likeliest to have made a call of its own, and the others may then find
 // that it comes to theirs. But ranks that all ask for rows may just do so in different orders, as
 // when they save an optimizer, and then none must get ahead.
@@ -144,7 +139,6 @@ Coordinator::Vote Coordinator::vote(std::optional<Event> want, std::uint64_t pur
     return control_.exchange(own);
   }();
   for (const Message& message : messages) {
-    const auto rank = static_cast<int>(ballots.size());
     const bool wants = message[kWant] != kNoWant;
     ballots.push_back({.want = wants ? std::optional(Event::decode(message[kWant])) : std::nullopt,
                        .trace_hash = static_cast<std::uint64_t>(message[kTraceHash]),
@@ -153,9 +147,9 @@ Coordinator::Vote Coordinator::vote(std::optional<Event> want, std::uint64_t pur
     result.purposes_agree &= message[kPurpose] == own[kPurpose];
     result.some_have_joined |= message[kPurpose] == joined;
     const auto end_of_dropped = message.begin() + kHeaderWords + message[kDroppedWords];
-    for (auto pair = message.begin() + kHeaderWords; pair != end_of_dropped; pair += 2) {
-      if (host_->note_dropped(static_cast<UnitId>(pair[0]), rank, pair[1])) {
-        result.retired.insert(static_cast<UnitId>(pair[0]));
+    for (auto unit = message.begin() + kHeaderWords; unit != end_of_dropped; ++unit) {
+      if (host_->note_dropped(static_cast<UnitId>(*unit))) {
+        result.retired.insert(static_cast<UnitId>(*unit));
       }
     }
     result.payloads.emplace_back(end_of_dropped, message.end());

@@ -27,11 +27,10 @@ class Coordinator {
     /// For the message if the ranks disagree.
     [[nodiscard]] virtual std::string whereabouts() const = 0;
 
-    /// A rank has dropped the unit, and has sent NaN in its gathers numbered above `gathers`.
-    /// Returns false if the unit had been retired already.
-    virtual bool note_dropped(UnitId unit, int rank, std::int64_t gathers) = 0;
+    /// One more rank has dropped the unit. Returns whether all have.
+    virtual bool note_dropped(UnitId unit) = 0;
 
-    /// All ranks now know that the unit was dropped. It is in no route.
+    /// All ranks have dropped the unit. It is in no route.
     virtual void retire(UnitId unit) = 0;
 
     /// Before each vote. See `WriteLog::digests`.
@@ -77,7 +76,7 @@ class Coordinator {
   [[nodiscard]] bool may_hold_copies() const { return may_hold_copies_; }
 
   /// The next vote tells the others.
-  void report_dropped(UnitId unit, std::int64_t gathers);
+  void report_dropped(UnitId unit) { dropped_.push_back(unit); }
 
   [[nodiscard]] const ControlChannel& control() const { return control_; }
   [[nodiscard]] std::int64_t votes() const { return votes_; }

@@ -11,16 +11,14 @@
 #include "support/fail.h"
 
 namespace fsdp::detail {
-namespace {
 
-Need kind_of_use() {
-  if (compat::graph_task_id() != compat::kNoGraphTask) {
-    return Need::Backward;
+// Hooks on parameters run in the task of a pass that has ended, and start no other.
+Need Engine::kind_of_use() const {
+  if (const int task = compat::graph_task_id(); task != compat::kNoGraphTask) {
+    return task == ended_task_ ? Need::Infer : Need::Backward;
   }
   return c10::GradMode::is_enabled() ? Need::Forward : Need::Infer;
 }
-
-}  // namespace
 
 Engine::Engine(const Connection& connection)
     : progress_(connection),
@@ -93,8 +91,7 @@ const Buffer& Engine::begin_use(Unit& unit) {
   }
   // Most operators use the unit that the one before them did.
   if (const Buffer* const buffer = gatherer_.bound(unit);
-      buffer != nullptr && !unit.dropped_by &&
-      coordinator_.repeats({.need = need, .unit = unit.id()})) {
+      buffer != nullptr && coordinator_.repeats({.need = need, .unit = unit.id()})) {
     communicate([&] { gatherer_.pin(unit); });
     return *buffer;
   }
@@ -111,7 +108,7 @@ const Buffer& Engine::begin_use(Unit& unit) {
   }
   communicate([&] { gatherer_.pin(unit); });
   if (is_new) {
-    tracer_.note_prefetch(gatherer_.last_read(unit) <= gathers_before);
+    tracer_.note_prefetch(gatherer_.number_of(unit) <= gathers_before);
   }
   tracer_.note_use(need == Need::Backward ? "backward" : "forward", unit.label());
   progress_.note(need == Need::Backward ? "running the backward of" : "computing with",
@@ -192,7 +189,7 @@ void Engine::let_go(const Unit& unit, Gatherer::Holder holder) {
 void Engine::resume_calls() {
   const std::scoped_lock lock(mutex_);
   for (const UnitId id : gatherer_.take_interrupted()) {
-    if (const auto found = units_.find(id); found != units_.end() && found->second->flat_shard) {
+    if (const auto found = units_.find(id); found != units_.end() && !found->second->is_dropped) {
       hold(*found->second, Gatherer::Holder::Call);
     }
   }
@@ -202,9 +199,7 @@ void Engine::reshard(Unit& unit) {
   const Entry entry(*this);
   abandon_failed_backward();
   let_go(unit, Gatherer::Holder::Unshard);
-  if (!unit.dropped_by) {
-    require(unit, Need::Reshard);
-  }
+  require(unit, Need::Reshard);
 }
 
 bool Engine::is_lent(const Unit& unit) {
@@ -222,35 +217,27 @@ void Engine::require(Unit& unit, Need need) {
   progress_.note(need == Need::Reduce || need == Need::Scatter ? "asking the others to reduce"
                                                                : "asking the others for",
                  unit.label());
-  if (!unit.dropped_by) {
-    const auto complaint =
-        communicate([&] { return coordinator_.require({.need = need, .unit = unit.id()}); });
-    report_forgery();
-    if (complaint) {
-      perform_hooked([&] { reducer_.land(); });
-      start_again(*complaint);
-    }
-  }
-  if (unit.dropped_by && need != Need::Reshard) {
-    fail_on(rank(),
-            "{} is needed here, but rank {} has destroyed its part of it. Keep the model alive on "
-            "every rank while any rank uses it.",
-            unit.label(), *unit.dropped_by);
+  if (const auto complaint =
+          communicate([&] { return coordinator_.require({.need = need, .unit = unit.id()}); })) {
+    perform_hooked([&] { reducer_.land(); });
+    start_again(*complaint);
   }
 }
 
+// NOLINTNEXTLINE(misc-no-recursion): see `Joining::catch_up`.
 std::vector<Message> Engine::meet(const std::string& purpose, const Message& payload,
                                   Summons summons) {
   // At the end of backward the host must not wait for work that it has only just queued.
   const bool may_wait = summons != Summons::FinishBackward;
   check_raw_writes(/*waits=*/may_wait, /*open=*/may_wait);
+  joining_.catch_up(purpose);
   while (true) {
     Coordinator::Outcome outcome = attend(purpose, payload);
     if (!outcome.summons) {
       ++meetings_;
       return std::move(outcome.payloads);
     }
-    joining_.confer(summons);
+    joining_.confer(summons, purpose, payload);
   }
 }
 
@@ -258,7 +245,6 @@ Coordinator::Outcome Engine::attend(const std::string& purpose, const Message& p
                                     bool proposes) {
   progress_.note(std::string_view(purpose).substr(0, purpose.find('\n')));
   auto outcome = communicate([&] { return coordinator_.meet(purpose, payload, proposes); });
-  report_forgery();
   perform_hooked([&] { reducer_.land(); });
   if (!outcome.declined) {
     graphs_.forget_uses();
@@ -287,13 +273,6 @@ void Engine::start_again(const std::string& complaint) {
   write_log_.clear(/*all_meet=*/true);
   release_copies(Occasion::Reset);
   fail_on(rank(), "{}", complaint);
-}
-
-void Engine::report_forgery() {
-  if (forgery_) {
-    // This rank may have left a meeting that the others go on with.
-    give_up(Error(*forgery_));
-  }
 }
 
 void Engine::release_copies(Occasion occasion) {

@@ -65,6 +65,9 @@ class Engine final : public std::enable_shared_from_this<Engine>, private Coordi
 
   /// How many meetings have preceded a write to shards. All ranks have the same number.
   [[nodiscard]] std::int64_t rewrites() const { return rewrites_; }
+  [[nodiscard]] std::int64_t meetings() const { return meetings_; }
+  /// The meeting of the last BatchNorm that was synchronized with gradients off.
+  std::int64_t last_sampling_norm = -1;
   /// It changes whenever this rank's shards may have.
   [[nodiscard]] std::int64_t epoch() const { return epoch_; }
 
@@ -118,16 +121,13 @@ class Engine final : public std::enable_shared_from_this<Engine>, private Coordi
   /// Whether the handles point into the copy of a `FullParameters` scope.
   [[nodiscard]] bool is_lent(const Unit& unit);
 
-  /// The model is gone.
+  /// The model is gone. The unit stays until it is gone on every rank.
   void drop(Unit& unit) noexcept;
 
   /// Serves the other ranks until they leave too. Returns false if they didn't all get that far.
   bool leave() noexcept;
   /// The ranks have agreed to stop, so they leave together whatever their exit status.
   std::atomic<bool> is_stopping = false;
-
-  /// Set if this rank has computed with a unit that a peer had dropped.
-  [[nodiscard]] const std::optional<std::string>& forgery() const { return forgery_; }
 
   /// If so, what the program has read from its GPU may rest on half a collective, and no error has
   /// told it.
@@ -166,6 +166,7 @@ class Engine final : public std::enable_shared_from_this<Engine>, private Coordi
   }
   [[noreturn]] void give_up(const std::exception& error);
 
+  [[nodiscard]] Need kind_of_use() const;
   void require(Unit& unit, Need need);
   std::vector<Message> meet(const std::string& purpose, const Message& payload = {},
                             Summons summons = Summons::Step);
@@ -178,7 +179,6 @@ class Engine final : public std::enable_shared_from_this<Engine>, private Coordi
   void check_raw_writes(bool waits, bool open);
   // Every rank throws, so all can start again from nothing.
   [[noreturn]] void start_again(const std::string& complaint);
-  void report_forgery();
   enum class Occasion : std::uint8_t { Write, EndOfBackward, Reset };
   void release_copies(Occasion occasion);
   void check_entry(bool trains);
@@ -188,8 +188,9 @@ class Engine final : public std::enable_shared_from_this<Engine>, private Coordi
 
   void begin_backward();
   void end_backward(const std::shared_ptr<int>& pass);
-  std::vector<HookedGradient> close_pass(const std::shared_ptr<int>& pass);
-  std::vector<HookedGradient> finish_pass();
+  Reducer::Hooked close_pass(const std::shared_ptr<int>& pass);
+  Reducer::Hooked finish_pass();
+  void run_hooks(const Reducer::Hooked& hooked);
   void abandon_failed_backward();
   void recover();
 
@@ -199,7 +200,7 @@ class Engine final : public std::enable_shared_from_this<Engine>, private Coordi
   void perform(Action action) override;
   [[nodiscard]] std::uint64_t mode() const override;
   [[nodiscard]] std::string whereabouts() const override { return progress_.describe_with_unit(); }
-  bool note_dropped(UnitId id, int rank, std::int64_t gathers) override;
+  bool note_dropped(UnitId id) override;
   void retire(UnitId id) override;
   std::pair<std::uint64_t, std::uint64_t> digest_writes(bool meets) override;
   std::optional<std::string> settle_writes(bool differ, bool all_meet) override;
@@ -235,8 +236,8 @@ class Engine final : public std::enable_shared_from_this<Engine>, private Coordi
   // The backward pass under way. Its end-of-backward callback owns the token, so the token expires
   // when backward throws.
   std::optional<std::weak_ptr<int>> pass_;
+  std::atomic<int> ended_task_ = -1;  // Autograd's number for the last pass.
 
-  std::optional<std::string> forgery_;
   std::optional<std::string> failure_;
   bool has_thrown_ = false;  // Whether the failure has reached the program.
 };

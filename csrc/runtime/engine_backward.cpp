@@ -16,7 +16,7 @@ namespace {
 std::size_t count_trained(const std::map<UnitId, std::shared_ptr<Unit>>& units) {
   std::size_t count = 0;
   for (const auto& [id, unit] : units) {
-    for (std::size_t index = 0; index < unit->size(); ++index) {
+    for (std::size_t index = 0; index < unit->size() && unit->drops == 0; ++index) {
       const at::Tensor handle = (*unit)[index].handle.lock();
       count += handle.defined() && handle.requires_grad() ? 1 : 0;
     }
@@ -50,8 +50,7 @@ void Engine::take_gradient(Unit& unit, std::size_t index, const at::Tensor& grad
             "differentiable. Use torch::autograd::grad on the module's member tensors.",
             unit.name_of(index));
   }
-  if (unit.dropped_by ||
-      (reducer_.of(unit).take(index, gradient, joining_.divisor_of(unit)) && unit.reduction())) {
+  if (reducer_.of(unit).take(index, gradient, joining_.divisor_of(unit)) && unit.reduction()) {
     require(unit, unit.reduction().value_or(Need::Reduce));
   }
 }
@@ -59,7 +58,7 @@ void Engine::take_gradient(Unit& unit, std::size_t index, const at::Tensor& grad
 void Engine::forget_unreduced(const Unit& unit, std::size_t index) {
   const Entry entry(*this);
   abandon_failed_backward();
-  if (!unit.dropped_by) {
+  if (!unit.is_dropped) {
     reducer_.of(unit).forget_unreduced(index);
   }
 }
@@ -100,12 +99,19 @@ void Engine::begin_backward() {
 
 void Engine::end_backward(const std::shared_ptr<int>& pass) {
   const ThreadRule::Guest guest;  // Autograd calls this on whichever thread finishes last.
-  for (const HookedGradient& hooked : close_pass(pass)) {
-    hooked.deliver();
+  run_hooks(close_pass(pass));
+}
+
+// A hook may read gradients or weights on one rank alone, so the others keep theirs until it ends.
+void Engine::run_hooks(const Reducer::Hooked& hooked) {
+  std::ranges::for_each(hooked.gradients, &HookedGradient::deliver);
+  if (hooked.on_any_rank) {
+    const Entry entry(*this);
+    meet("waiting for the hooks on parameters to end");
   }
 }
 
-std::vector<HookedGradient> Engine::close_pass(const std::shared_ptr<int>& pass) {
+Reducer::Hooked Engine::close_pass(const std::shared_ptr<int>& pass) {
   const Entry entry(*this);
   if (!pass_ || pass_->lock() != pass) {
     fail_on(rank(),
@@ -113,10 +119,11 @@ std::vector<HookedGradient> Engine::close_pass(const std::shared_ptr<int>& pass)
             "it ran. Only one thread at a time may use a sharded model.");
   }
   graphs_.note_graph();
+  ended_task_ = compat::graph_task_id();
   return finish_pass();
 }
 
-std::vector<HookedGradient> Engine::finish_pass() {
+Reducer::Hooked Engine::finish_pass() {
   for (const UnitId id : reducer_.unreduced()) {
     const std::shared_ptr<Unit> unit = units_.contains(id) ? units_.at(id) : nullptr;
     if (unit) {
@@ -135,8 +142,7 @@ std::vector<HookedGradient> Engine::finish_pass() {
       least->back() != most->back()) {
     start_again(fmt::format(
         "rank {} has run a forward with gradients and skipped its backward, and rank {} has not, "
-        "so "
-        "they are a step apart. To leave a batch out, call backward on a loss of zero, or use "
+        "so they are a step apart. To leave a batch out, call backward on a loss of zero, or use "
         "fsdp::join. Turn gradients off around a forward that needs none.",
         most - arrivals.begin(), least - arrivals.begin()));
   }

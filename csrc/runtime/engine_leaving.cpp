@@ -1,19 +1,21 @@
 // How units leave the engine, and how a rank leaves the job.
 
 #include <exception>
+#include <utility>
 
 #include "runtime/engine.h"
-#include "support/fail.h"
 
 namespace fsdp::detail {
 
 void Engine::drop(Unit& unit) noexcept {
   const ThreadRule::Guest guest;
   const std::scoped_lock lock(mutex_);
-  if (!unit.dropped_by) {
-    coordinator_.report_dropped(unit.id(), gatherer_.count());
+  for (Unit* const each : {&unit, &unit.exact()}) {
+    if (!std::exchange(each->is_dropped, true)) {
+      coordinator_.report_dropped(each->id());
+    }
   }
-  // Waiting for the unit's collectives must not delay an error on its way out. The next vote frees
+  // Waiting for the unit's collectives must not delay an error on its way out. A later vote frees
   // what is left.
   if (!host().is_failing()) {
     const bool had_thrown = has_thrown_;
@@ -32,31 +34,19 @@ void Engine::drop(Unit& unit) noexcept {
   }
   if (failure_) {  // No vote will come, and the gradients of the last pass own the engine.
     reducer_.abandon_pass();
-  }
-  unit.flat_shard.reset();
-  if (!failure_) {  // A failed collective may still write to its buffer.
+    unit.flat_shard = unit.exact().flat_shard = nullptr;
+  } else {  // A failed collective may still write to its buffer.
     memory_.trim();
   }
 }
 
-bool Engine::note_dropped(UnitId id, int rank, std::int64_t gathers) {
-  const auto found = units_.find(id);
-  if (found == units_.end()) {
-    return false;
-  }
-  Unit& unit = *found->second;
-  unit.dropped_by = unit.dropped_by.value_or(rank);
-  if (gatherer_.last_read(unit) > gathers) {
-    forgery_ = fmt::format(
-        "this rank computed with {} after rank {} had destroyed its part of it. Keep the model "
-        "alive on every rank while any rank uses it.",
-        unit.label(), rank);
-  }
-  return true;
+bool Engine::note_dropped(UnitId id) {
+  return ++units_.at(id)->drops == size();
 }
 
 void Engine::retire(UnitId id) {
-  const Unit& unit = *units_.at(id);
+  Unit& unit = *units_.at(id);
+  unit.flat_shard.reset();  // A copy of a gradient may keep the rest.
   gatherer_.forget(unit);
   perform_hooked([&] { reducer_.forget(unit); });
   units_.erase(id);

@@ -57,15 +57,13 @@ void Gatherer::gather(const Unit& unit) {
 }
 
 void Gatherer::start(const Unit& unit, const State& state, Copy& copy) {
-  Transport& transport = state.has_part ? *unit.groups().after_forward : *unit.groups().shards;
+  Transport& transport = state.part ? *unit.groups().after_forward : *unit.groups().shards;
   const std::int64_t own_bytes = copy.bytes / transport.size();
-  copy.source =
-      unit.flat_shard ? unit.flat_shard : forge(std::max(own_bytes, unit.layout().shard_bytes()));
-  if (state.has_part) {
-    const Buffer& part = state.part ? *state.part : *copy.source;
+  copy.source = rows_to_send(unit);
+  if (state.part) {
     copy.gathered = memory_->lease(copy.bytes, Use::Gathered);
     copy.pending = transport.all_gather({copy.gathered->view(0, at::kByte, {copy.bytes})},
-                                        {part.view(0, at::kByte, {own_bytes})});
+                                        {state.part->view(0, at::kByte, {own_bytes})});
   } else if (!transport.is_local() || unit.gathered().is_cast() || unit.is_offloaded()) {
     copy.gathered = memory_->lease(copy.bytes, Use::Gathered);
     copy.pending = fill(unit, *copy.source, *copy.gathered);
@@ -97,21 +95,22 @@ Pending Gatherer::fill(const Unit& unit, const Buffer& flat_shard, const Buffer&
   return pending;
 }
 
-// The route still lists a unit that this rank has dropped. A peer that reads such a copy learns of
-// it at the next vote, and until then computes NaN.
-std::shared_ptr<Buffer> Gatherer::forge(std::int64_t bytes) {
-  constexpr int kNanBits = 0xff;
-  auto buffer = memory_->allocate(bytes);
-  buffer->bytes().fill_(kNanBits);
-  return buffer;
+// A unit that this rank has dropped has its rows on the host, or none if no peer needs them.
+std::shared_ptr<Buffer> Gatherer::rows_to_send(const Unit& unit) {
+  const std::shared_ptr<Buffer>& kept = unit.flat_shard;
+  if (kept && (unit.is_offloaded() || kept->booking().request().place == Place::Device)) {
+    return kept;
+  }
+  auto rows = memory_->allocate(unit.layout().shard_bytes(), Use::Gathered, unit.place());
+  kept ? rows->bytes().copy_(kept->bytes()) : rows->bytes().zero_();
+  return rows;
 }
 
 void Gatherer::release(const Unit& unit) {
   State& state = states_[unit.id()];
-  const bool first_part = !state.has_part && unit.groups().after_forward != nullptr &&
-                          unit.gathered().layout().full_bytes() > 0;
-  state.has_part |= first_part;
-  free_latest(unit, state, first_part && unit.flat_shard);
+  free_latest(unit, state,
+              /*keep_part=*/!state.part && unit.groups().after_forward != nullptr &&
+                  unit.gathered().layout().full_bytes() > 0);
 }
 
 void Gatherer::free_latest(const Unit& unit, State& state, bool keep_part) {
@@ -139,7 +138,6 @@ void Gatherer::pin(const Unit& unit) {
     const Tracer::Span span(*tracer_, Tracer::Activity::AwaitGather, unit.label());
     state.latest->pending.wait();
     state.bound = state.latest;
-    state.last_read = state.bound->number;
     unit.bind(state.bound->full());
   }
   ++state.pins;
@@ -226,18 +224,27 @@ void Gatherer::expire(const Unit& unit, bool for_a_write) {
   state.unsharded = false;
   state.calls = 0;
   if (!state.latest) {  // Else it is kept after backward, and may be on its way from the parts.
-    state.has_part = false;
     state.part.reset();
   }
   follow_holds(unit, state);
 }
 
-void Gatherer::drop(const Unit& unit) {
-  State& state = states_[unit.id()];
-  state.unsharded = false;
-  state.calls = 0;
-  free_latest(unit, state, /*keep_part=*/false);
-  state.part.reset();
+void Gatherer::drop(Unit& unit) {
+  for (const Unit* const each : {&unit, &unit.exact()}) {
+    State& state = states_[each->id()];
+    state.unsharded = false;
+    state.calls = 0;
+    follow_holds(*each, state);
+    if (each->groups().after_forward == nullptr) {  // Else the peers may need a part of the copy.
+      free_latest(*each, state, /*keep_part=*/false);
+    }
+  }
+  std::shared_ptr<Buffer> rows = unit.groups().shards->size() > 1 ? unit.flat_shard : nullptr;
+  if (rows && !rows->bytes().is_cpu()) {
+    rows = memory_->allocate(rows->size(), Use::Shards, Place::Host);
+    rows->bytes().copy_(unit.flat_shard->bytes());
+  }
+  unit.flat_shard = unit.exact().flat_shard = rows;
 }
 
 void Gatherer::forget(const Unit& unit) {
@@ -276,8 +283,8 @@ const Buffer* Gatherer::bound(const Unit& unit) const {
   return state.bound ? state.bound->full() : nullptr;
 }
 
-std::int64_t Gatherer::last_read(const Unit& unit) const {
-  return state_of(unit).last_read;
+std::int64_t Gatherer::number_of(const Unit& unit) const {
+  return state_of(unit).bound->number;
 }
 
 }  // namespace fsdp::detail

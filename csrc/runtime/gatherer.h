@@ -74,8 +74,8 @@ class Gatherer {
   /// The holds of calls that a write has ended, which must be taken again.
   std::vector<UnitId> take_interrupted() { return std::exchange(interrupted_, {}); }
 
-  /// Frees all of a unit that this rank has dropped.
-  void drop(const Unit& unit);
+  /// Frees the device's memory of a unit that this rank has dropped, and of its twin.
+  void drop(Unit& unit);
 
   /// For a unit that is neither resident nor ever will be again.
   void forget(const Unit& unit);
@@ -85,7 +85,8 @@ class Gatherer {
 
   /// Gathers are numbered from 1, the same on every rank.
   [[nodiscard]] std::int64_t count() const { return count_; }
-  [[nodiscard]] std::int64_t last_read(const Unit& unit) const;
+  /// Of the copy that the unit is bound to.
+  [[nodiscard]] std::int64_t number_of(const Unit& unit) const;
 
  private:
   struct Copy;
@@ -102,19 +103,14 @@ class Gatherer {
     int pins = 0;
     int calls = 0;
     bool unsharded = false;
-    std::int64_t last_read = 0;
     bool is_open = false;
     std::int64_t holds = 0;
     std::optional<Watched> watched;
-
-    // Under `reshard_after_forward = k`: this rank's kth of the last copy. All ranks agree on
-    // whether there is one, even if this rank has dropped its own.
-    bool has_part = false;
-    Lease part;
+    Lease part;  // Under `reshard_after_forward = k`: this rank's kth of the last copy.
   };
 
   void start(const Unit& unit, const State& state, Copy& copy);
-  std::shared_ptr<Buffer> forge(std::int64_t bytes);
+  std::shared_ptr<Buffer> rows_to_send(const Unit& unit);
   void free_latest(const Unit& unit, State& state, bool keep_part);
   void follow_holds(const Unit& unit, State& state);
   void compare(const State& state);

@@ -61,7 +61,17 @@ void HookedGradient::deliver() const {
     gradient.copy_(result);
   }
   at::Tensor& grad = shard.mutable_grad();
-  grad = grad.defined() ? grad.add_(gradient) : gradient;
+  if (!grad.defined()) {
+    grad = gradient;
+  } else if (find_sharded(gradient)->contents.history.digest == hash_together(0, pass) &&
+             lie_alike(grad, gradient)) {
+    RowAccess access;  // The hooks have only looked, so it counts as on a rank that has none.
+    access.open(gradient, *find_sharded(gradient), Touch::Read, "a hook");
+    rows_of(grad).add_(rows_of(gradient));
+    extend_history(grad, pass);
+  } else {
+    grad.add_(gradient);
+  }
   compat::run_hooks_after_accumulation(shard);
 }
 
@@ -221,7 +231,8 @@ void UnitGradients::accumulate(const std::function<at::Tensor(std::size_t)>& res
       continue;
     }
     at::Tensor& staged = slots_[i].staged;
-    if (staged.defined() || (in_backward && shard.grad().defined() && !compat::has_hooks(shard))) {
+    if (staged.defined() ||
+        (in_backward && shard.grad().defined() && !slots_[i].was_hooked && !has_hooks(i))) {
       totals.push_back(rows_of(staged.defined() ? staged : grad_of(shard, i)));
       terms.push_back(result_of(i));
     } else {
@@ -258,23 +269,30 @@ bool UnitGradients::has_gradient(std::size_t index) const {
   return slots_[index].arrived || (*unit_)[index].unreduced_gradient;
 }
 
-void UnitGradients::publish(std::size_t index, std::vector<HookedGradient>& hooked) {
+bool UnitGradients::has_hooks(std::size_t index) const {
+  const at::Tensor shard = (*unit_)[index].shard.lock();
+  return shard.defined() && shard.requires_grad() && compat::has_hooks(shard);
+}
+
+void UnitGradients::publish(std::size_t index, bool is_hooked,
+                            std::vector<HookedGradient>& hooked) {
   Parameter& parameter = (*unit_)[index];
   Slot& slot = slots_[index];
   const at::Tensor shard = parameter.shard.lock();
   if (!shard.defined()) {
     return;
   }
+  slot.was_hooked = is_hooked;
+  at::Tensor& grad = grad_of(shard, index);
   const bool complete = unit_->reduction() == Need::Reduce;
-  if (compat::has_hooks(shard) && !complete) {
+  if (is_hooked && !complete) {
     hooked.push_back({shard, {}});
-  } else if (compat::has_hooks(shard) && slot.staged.defined()) {
+  } else if (is_hooked && slot.staged.defined()) {
     set_history(slot.staged, hash_together(0, passes_));
-    hooked.push_back({shard, slot.staged});
+    hooked.push_back({shard, slot.staged, passes_});
     parameter.unreduced_gradient.reset();
     return;
   }
-  at::Tensor& grad = grad_of(shard, index);
   // While sums are unreduced, a `.grad` of zeros lets the trap refuse it, and shows `zero_grad`.
   if (const auto flat = grad.defined() || slot.staged.defined() ? nullptr : stage_flat()) {
     flat->bytes().zero_();

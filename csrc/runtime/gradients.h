@@ -23,10 +23,11 @@ namespace fsdp::detail {
 Tensors differentiable(Tensors segments);
 
 /// The reduced gradient of one backward, for a parameter whose hooks must see it before `.grad`
-/// does.
+/// does. All ranks have one if any has a hook, so that one which only logs can be served.
 struct HookedGradient {
   at::Tensor shard;
   at::Tensor gradient;  ///< Undefined under `no_sync`.
+  std::int64_t pass = 0;
 
   /// Outside the engine's scope, since hooks are the program's code.
   void deliver() const;
@@ -68,8 +69,10 @@ class UnitGradients {
   /// Whether the parameter got a gradient on this rank in this pass, or one earlier is unreduced.
   [[nodiscard]] bool has_gradient(std::size_t index) const;
 
+  [[nodiscard]] bool has_hooks(std::size_t index) const;
+
   /// At the end of backward, on every rank, for a parameter that has a gradient on any.
-  void publish(std::size_t index, std::vector<HookedGradient>& hooked);
+  void publish(std::size_t index, bool is_hooked, std::vector<HookedGradient>& hooked);
   void end_pass();
 
   /// After a backward that threw.
@@ -95,7 +98,8 @@ class UnitGradients {
   struct Slot {
     bool in_inbox = false;
     bool arrived = false;
-    bool lost = false;  // An unreduced sum went with a backward that threw.
+    bool lost = false;        // An unreduced sum went with a backward that threw.
+    bool was_hooked = false;  // On any rank, in the last pass.
     Lease held{};
     at::Tensor staged{};
   };

@@ -1,8 +1,11 @@
 #include "runtime/joining.h"
 
+#include <ATen/Dispatch.h>
+#include <ATen/ops/full.h>
 #include <fsdp/local_scope.h>
 
 #include <algorithm>
+#include <limits>
 
 #include "runtime/engine.h"
 #include "runtime/managed.h"
@@ -10,6 +13,24 @@
 #include "support/hash.h"
 
 namespace fsdp::detail {
+
+namespace {
+
+c10::Scalar neutral_element(c10d::ReduceOp::RedOpType op, at::ScalarType dtype) {
+  if (op == c10d::ReduceOp::SUM) {
+    return 0;
+  }
+  const bool highest = op == c10d::ReduceOp::MIN;
+  if (c10::isFloatingType(dtype)) {
+    return (highest ? 1 : -1) * std::numeric_limits<double>::infinity();
+  }
+  return AT_DISPATCH_INTEGRAL_TYPES_AND(at::kBool, dtype, "all_reduce", [&] {
+    using Limits = std::numeric_limits<scalar_t>;
+    return c10::Scalar(highest ? Limits::max() : Limits::lowest());
+  });
+}
+
+}  // namespace
 
 void Joining::open(bool divides_by_active) {
   const Engine::Entry entry(*engine_);
@@ -29,6 +50,9 @@ void Joining::close() noexcept {
 }
 
 void Joining::serve(const std::function<void()>& step) {
+  if (const std::scoped_lock lock(engine_->mutex_); scope_) {
+    scope_->callback_is_due = false;  // The loop has taken the step for its own last backward.
+  }
   while (const std::function<void()> rest = answer(step)) {
     rest();
   }
@@ -45,8 +69,9 @@ std::function<void()> Joining::answer(const std::function<void()>& step) {
   if (scope_) {
     scope_->follows = true;
   }
-  const Summons summons = confer(Summons::End);
-  std::vector<HookedGradient> hooked;
+  const Briefing lead = confer(Summons::End);
+  const Summons summons = lead.summons;
+  Reducer::Hooked hooked;
   if (summons == Summons::StartBackward) {
     engine.progress_.begin_step();
     start_backward(/*active=*/false);
@@ -55,18 +80,52 @@ std::function<void()> Joining::answer(const std::function<void()>& step) {
     hooked = engine.finish_pass();
   } else if (summons == Summons::Recover) {
     engine.recover();
+  } else if (summons == Summons::Reduce && !(step && scope_ && scope_->callback_is_due)) {
+    answer_reduction(lead);
   } else if (summons == Summons::Outside || !step) {
     engine.meet(step ? "at the end of fsdp::join"
                      : "at the end of an fsdp::join with no step callback");
   } else {
-    return [&engine, &step, before = engine.meetings_] {
+    if (scope_) {
+      scope_->callback_is_due = false;
+      scope_->unanswered = summons == Summons::Reduce ? std::optional(lead) : std::nullopt;
+    }
+    return [this, &engine, &step, before = engine.meetings_] {
       step();
-      if (const Engine::Entry again(engine); engine.meetings_ == before) {
+      const Engine::Entry again(engine);
+      if (const auto left = take_unanswered()) {
+        answer_reduction(*left);
+      } else if (engine.meetings_ == before) {
         engine.meet("at the end of fsdp::join, whose step callback makes no such call");
       }
     };
   }
-  return [hooked = std::move(hooked)] { std::ranges::for_each(hooked, &HookedGradient::deliver); };
+  return [&engine, hooked = std::move(hooked)] { engine.run_hooks(hooked); };
+}
+
+std::optional<Briefing> Joining::take_unanswered() {
+  return scope_ ? std::exchange(scope_->unanswered, std::nullopt) : std::nullopt;
+}
+
+// NOLINTNEXTLINE(misc-no-recursion): the meeting finds nothing unanswered.
+void Joining::answer_reduction(const Briefing& lead) {
+  const auto [op, dtype, count] = lead.reduction;
+  const auto operation = static_cast<c10d::ReduceOp::RedOpType>(op);
+  engine_->meet(lead.purpose);
+  const at::Tensor values =
+      at::full({count}, neutral_element(operation, static_cast<at::ScalarType>(dtype)),
+               at::TensorOptions(engine_->device()).dtype(static_cast<at::ScalarType>(dtype)));
+  engine_->communicate([&] { engine_->groups_.world().all_reduce({values}, operation).wait(); });
+}
+
+// NOLINTNEXTLINE(misc-no-recursion): the same.
+void Joining::catch_up(const std::string& purpose) {
+  std::optional<Briefing> lead = take_unanswered();
+  while (lead && lead->summons == Summons::Reduce && lead->purpose != purpose) {
+    answer_reduction(*lead);
+    engine_->attend(Coordinator::kJoined, {});
+    lead = confer(Summons::End);
+  }
 }
 
 void Joining::start_backward(bool active) {
@@ -80,6 +139,8 @@ void Joining::start_backward(bool active) {
 void Joining::finish_backward() {
   if (scope_) {
     scope_->step_is_due = true;
+    scope_->callback_is_due = std::ranges::any_of(
+        units(), [](const Unit* unit) { return unit->reduction() == Need::Reduce; });
     scope_->zeroed.clear();
   }
 }
@@ -117,7 +178,7 @@ void Joining::note_write(const Managed& managed, bool zeroes, std::uint64_t hist
 std::vector<Unit*> Joining::units() const {
   std::vector<Unit*> all;
   for (const auto& [id, unit] : engine_->units_) {
-    if (!unit->is_twin()) {
+    if (!unit->is_twin() && unit->drops == 0) {
       all.push_back(unit.get());
     }
   }
@@ -207,8 +268,12 @@ void Joining::follow(const Briefing& lead) {
   }
 }
 
-Summons Joining::confer(Summons own) {
-  const Briefing mine = brief(own);
+Briefing Joining::confer(Summons own, const std::string& purpose, const Message& payload) {
+  Briefing mine = brief(own);
+  if (own == Summons::Reduce) {
+    mine.purpose = purpose;
+    std::ranges::copy(payload, mine.reduction.begin());
+  }
   std::vector<Briefing> all;
   for (const auto& text :
        engine_->communicate([&] { return channel_.exchange_text(mine.encode()); })) {
@@ -231,11 +296,11 @@ Summons Joining::confer(Summons own) {
   if (scope_ && scope_->follows && own == Summons::End) {
     follow(lead);
   }
+  // So a callback that answers the wrong call stops before it writes.
   if (scope_ && lead.summons == Summons::Step) {
-    scope_->step_is_due =
-        true;  // So a callback that answers the wrong call stops before it writes.
+    scope_->step_is_due = true;
   }
-  return lead.summons;
+  return lead;
 }
 
 }  // namespace fsdp::detail

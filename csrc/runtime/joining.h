@@ -7,6 +7,9 @@
 // `zero_grad` and `no_sync`, and then it comes to their meeting, by an empty backward or by its
 // callback. Inside the scope the start of a backward and the first write after it are meetings too,
 // so that it misses neither.
+//
+// An all-reduce is the callback's if that is due, after a backward, and begins with the same call.
+// Any other it answers by itself, with a value that changes nothing.
 
 #include <cstddef>
 #include <cstdint>
@@ -45,8 +48,11 @@ class Joining {
   void finish_backward();
   [[nodiscard]] double divisor_of(const Unit& unit) const;
 
-  /// All ranks call it after a summons. Returns the active ranks'.
-  Summons confer(Summons own);
+  /// Before each meeting. In the callback it first answers the all-reduces that the callback lacks.
+  void catch_up(const std::string& purpose);
+
+  /// All ranks call it after a summons, with their meeting. Returns the active ranks' briefing.
+  Briefing confer(Summons own, const std::string& purpose = {}, const Message& payload = {});
 
  private:
   struct Scope {
@@ -54,12 +60,17 @@ class Joining {
     int active = 0;  // In the backward under way.
     bool follows = false;
     bool step_is_due = true;
+    bool callback_is_due = false;
+    std::optional<Briefing> unanswered{};  // An all-reduce that has started the callback.
     std::uint64_t writes = 0;
     std::set<std::pair<UnitId, std::size_t>> zeroed{};
   };
 
   // Takes a joined rank through one summons. What it returns is left to do outside the lock.
   std::function<void()> answer(const std::function<void()>& step);
+
+  std::optional<Briefing> take_unanswered();
+  void answer_reduction(const Briefing& lead);
 
   [[nodiscard]] std::vector<Unit*> units() const;
   [[nodiscard]] GradientState state_of(const Unit& unit, std::size_t index) const;

@@ -20,33 +20,16 @@ class ManagedStorage final : public compat::BorrowedStorage {
  public:
   ManagedStorage(Managed managed, std::int64_t bytes, c10::Device device)
       : BorrowedStorage(nullptr, bytes, device), managed(std::move(managed)) {
-    if (this->managed.is_split()) {
-      Unit::Holdings& holdings = *this->managed.unit->holdings;
-      const std::scoped_lock lock(holdings.mutex);
-      holdings.by_parameter[this->managed.index].push_back(&this->managed);
-    }
     arm();
   }
-  ~ManagedStorage() override { withdraw(); }
-  ManagedStorage(const ManagedStorage&) = delete;
-  ManagedStorage& operator=(const ManagedStorage&) = delete;
 
   // The unit's weak reference delays the destructor, so ownership must end here.
   void release_resources() override {
     BorrowedStorage::release_resources();
-    withdraw();
     const Managed released = std::move(managed);
   }
 
   Managed managed;
-
- private:
-  void withdraw() const {
-    if (managed.unit && managed.is_split()) {
-      const std::scoped_lock lock(managed.unit->holdings->mutex);
-      std::erase(managed.unit->holdings->by_parameter[managed.index], &managed);
-    }
-  }
 };
 
 class GradientWatcher final : public compat::GradientHook {
@@ -79,17 +62,28 @@ ManagedStorage* managed_storage_of(const at::TensorBase& tensor) {
              : nullptr;
 }
 
+void enlist(const at::Tensor& tensor, const Managed& managed) {
+  const std::scoped_lock lock(managed.unit->holdings->mutex);
+  auto& storages = managed.unit->holdings->by_parameter[managed.index];
+  std::erase_if(storages, [](const auto& storage) { return storage.expired(); });
+  storages.push_back(tensor.storage().getWeakStorageImpl());
+}
+
 at::Tensor sharded_tensor(Managed managed, at::IntArrayRef sizes) {
   static const std::string message = host().reword(
       "libfsdp: the memory of a shard, of its gradient or of a tensor computed from them was read "
       "directly, but this rank has only some rows. Take those from fsdp::local_tensor, or a copy "
       "of the whole from fsdp::full_tensor.");
-  const at::Tensor rows = managed.contents.rows;
+  const at::ScalarType dtype = managed.contents.rows.scalar_type();
+  const c10::Device device = managed.contents.rows.device();
   auto storage = c10::make_intrusive<ManagedStorage>(
-      std::move(managed), c10::multiply_integers(sizes) * rows.element_size(), rows.device());
+      std::move(managed), c10::multiply_integers(sizes) * c10::elementSize(dtype), device);
   storage->set_absence_message(message);
-  return compat::tensor_over(c10::Storage(std::move(storage)), 0, rows.scalar_type(), sizes,
-                             /*keyed=*/true);
+  const Managed& kept = storage->managed;
+  at::Tensor tensor =
+      compat::tensor_over(c10::Storage(std::move(storage)), 0, dtype, sizes, /*keyed=*/true);
+  enlist(tensor, kept);
+  return tensor;
 }
 
 }  // namespace
@@ -110,9 +104,6 @@ std::uint64_t Managed::identity() const {
 }
 
 UnitOwner::~UnitOwner() {
-  if (unit_->twin) {
-    engine_->drop(*unit_->twin);
-  }
   engine_->drop(*unit_);
 }
 
@@ -128,15 +119,21 @@ at::Tensor new_handle(Managed managed) {
   return compat::tensor_over(c10::Storage(storage), 0, dtype, parameter.sizes, /*keyed=*/true);
 }
 
-at::Tensor sharded_over(Managed managed, const std::shared_ptr<Buffer>& buffer,
-                        std::int64_t offset) {
+at::Tensor rows_over(const Managed& managed, const std::shared_ptr<Buffer>& buffer,
+                     std::int64_t offset) {
   const Parameter& parameter = managed.parameter();
   const auto release = [](void* owner) { delete static_cast<std::shared_ptr<Buffer>*>(owner); };
   const c10::Storage memory(c10::Storage::use_byte_size_t(),
                             parameter.own_rows * parameter.extent().row_bytes,
                             c10::DataPtr(buffer->at(offset), new std::shared_ptr(buffer), release,
                                          managed.rows_device()));
-  managed.contents.rows = compat::tensor_over(memory, 0, parameter.dtype, parameter.own_sizes);
+  return compat::tensor_over(memory, 0, parameter.dtype, parameter.own_sizes);
+}
+
+at::Tensor sharded_over(Managed managed, const std::shared_ptr<Buffer>& buffer,
+                        std::int64_t offset) {
+  managed.contents.rows = rows_over(managed, buffer, offset);
+  const Parameter& parameter = managed.parameter();
   return sharded_tensor(std::move(managed), parameter.sizes);
 }
 
@@ -167,14 +164,35 @@ void detach_views(const at::Tensor& shard) {
   }
 }
 
+Tensors holdings_of(const Unit& unit, std::size_t index) {
+  Tensors all;
+  const std::scoped_lock lock(unit.holdings->mutex);
+  for (const auto& weak : unit.holdings->by_parameter[index]) {
+    if (auto storage = weak.lock()) {
+      all.push_back(compat::tensor_over(std::move(storage), 0, at::kByte, {0}, /*keyed=*/true));
+    }
+  }
+  return all;
+}
+
+void transfer(const at::Tensor& holding, std::shared_ptr<Unit> unit) {
+  Managed& managed = managed_storage_of(holding)->managed;
+  {
+    const std::scoped_lock lock(managed.unit->holdings->mutex);
+    std::erase(managed.unit->holdings->by_parameter[managed.index],
+               holding.storage().getWeakStorageImpl());
+  }
+  managed.unit = std::move(unit);
+  managed.role = Role::Derived;
+  managed.keep_alive.reset();
+  enlist(holding, managed);
+}
+
 at::Tensor find_rows(const Unit& unit, std::size_t index, std::uint64_t identity) {
   Tensors found;
-  {
-    const std::scoped_lock lock(unit.holdings->mutex);
-    for (const Managed* const each : unit.holdings->by_parameter[index]) {
-      if (each->identity() == identity) {
-        found.push_back(each->contents.rows);
-      }
+  for (const at::Tensor& holding : holdings_of(unit, index)) {
+    if (const Managed& each = *find_sharded(holding); each.identity() == identity) {
+      found.push_back(each.contents.rows);
     }
   }
   // Two may have one history and differ, if the program has filled their rows itself.
@@ -240,10 +258,10 @@ void check_attached(const Unit& unit, std::size_t index, int rank) {
   };
   if (!is_attached(parameter.handle, Role::Handle) || !is_attached(parameter.shard, Role::Shard)) {
     fail_on(rank,
-            "parameter '{}' was given other memory or another shape after fully_shard, by "
-            "set_data, to() or share_memory_, so training would no longer reach it. "
-            "Do that before fully_shard, or write to it with copy_. Give another process a plain "
-            "copy, made with fsdp::refresh_copy.",
+            "parameter '{}' was given other memory after fully_shard, by set_data on the member "
+            "tensor or by share_memory_, so training would no longer reach it. Call set_data on "
+            "its entry of parameters(). Give another process a plain copy, made with "
+            "fsdp::refresh_copy.",
             unit.name_of(index));
   }
 }

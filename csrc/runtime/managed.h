@@ -69,6 +69,7 @@ class UnitOwner {
 
   [[nodiscard]] Engine& engine() const { return *engine_; }
   [[nodiscard]] Unit& unit() const { return *unit_; }
+  [[nodiscard]] const std::shared_ptr<Unit>& shared_unit() const { return unit_; }
 
  private:
   std::shared_ptr<Engine> engine_;
@@ -78,7 +79,11 @@ class UnitOwner {
 /// A handle, which has no memory until its unit is gathered.
 at::Tensor new_handle(Managed managed);
 
-/// A shard or a gradient, whose rows are at that offset in the buffer.
+/// This rank's rows of a shard or a gradient, at that offset in the buffer, which they keep alive.
+at::Tensor rows_over(const Managed& managed, const std::shared_ptr<Buffer>& buffer,
+                     std::int64_t offset);
+
+/// The shard or the gradient that has such rows.
 at::Tensor sharded_over(Managed managed, const std::shared_ptr<Buffer>& buffer,
                         std::int64_t offset);
 
@@ -88,6 +93,12 @@ at::Tensor derived_tensor(const Managed& source, at::Tensor rows, History histor
 
 /// Gives the shard a storage of its own. Its views keep the old one, with a copy of the rows.
 void detach_views(const at::Tensor& shard);
+
+/// An empty view of each sharded storage that names the parameter, oldest first.
+Tensors holdings_of(const Unit& unit, std::size_t index);
+
+/// Makes one of those a derived tensor of the same parameter in another unit.
+void transfer(const at::Tensor& holding, std::shared_ptr<Unit> unit);
 
 /// This rank's rows of a parameter's sharded tensor with that identity. Undefined if there is none.
 at::Tensor find_rows(const Unit& unit, std::size_t index, std::uint64_t identity);

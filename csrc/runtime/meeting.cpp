@@ -13,10 +13,11 @@ constexpr std::size_t kMaxDeferred = 16;
 
 }  // namespace
 
-Meeting::Meeting(Engine& engine, const std::string& purpose, const Message& payload)
+Meeting::Meeting(Engine& engine, const std::string& purpose, const Message& payload,
+                 Summons summons)
     : engine_(&engine), entry_(engine) {
   engine.abandon_failed_backward();
-  payloads_ = engine.meet(purpose, payload);
+  payloads_ = engine.meet(purpose, payload, summons);
 }
 
 Meeting::Meeting(Engine& engine, const Proposal& proposal) : engine_(&engine), entry_(engine) {
@@ -32,7 +33,8 @@ Meeting::Meeting(Engine& engine, const Proposal& proposal) : engine_(&engine), e
   }
   const bool must_meet = engine.joining_.is_open() && !proposal.is_optional;
   is_unanimous_ = !must_meet && engine.propose(proposal.purpose, words);
-  if (must_meet || (proposal.request && !is_unanimous_ && !engine.served_.defined())) {
+  if (must_meet || (proposal.request && !proposal.may_go_unserved && !is_unanimous_ &&
+                    !engine.served_.defined())) {
     engine.meet(proposal.purpose);
     is_unanimous_ = true;
   }
@@ -116,12 +118,19 @@ std::shared_ptr<Unit> Meeting::add_unit(std::string type, std::vector<Parameter>
   return unit;
 }
 
+void Meeting::lay_out(Unit& unit, const std::vector<Outline>& outlines) {
+  engine_->reducer_.of(unit).free();
+  unit.lay_out(outlines);
+  const auto shard = memory().allocate(unit.layout().shard_bytes(), Use::Shards, unit.place());
+  shard->bytes().zero_();
+  for (Unit* const each : {&unit, &unit.exact()}) {
+    each->flat_shard = shard;
+    plan(*each).bytes = each->gathered().layout().full_bytes();
+  }
+}
+
 UnitPlan& Meeting::plan(const Unit& unit) {
   engine_->refuse_in_backward("changing a unit's settings");
-  if (unit.dropped_by) {
-    fail_on(engine_->rank(), "rank {} has destroyed its part of {}", *unit.dropped_by,
-            unit.label());
-  }
   return engine_->coordinator_.residency().plan(unit.id());
 }
 

@@ -16,6 +16,8 @@ struct Proposal {
   std::optional<RowRequest> request{};
   /// Otherwise a rank at the end of `fsdp::join` is called to it.
   bool is_optional = false;
+  /// If so, `gather_rows` returns no tensor where the others can't serve it.
+  bool may_go_unserved = false;
 };
 
 /// A scope in which every rank has walked its route to the end, and has come for the same purpose.
@@ -23,7 +25,8 @@ struct Proposal {
 class Meeting {
  public:
   /// Throws on every rank if the purposes differ. See `Coordinator::meet` for their form.
-  Meeting(Engine& engine, const std::string& purpose, const Message& payload = {});
+  Meeting(Engine& engine, const std::string& purpose, const Message& payload = {},
+          Summons summons = Summons::Step);
 
   /// Unless it `is_unanimous`, no collective may follow.
   Meeting(Engine& engine, const Proposal& proposal);
@@ -70,6 +73,9 @@ class Meeting {
 
   std::shared_ptr<Unit> add_unit(std::string type, std::vector<Parameter> parameters,
                                  const UnitOptions& options);
+
+  /// Gives the unit a new layout, and a flat shard of zeros in it. No copy may be resident.
+  void lay_out(Unit& unit, const std::vector<Outline>& outlines);
 
   /// For changes to the unit's settings. Throws during backward.
   UnitPlan& plan(const Unit& unit);

@@ -1,10 +1,12 @@
 #include "runtime/op_traits.h"
 
+#include <c10/util/flat_hash_map.h>
+
 #include <algorithm>
 #include <initializer_list>
+#include <memory>
 #include <string>
 #include <string_view>
-#include <unordered_map>
 
 #include "support/hash.h"
 
@@ -145,6 +147,10 @@ OpTraits inspect(const c10::OperatorHandle& op) {
                                  "log_normal_", "cauchy_", "geometric_"}),
       .communicates =
           schema.name().starts_with("c10d::") || schema.name().starts_with("_c10d_functional::"),
+      .zeroes = name.ends_with("zero_"),
+      .in_place = schema.is_mutable() && name.ends_with('_'),
+      .keeps_dtype = !schema.is_mutable() && among(name, {"sqrt", "div", "mul", "add"}),
+      .results = schema.returns().size(),
       .digest = stable_hash(schema.name())};
   for (const c10::Argument& result : schema.returns()) {
     traits.returns_data |= result.type()->isSubtypeOf(*c10::TensorType::get()) ||
@@ -168,14 +174,17 @@ OpTraits inspect(const c10::OperatorHandle& op) {
 
 const OpTraits& traits_of(const c10::OperatorHandle& op) {
   struct Known {
+    bool is_aten = false;
     std::string name;
     OpTraits traits;
   };
-  // A library that is unloaded frees its handles for others, so the name is checked too.
-  thread_local std::unordered_map<c10::OperatorHandle, Known> known;
-  Known& entry = known[op];
-  if (entry.name != op.operator_name().name) {
-    entry = {.name = op.operator_name().name, .traits = inspect(op)};
+  // A library that is unloaded frees its handles for others, so its names are checked too.
+  thread_local ska::flat_hash_map<c10::OperatorHandle, std::unique_ptr<Known>> known;
+  std::unique_ptr<Known>& slot = known[op];
+  Known& entry = slot ? *slot : *(slot = std::make_unique<Known>());
+  if (!entry.is_aten && entry.name != op.operator_name().name) {
+    const std::string& name = op.operator_name().name;
+    entry = {.is_aten = name.starts_with("aten::"), .name = name, .traits = inspect(op)};
   }
   return entry.traits;
 }

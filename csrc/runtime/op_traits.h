@@ -44,11 +44,15 @@ struct OpTraits {
   bool detaches = false;
   bool recurrent = false;  ///< An RNN layer, which passes shards for its weights.
   bool batch_norm = false;
-  bool product = false;          ///< Of matrices, or made of such: what low precision is for.
-  bool derivative = false;       ///< A backward kernel, whose dtypes its forward has chosen.
-  bool makes_new = false;        ///< With the options of its first argument, as `new_zeros` does.
-  bool overwrites = false;       ///< Its first argument, without reading it.
-  bool communicates = false;     ///< A collective of c10d's, whose schema hides what it writes.
+  bool product = false;       ///< Of matrices, or made of such: what low precision is for.
+  bool derivative = false;    ///< A backward kernel, whose dtypes its forward has chosen.
+  bool makes_new = false;     ///< With the options of its first argument, as `new_zeros` does.
+  bool overwrites = false;    ///< Its first argument, without reading it.
+  bool communicates = false;  ///< A collective of c10d's, whose schema hides what it writes.
+  bool zeroes = false;
+  bool in_place = false;     ///< It returns its first argument, which it writes.
+  bool keeps_dtype = false;  ///< Arithmetic whose result has the dtype of real operands.
+  std::size_t results = 0;
   std::uint64_t digest = 0;      ///< Of its name.
   std::vector<Access> access{};  ///< To the data of each argument.
 

@@ -25,14 +25,9 @@ Position position_of(const Operand& operand) {
   return {.number = operand.argument, .in_list = operand.position};
 }
 
-const c10::IValue* find_argument(const TrappedCall& call, const char* name) {
-  const auto index = call.op().schema().argumentIndexWithName(name);
-  return index && !call.arguments()[*index].isNone() ? &call.arguments()[*index] : nullptr;
-}
-
 c10::Device device_of_result(const TrappedCall& call) {
-  if (const c10::IValue* const given = find_argument(call, "device")) {
-    const c10::Device device = given->toDevice();
+  if (const c10::IValue given = call.argument("device"); !given.isNone()) {
+    const c10::Device device = given.toDevice();
     if (device.is_cpu() || device.is_meta()) {
       return device.type();
     }
@@ -47,9 +42,9 @@ std::optional<at::Generator> generator_of(const TrappedCall& call) {
   if (!call.traits().random || device_of_result(call).is_meta()) {
     return std::nullopt;
   }
-  const c10::IValue* const given = find_argument(call, "generator");
-  return given != nullptr && given->toGenerator().defined()
-             ? given->toGenerator()
+  const c10::IValue given = call.argument("generator");
+  return !given.isNone() && given.toGenerator().defined()
+             ? given.toGenerator()
              : at::globalContext().defaultGenerator(device_of_result(call));
 }
 

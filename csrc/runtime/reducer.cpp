@@ -7,8 +7,8 @@
 namespace fsdp::detail {
 namespace {
 
-// Arrivals travel as pairs of words: a unit with the number of a group of its parameters, then one
-// bit for each parameter in the group.
+// Arrivals travel as three words: a unit with the number of a group of its parameters, a bit for
+// each in the group that has a gradient, and a bit for each that has hooks.
 constexpr std::size_t kWordBits = 63;
 constexpr std::int64_t kGroupsPerUnit = 0x8000'0000;
 
@@ -68,12 +68,15 @@ Message Reducer::arrivals() const {
     const std::size_t size = gradients.unit().size();
     for (std::size_t first = 0; first < size; first += kWordBits) {
       std::uint64_t bits = 0;
+      std::uint64_t hooks = 0;
       for (std::size_t i = first; i < std::min(first + kWordBits, size); ++i) {
         bits |= static_cast<std::uint64_t>(gradients.has_gradient(i)) << (i - first);
+        hooks |= static_cast<std::uint64_t>(gradients.has_hooks(i)) << (i - first);
       }
-      if (bits != 0) {
-        message.push_back((id * kGroupsPerUnit) + static_cast<std::int64_t>(first / kWordBits));
-        message.push_back(static_cast<std::int64_t>(bits));
+      if (bits != 0 || hooks != 0) {
+        message.insert(message.end(),
+                       {(id * kGroupsPerUnit) + static_cast<std::int64_t>(first / kWordBits),
+                        static_cast<std::int64_t>(bits), static_cast<std::int64_t>(hooks)});
       }
     }
   }
@@ -82,28 +85,32 @@ Message Reducer::arrivals() const {
 
 void Reducer::begin_pass() {
   for (auto& [id, gradients] : units_) {
-    gradients.follow_zero_grad();
-    gradients.check_nothing_lost();
-    gradients.check_assigned();
+    if (!gradients.unit().is_dropped) {
+      gradients.follow_zero_grad();
+      gradients.check_nothing_lost();
+      gradients.check_assigned();
+    }
   }
   in_backward_ = true;
 }
 
-std::vector<HookedGradient> Reducer::publish(const std::vector<Message>& arrivals) {
-  std::vector<HookedGradient> hooked;
-  std::map<std::int64_t, std::uint64_t> anywhere;
+Reducer::Hooked Reducer::publish(const std::vector<Message>& arrivals) {
+  Hooked hooked;
+  std::map<std::int64_t, std::pair<std::uint64_t, std::uint64_t>> anywhere;
   for (const Message& message : arrivals) {
-    for (std::size_t i = 0; i < message.size(); i += 2) {
-      anywhere[message[i]] |= static_cast<std::uint64_t>(message[i + 1]);
+    for (std::size_t i = 0; i < message.size(); i += 3) {
+      anywhere[message[i]].first |= static_cast<std::uint64_t>(message[i + 1]);
+      anywhere[message[i]].second |= static_cast<std::uint64_t>(message[i + 2]);
     }
   }
-  for (const auto& [group, bits] : anywhere) {
-    // A unit that any rank has dropped is gone on all of them.
+  for (const auto& [group, words] : anywhere) {
+    const auto [bits, hooks] = words;
+    hooked.on_any_rank |= (bits & hooks) != 0;
     const auto unit = units_.find(static_cast<UnitId>(group / kGroupsPerUnit));
     for (std::size_t bit = 0; bit < kWordBits && unit != units_.end(); ++bit) {
       if (((bits >> bit) & 1U) != 0) {
         const auto index = (static_cast<std::size_t>(group % kGroupsPerUnit) * kWordBits) + bit;
-        unit->second.publish(index, hooked);
+        unit->second.publish(index, ((hooks >> bit) & 1U) != 0, hooked.gradients);
       }
     }
   }

@@ -32,13 +32,18 @@ class Reducer {
   /// The units whose settings ask for a reduction that has not been issued, last first.
   [[nodiscard]] std::vector<UnitId> unreduced() const;
 
-  /// Which parameters have a gradient on this rank.
+  /// Which parameters have a gradient on this rank, and which have hooks.
   [[nodiscard]] Message arrivals() const;
 
   void begin_pass();
 
+  struct Hooked {
+    std::vector<HookedGradient> gradients;
+    bool on_any_rank = false;
+  };
+
   /// Ends a backward pass, given every rank's arrivals. Returns what is left to deliver.
-  std::vector<HookedGradient> publish(const std::vector<Message>& arrivals);
+  Hooked publish(const std::vector<Message>& arrivals);
 
   /// From here on, results are not added to a `.grad`.
   void stop_pass() { in_backward_ = false; }

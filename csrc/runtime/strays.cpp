@@ -37,13 +37,13 @@ void compare(Engine& engine, const at::Tensor& leaf, const at::Tensor& telling) 
   const Meeting meeting(engine, "updating a trainable parameter that is in no unit",
                         {static_cast<std::int64_t>(digest_of(telling.to_dense()))});
   if (std::ranges::count(meeting.payloads(), meeting.payloads().front()) < engine.size()) {
-    fail_on(
-        engine.rank(),
-        "a trainable parameter of shape {} is in no unit, so each rank would train it on its "
-        "own batches. Call fully_shard on the root module once it has all its parameters. If it "
-        "is meant to be each rank's own, name it in ignored_params, or update it in an "
-        "fsdp::LocalScope.",
-        c10::str(leaf.sizes()));
+    fail_on(engine.rank(),
+            "a trainable parameter of shape {} is in no unit, so each rank would train it on its "
+            "own batches. Call fully_shard on the root module, and again whenever that has gained "
+            "parameters. If it is meant to be each rank's own, name it in ignored_params, or "
+            "update it in an "
+            "fsdp::LocalScope.",
+            c10::str(leaf.sizes()));
   }
 }
 

@@ -68,6 +68,15 @@ at::Tensor own_moments(const at::Tensor& input) {
   return at::cat({mean.new_ones({1}), mean, mean.square().add(variance)}).mul(count);
 }
 
+// Straight after such a call of all ranks it is not asked. This rank's sample could have been taken
+// for its part of that call, and only a disagreement now can show it.
+bool samples_alone(const SyncedNorm& norm) {
+  Engine& engine = *norm.engine;
+  return !c10::GradMode::is_enabled() && engine.last_sampling_norm != engine.meetings() &&
+         !Meeting(engine, Proposal{.purpose = "sampling with BatchNorm '" + norm.name + "'"})
+              .is_unanimous();
+}
+
 }  // namespace
 
 void check_synchronizable(const Roots& roots, const Ignored& ignored, int rank) {
@@ -122,8 +131,10 @@ std::optional<SyncedNorm> synced_norm_of(const TrappedCall& call) {
       norm = {managed->engine, managed->name()};
     }
   }
-  return norm && norm->engine->size() > 1 && call.arguments()[kTraining].toBool() ? norm
-                                                                                  : std::nullopt;
+  return norm && norm->engine->size() > 1 && call.arguments()[kTraining].toBool() &&
+                 !samples_alone(*norm)
+             ? norm
+             : std::nullopt;
 }
 
 // Made of ordinary operators and one differentiable sum over the ranks, so that autograd gives the
@@ -136,14 +147,27 @@ void run_synchronized(const TrappedCall& call, const SyncedNorm& norm) {
   const at::ScalarType dtype = at::toOpMathType(tensor(kInput).scalar_type());
   const at::Tensor input = tensor(kInput).to(dtype);
   const std::int64_t channels = input.size(1);
+  // All ranks go on from rank 0's running statistics and momentum, which a sample of its own moves.
+  const at::Tensor own = own_moments(input);
+  const auto from_rank_0 = [&](NormArgument which) {
+    return norm.engine->rank() == 0 && tensor(which).defined()
+               ? tensor(which).detach().to(at::kDouble)
+               : own.new_zeros({channels});
+  };
+  const at::Tensor momentum =
+      own.new_full({1}, norm.engine->rank() == 0 ? arguments[kMomentum].toDouble() : 0);
+  const bool samples = !c10::GradMode::is_enabled();
   const at::Tensor moments = compat::apply_self_adjoint(
-      own_moments(input), [norm, channels](const at::Tensor& own, int order) {
-        const at::Tensor sum = own.clone(at::MemoryFormat::Contiguous);
-        Meeting(*norm.engine, fmt::format("synchronizing BatchNorm '{}' in {}\n{} channels",
-                                          norm.name, order == 0 ? "forward" : "backward", channels))
+      at::cat({own, from_rank_0(kMean), from_rank_0(kVar), momentum}),
+      [norm, channels, samples](const at::Tensor& part, int order) {
+        const at::Tensor sum = part.clone(at::MemoryFormat::Contiguous);
+        Meeting(*norm.engine, fmt::format("synchronizing BatchNorm '{}' in {}{}\n{} channels",
+                                          norm.name, order == 0 ? "forward" : "backward",
+                                          samples ? " with gradients off" : "", channels))
             .all_reduce(sum, c10d::ReduceOp::SUM);
         return sum;
       });
+  norm.engine->last_sampling_norm = samples ? norm.engine->meetings() : -1;
   const at::Tensor count = moments[0].detach();
   const at::Tensor mean = moments.narrow(0, 1, channels).div(count);
   const at::Tensor variance =
@@ -155,14 +179,15 @@ void run_synchronized(const TrappedCall& call, const SyncedNorm& norm) {
   shift = tensor(kBias).defined() ? shift.add(tensor(kBias)) : shift;
 
   // Through `data()`, since the stock operator doesn't count these writes either.
-  const auto follow = [&](const at::Tensor& running, const at::Tensor& value) {
-    if (running.defined()) {
-      running.data().lerp_(value.detach().to(running.scalar_type()),
-                           arguments[kMomentum].toDouble());
+  const auto follow = [&](NormArgument which, const at::Tensor& value) {
+    if (tensor(which).defined()) {
+      const at::Tensor before =
+          moments.detach().narrow(0, 1 + ((which - kMean + 2) * channels), channels);
+      tensor(which).data().copy_(before.lerp(value.detach(), moments.detach()[-1]));
     }
   };
-  follow(tensor(kMean), mean);
-  follow(tensor(kVar), variance.detach().mul(count).div(count.sub(1).clamp_min(1)));
+  follow(kMean, mean);
+  follow(kVar, variance.detach().mul(count).div(count.sub(1).clamp_min(1)));
 
   std::vector<std::int64_t> along_channels(input.dim(), 1);
   along_channels[1] = channels;

@@ -26,7 +26,8 @@ void synchronize_batch_norms(const std::shared_ptr<Engine>& engine, const Roots&
 /// Null unless it is the running mean that marks a BatchNorm.
 const SyncedNorm* find_synced_buffer(const at::TensorBase& tensor);
 
-/// For a call of `batch_norm`. Set if it takes its statistics from the batches of several ranks.
+/// For a call of `batch_norm`. Set if it takes its statistics from the batches of all ranks. With
+/// gradients off that takes a vote, since a rank may be sampling alone.
 std::optional<SyncedNorm> synced_norm_of(const TrappedCall& call);
 
 /// Every rank must come, in forward and in backward.

@@ -28,14 +28,6 @@ TrappedCall::TrappedCall(const c10::OperatorHandle& op, c10::DispatchKeySet keys
   }
 }
 
-std::span<c10::IValue> TrappedCall::arguments() const {
-  return std::span(*stack_).last(traits_->access.size());
-}
-
-std::span<c10::IValue> TrappedCall::results() const {
-  return std::span(*stack_).last(op_->schema().returns().size());
-}
-
 c10::IValue TrappedCall::argument(const char* name) const {
   const auto index = op_->schema().argumentIndexWithName(name);
   return index ? arguments()[*index] : c10::IValue();
@@ -46,20 +38,24 @@ bool TrappedCall::is_recorded() const {
          std::ranges::any_of(operands_, [](const Operand& o) { return o.tensor.requires_grad(); });
 }
 
+void TrappedCall::pass_instead(const Operand& operand, at::Tensor tensor) {
+  has_moved_ |= tensor.device().type() != operand.tensor.device().type();
+  c10::IValue& argument = arguments()[operand.argument];
+  if (operand.position < 0) {
+    argument = std::move(tensor);
+    return;
+  }
+  if (argument.use_count() > 1) {  // The list is the caller's.
+    argument = argument.toList().copy();
+  }
+  argument.toList().set(operand.position, std::move(tensor));
+}
+
 void TrappedCall::replace(std::size_t operand, const at::Tensor& tensor) {
   Operand& old = operands_[operand];
-  c10::IValue& argument = arguments()[old.argument];
-  if (old.position < 0) {
-    argument = tensor;
-  } else {
-    if (argument.use_count() > 1) {  // The list is the caller's.
-      argument = argument.toList().copy();
-    }
-    argument.toList().set(old.position, tensor);
-  }
-  has_moved_ |= tensor.device().type() != old.tensor.device().type();
+  pass_instead(old, tensor);
   old.tensor = tensor;
-  old.managed = find_by_storage(tensor);
+  old.managed = find_by_storage(old.tensor);
 }
 
 void TrappedCall::redispatch() const {

@@ -43,8 +43,12 @@ class TrappedCall {
   [[nodiscard]] const Operands& operands() const { return operands_; }
 
   // The stack holds the arguments until the operator has run, and the results after that.
-  [[nodiscard]] std::span<c10::IValue> arguments() const;
-  [[nodiscard]] std::span<c10::IValue> results() const;
+  [[nodiscard]] std::span<c10::IValue> arguments() const {
+    return std::span(*stack_).last(traits_->access.size());
+  }
+  [[nodiscard]] std::span<c10::IValue> results() const {
+    return std::span(*stack_).last(traits_->results);
+  }
 
   /// None if the operator has no such argument.
   [[nodiscard]] c10::IValue argument(const char* name) const;
@@ -53,6 +57,8 @@ class TrappedCall {
   [[nodiscard]] bool is_recorded() const;
 
   void replace(std::size_t operand, const at::Tensor& tensor);
+  /// The same for the operator alone. `operands()` goes on showing what the program gave.
+  void pass_instead(const Operand& operand, at::Tensor tensor);
 
   // One of these ends the call.
   void redispatch() const;

@@ -48,8 +48,13 @@ Unit::Unit(UnitId id, std::string type, std::vector<Parameter> parameters, const
       groups_(groups),
       forms_(make_forms(std::vector<Outline>(parameters_.begin(), parameters_.end()),
                         options.precision, groups.shards->size(), groups.shards->rank())),
-      param_dtype_(options.precision.param_dtype),
+      precision_(options.precision),
       place_(options.place) {
+  note_rows();
+  holdings->by_parameter.resize(size());
+}
+
+void Unit::note_rows() {
   for (std::size_t index = 0; index < size(); ++index) {
     std::vector<std::int64_t> numbers;
     numbers.reserve(layout().ranks() + 1);
@@ -61,7 +66,19 @@ Unit::Unit(UnitId id, std::string type, std::vector<Parameter> parameters, const
     parameters_[index].own_rows = rows(index).count;
     parameters_[index].own_sizes = stored().shard_sizes(index);
   }
-  holdings->by_parameter.resize(size());
+}
+
+// NOLINTNEXTLINE(misc-no-recursion): once, for the twin.
+void Unit::lay_out(const std::vector<Outline>& outlines) {
+  for (std::size_t index = 0; index < size(); ++index) {
+    static_cast<Outline&>(parameters_[index]) = outlines[index];
+  }
+  forms_ = make_forms(outlines, precision_, groups_.shards->size(), groups_.shards->rank());
+  note_rows();
+  if (twin) {
+    twin->lay_out(outlines);
+    twin->forms_.gathered = stored();
+  }
 }
 
 void Unit::add_twin(UnitId id) {

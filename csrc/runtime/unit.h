@@ -108,6 +108,9 @@ class Unit {
   /// Makes `twin`.
   void add_twin(UnitId id);
 
+  /// Gives the parameters, and the twin's, other shapes or dtypes. The caller moves their values.
+  void lay_out(const std::vector<Outline>& outlines);
+
   /// The twin if there is one, or else this.
   [[nodiscard]] Unit& exact() { return twin ? *twin : *this; }
   /// For a twin, the unit that it belongs to. Only while the model lives.
@@ -119,7 +122,7 @@ class Unit {
   [[nodiscard]] const Form& gathered() const { return forms_.gathered; }
   [[nodiscard]] const Form& reduced() const { return forms_.reduced; }
   [[nodiscard]] const Layout& layout() const { return stored().layout(); }
-  [[nodiscard]] std::optional<at::ScalarType> param_dtype() const { return param_dtype_; }
+  [[nodiscard]] std::optional<at::ScalarType> param_dtype() const { return precision_.param_dtype; }
   [[nodiscard]] Place place() const { return place_; }
   [[nodiscard]] bool is_offloaded() const { return place_ != Place::Device; }
   [[nodiscard]] const UnitGroups& groups() const { return groups_; }
@@ -154,10 +157,11 @@ class Unit {
   /// What backward asks of the scheduler when the unit's gradients are in: nothing under `no_sync`.
   [[nodiscard]] std::optional<Need> reduction() const;
 
-  /// The sharded tensors that exist, so that another rank can ask for this one's rows of them.
+  /// The storages of the sharded tensors that exist, oldest first. Another rank may ask for this
+  /// one's rows of them, and they follow when the unit is laid out again.
   struct Holdings {
     std::mutex mutex;
-    std::vector<std::vector<const Managed*>> by_parameter;
+    std::vector<std::vector<c10::weak_intrusive_ptr<c10::StorageImpl>>> by_parameter;
   };
   std::shared_ptr<Holdings> holdings = std::make_shared<Holdings>();
 
@@ -165,13 +169,16 @@ class Unit {
   std::weak_ptr<UnitOwner> owner;
   std::shared_ptr<Unit> twin;
 
-  /// Null once this rank has dropped the model.
   std::shared_ptr<Buffer> flat_shard;
 
-  /// A rank that has dropped its part, once all know of it. Nothing can be gathered after that.
-  std::optional<int> dropped_by;
+  /// This rank's model is gone. It keeps its rows for the others, on the host, until theirs are.
+  bool is_dropped = false;
+  /// How many ranks have said so at a vote.
+  int drops = 0;
 
  private:
+  void note_rows();
+
   UnitId id_;
   std::string type_;
   std::string path_;
@@ -179,7 +186,7 @@ class Unit {
   std::vector<Parameter> parameters_;
   UnitGroups groups_;
   Forms forms_;
-  std::optional<at::ScalarType> param_dtype_;
+  MixedPrecisionPolicy precision_;
   Place place_;
   Unit* primary_ = nullptr;
 };

@@ -32,7 +32,7 @@ class Residency {
   void add(UnitId unit, UnitPlan plan);
   void remove(UnitId unit, Actions& actions);
 
-  /// A unit's bytes must not be changed through it.
+  /// A unit's bytes may be changed only while it is not resident.
   UnitPlan& plan(UnitId unit) { return plans_.at(unit); }
   void set_budget(std::int64_t bytes) { budget_ = bytes; }
 

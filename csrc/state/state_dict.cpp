@@ -110,7 +110,7 @@ at::Tensor shard_tensor(const at::Tensor& whole, const at::Tensor& parameter) {
                  managed.name(),
                  detail::TensorType{managed.parameter().dtype, managed.parameter().sizes}.text());
   }
-  const at::Tensor copy = detail::sharded_copy(whole, managed, {});
+  const at::Tensor copy = detail::sharded_copy(whole, managed, /*is_compared=*/false);
   return LocalScope::is_active() ? detail::rows_of(copy) : copy;
 }
 

@@ -17,6 +17,8 @@ namespace fsdp {
 /// `parameters()` returns this rank's shards, so build the optimizer afterwards. The module's own
 /// code still computes with whole tensors, and backward leaves the mean over ranks in the shards'
 /// gradients.
+///
+/// Call it again on a module that has gained parameters since, such as a new head or an adapter.
 ShardedModule fully_shard(ModuleRef module, const ShardOptions& options = {});
 
 /// Makes one unit of several modules, such as a final norm and a head.

@@ -26,8 +26,10 @@ struct JoinOptions {
 /// Meanwhile it takes part in their backwards, and follows their `zero_grad` and `no_sync`. When
 /// they update the weights, or make any other call of libfsdp's that needs every rank, it runs
 /// `step`. So that must do all that the loop does from there to its next forward: clipping, the
-/// optimizer's step, the learning rate, averaging metrics, saving. A loop that only evaluates needs
-/// none.
+/// optimizer's step, the learning rate, saving. A loop that only evaluates needs none.
+///
+/// The loop may call `collectives::all_reduce` and `mean_over_ranks` anywhere outside `step`. The
+/// result is then that of the ranks which are still in the loop.
 class Join {
  public:
   explicit Join(std::function<void()> step = {}, const JoinOptions& options = {});

@@ -15,7 +15,7 @@ from torch import nn
 from . import _stock_state, _unwritten
 from ._engine import _C, never_compiled, refuse
 from ._policies import MixedPrecisionPolicy, cast_floats, cast_inputs, tensors_in
-from ._records import Record, Unit, controls_of, layers_of, record_of
+from ._records import Record, Unit, controls_of, follow_changes, layers_of, record_of
 from ._table import show_handles, tables_below
 
 
@@ -83,6 +83,9 @@ def _enter(module: nn.Module, _args: object) -> None:
         )
     _stock_state.release_held()
     _unwritten.release_loaded()
+    # A forward without gradients may be one rank's alone, and plain parameters serve it as well.
+    if record.tree and record.tree.has_changed and torch.is_grad_enabled():
+        follow_changes(record, frozen=False)
     calls[-1] = _C.Call(record.marks), show_handles(record.tables)
 
 

@@ -1,5 +1,6 @@
 """Changes a Python module to match what the engine has made of its mirror."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -20,6 +21,9 @@ def take_over(mirror: Mirror, picked: dict[nn.Module, Unit], unit: Unit) -> list
     # While the mirror is whole.
     controls = {module: _C.Controls(node) for module, node in fresh.items() if node.is_root()}
     changed = []
+    for module in mirror.nodes.keys() - fresh.keys():
+        if isinstance(module._parameters, ParameterTable):
+            _fill_table(module._parameters, module)
     for module, node in fresh.items():
         marks = node.keep_only_marks()
         if MANAGED_MODULE not in marks:
@@ -34,22 +38,34 @@ def take_over(mirror: Mirror, picked: dict[nn.Module, Unit], unit: Unit) -> list
             # Outside the compiled code, but inside what a checkpoint runs again.
             _boundary.mark(next((each for each in layers if COMPILED in each._modules), module))
             for layer in layers:
-                kind: type = type(layer)
-                object.__setattr__(layer, "__class__", sharded_class(kind))
+                object.__setattr__(layer, "__class__", _class_for(layer, sharded_class))
     return changed
+
+
+def _class_for(module: nn.Module, change: Callable[[type], type]) -> type:
+    """Parametrizations are properties of the outermost class, which their removal takes off."""
+    kind = type(module)
+    if not nn.utils.parametrize.is_parametrized(module):
+        return change(kind)
+    return type(kind.__name__, (change(kind.__bases__[0]),), dict(vars(kind)))
 
 
 def _manage(module: nn.Module) -> None:
     table = ParameterTable(module)
-    for name, parameter in module._parameters.items():
+    _fill_table(table, module)
+    vars(module).update({"_parameters": table, MANAGED_MODULE: True, USE_ORIG_PARAMS: True})
+    if isinstance(module, nn.RNNBase):  # It would read the weights' raw pointers, to move them.
+        vars(module)["flatten_parameters"] = _keep_as_they_are
+
+
+def _fill_table(table: ParameterTable, module: nn.Module) -> None:
+    for name, parameter in list(module._parameters.items()):
         twins = None if parameter is None else _C.twins_of(parameter)
         if twins and type(twins[0]) is torch.Tensor:
             _dress(*twins)
         table[name] = parameter
-    vars(module).update({"_parameters": table, MANAGED_MODULE: True, USE_ORIG_PARAMS: True})
-    if isinstance(module, nn.RNNBase):  # It would read the weights' raw pointers, to move them.
-        vars(module)["flatten_parameters"] = _keep_as_they_are
-    if any(parameter is not None for parameter in table.values()):
+    has_hooks = any(map(_is_ours, module._state_dict_hooks.values()))
+    if not has_hooks and any(parameter is not None for parameter in table.values()):
         _stock_state.add_hooks(module)
 
 
@@ -64,8 +80,7 @@ def _keep_as_they_are() -> None:
 
 
 def plain_class(module: nn.Module) -> type[nn.Module]:
-    kind = type(module)
-    return kind.__bases__[0] if FSDPModule in kind.__bases__ else kind
+    return _class_for(module, lambda k: k.__bases__[0] if FSDPModule in k.__bases__ else k)
 
 
 def plain_state(module: nn.Module) -> dict[str, Any]:

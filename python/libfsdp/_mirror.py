@@ -4,7 +4,7 @@ import torch
 from torch import nn
 
 from ._engine import _C, refuse
-from ._records import RECORD, layers_of
+from ._records import RECORD, follow_changes, layers_of, record_of
 
 
 class Mirror:
@@ -34,7 +34,9 @@ class Mirror:
 
 
 def mirror_of(module: nn.Module) -> _C.Node:
-    """For a call that reads or writes what `state_dict()` holds."""
+    """For a call of all ranks that reads or writes what `state_dict()` holds."""
+    if isinstance(module, nn.Module):
+        follow_changes(record_of(module), frozen=True)
     return Mirror(for_state=True).add(module)
 
 

@@ -18,6 +18,7 @@ from ._copy import copy_parameter
 from ._engine import _C
 from ._meta import to_empty
 from ._parameters import local_tensor
+from ._records import note_change
 from ._stock_optimizers import before_step
 from ._stock_state import hold
 
@@ -27,6 +28,8 @@ _DATA = vars(torch._C.TensorBase)["data"]
 @functools.cache
 def patch_torch() -> None:
     register_optimizer_step_pre_hook(before_step)
+    nn.modules.module.register_module_parameter_registration_hook(note_change)
+    nn.modules.module.register_module_module_registration_hook(note_change)
     for name, method in (("to_local", local_tensor), ("full_tensor", _full_tensor)):
         setattr(torch.Tensor, name, _as_method(method))
     setattr(nn.Parameter, "data", property(_DATA.__get__, _set_data))  # noqa: B010

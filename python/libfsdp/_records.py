@@ -1,7 +1,9 @@
 """What the package keeps on each module that `fully_shard` has seen."""
 
 import itertools
+import weakref
 from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from torch import nn
@@ -9,7 +11,7 @@ from torch.distributed.fsdp import CPUOffloadPolicy, OffloadPolicy
 
 from ._engine import _C, refuse, refuse_to_pickle
 from ._policies import MixedPrecisionPolicy
-from ._table import ParameterTable
+from ._table import ParameterTable, Tables
 from ._world import Mesh
 
 RECORD = "_fsdp_record"
@@ -45,11 +47,22 @@ class Unit:
 
 
 @dataclass(eq=False)
+class Tree:
+    """What the managed modules under one root share."""
+
+    root: weakref.ref[nn.Module]
+    #: Shards what the tree has gained. Without `frozen`, only if some of that trains.
+    follow: Callable[[nn.Module, bool], None]
+    has_changed: bool = False  # Since the last forward with gradients.
+
+
+@dataclass(eq=False)
 class Record:
     marks: _C.Node
     unit: Unit | None  # That of the call which took the module. None if it is ignored.
     controls: _C.Controls | None = None  # Only for a unit's own module.
-    tables: list[ParameterTable] = field(default_factory=list)  # The same.
+    tables: Tables = field(default_factory=list)  # The same.
+    tree: Tree | None = None  # None if it is ignored.
     #: By thread, each with the tables that it has shown.
     calls: defaultdict[int, list[tuple[_C.Call, list[ParameterTable]] | None]] = field(
         default_factory=lambda: defaultdict(list)
@@ -74,6 +87,17 @@ def layers_of(module: nn.Module) -> list[nn.Module]:
 
 def record_of(module: nn.Module) -> Record | None:
     return vars(layers_of(module)[-1]).get(RECORD)
+
+
+def note_change(module: nn.Module, *_: object) -> None:
+    """A parameter or a child is being registered on the module."""
+    if (record := vars(module).get(RECORD)) and record.tree:
+        record.tree.has_changed = True
+
+
+def follow_changes(record: Record | None, *, frozen: bool) -> None:
+    if record and record.tree and (root := record.tree.root()) is not None:
+        record.tree.follow(root, frozen)
 
 
 def world_of(module: nn.Module) -> _C.World | None:

@@ -9,6 +9,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, OffloadPolicy
 
 from . import wrap
+from ._changes import refresh_controls, watch_tree
 from ._copy import allow_deepcopy
 from ._engine import _C, refuse
 from ._managed import take_over
@@ -46,6 +47,8 @@ def fully_shard(
 
     Parameters on the meta device get their shards at once, and their values from a load, or from
     an initialization after `to_empty()`.
+
+    Parameters that the model gains later are sharded at its next forward with gradients.
     """
     _refuse_unsupported(shard_placement_fn, dp_mesh_dims)
     world, mesh = resolve_mesh(mesh, world)
@@ -72,6 +75,7 @@ def shard(
 ) -> None:
     mirror = Mirror()
     nodes = [mirror.add(root) for root in roots]
+    is_again = any(record_of(root) for root in roots)
     if not all(isinstance(parameter, torch.Tensor) for parameter in ignored_params):
         raise refuse("ignored_params holds something other than a tensor")
     _refuse_unshardable(mirror, unit, ignored_modules, ignored_params)
@@ -86,6 +90,9 @@ def shard(
         allow_deepcopy(module, shard)
     for root in roots:
         mark_meta_buffers(root)
+        watch_tree(root, shard)
+        if is_again:
+            refresh_controls(root)
     patch_torch()
     watch_optimizers(roots)
 

@@ -74,6 +74,6 @@ def _refuse_strays(plain: list[torch.Tensor], *, beside_shards: bool) -> None:
     if strays and (beside_shards or _names_of(strays)):
         raise refuse(
             f"the optimizer trains {_describe(strays)}, which is in no unit, so the ranks would "
-            "not train it together. Call fully_shard on the root module once it has all its "
-            "parameters, or name this one in ignored_params."
+            "not train it together. Call fully_shard on the root module, or name this one in "
+            "ignored_params."
         )

@@ -1,7 +1,6 @@
 """A module's attribute is the entry of `parameters()`, and in a forward the handle."""
 
 import weakref
-from collections.abc import Iterable
 from typing import Any, NoReturn
 
 import torch
@@ -62,14 +61,18 @@ class ParameterTable(dict[str, Any]):
                 module.__dict__.pop(name, None)
 
 
-def tables_below(module: nn.Module) -> list[ParameterTable]:
+#: Held weakly, so that a layer that has left the model frees its rows.
+Tables = list[weakref.ref[ParameterTable]]
+
+
+def tables_below(module: nn.Module) -> Tables:
     tables = (each._parameters for each in module.modules())
-    return [table for table in tables if isinstance(table, ParameterTable) and table]
+    return [weakref.ref(table) for table in tables if isinstance(table, ParameterTable) and table]
 
 
-def show_handles(tables: Iterable[ParameterTable]) -> list[ParameterTable]:
+def show_handles(tables: Tables) -> list[ParameterTable]:
     """Returns those to hide afterwards, which no outer call has shown."""
-    hidden = [table for table in tables if not table.is_shown]
+    hidden = [table for each in tables if (table := each()) is not None and not table.is_shown]
     for table in hidden:
         table.show()
     return hidden

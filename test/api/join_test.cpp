@@ -120,6 +120,89 @@ TEST_CASE("a backward that throws on all active ranks can be tried again", "[joi
   });
 }
 
+// Rank r plays r + 3 steps, and has a sample in its buffer for each one after its r-th.
+TEST_CASE("Q-learning, whose ranks fill their buffers and finish at different times", "[join]") {
+  const auto samples = [](int r, int step) { return step < r + 3 ? std::max(step - r, 0) : 0; };
+  check_parity([&](Run& run) {
+    Stack model(2);
+    Stack target(2);
+    run.shard_children(model);
+    run.shard_children(target);
+    torch::optim::AdamW optimizer(model.parameters(), 0.05);
+    torch::optim::StepLR schedule(optimizer, 1, 0.5);
+    const auto update = [&] {
+      optimizer.step();
+      schedule.step();
+      const torch::NoGradGuard no_grad;
+      torch::_foreach_lerp_(target.parameters(), model.parameters(), 0.25);
+    };
+    const auto sum_of_errors = [&](int r, int step) {
+      const Tensor states = batch(r, step, {samples(r, step), 6});
+      const Tensor goal = [&] {
+        const torch::NoGradGuard no_grad;
+        return target.forward(states);
+      }();
+      return (model.forward(states) - goal).square().sum();
+    };
+    std::optional<Join> scope;
+    if (run.sharded()) {
+      scope.emplace(update, JoinOptions{.divisor = JoinDivisor::AllRanks, .world = world()});
+    }
+    for (int step = 0; step < (run.sharded() ? rank() : ranks() - 1) + 3; ++step) {
+      std::int64_t total = 0;
+      for (int r = 0; r < ranks(); ++r) {
+        total += samples(r, step);
+      }
+      if (run.sharded()) {
+        const Tensor own = torch::tensor(samples(rank(), step));
+        REQUIRE(collectives::all_reduce(own, collectives::ReduceOp::Sum, world()).item<int>() ==
+                total);
+      }
+      if (total == 0) {
+        continue;
+      }
+      Tensor errors = torch::zeros({}, device());
+      for (int r = 0; r < ranks(); ++r) {
+        errors = !run.sharded() || r == rank() ? errors + sum_of_errors(r, step) : errors;
+      }
+      optimizer.zero_grad();
+      (errors * (run.sharded() ? ranks() : 1) / total).backward();
+      update();
+    }
+    scope.reset();
+    run.observe(model);
+    run.observe(target);
+  });
+}
+
+TEST_CASE("an all-reduce in the loop is over the ranks that are still in it", "[join]") {
+  using collectives::ReduceOp;
+  const bool callback_has_one = GENERATE(false, true);
+  Stack model(1);
+  shard(model);
+  torch::optim::SGD optimizer = make_sgd(model);
+  const auto step = [&] {
+    REQUIRE((!callback_has_one || mean_over_ranks(rank(), 1, world()) == (ranks() - 1) / 2.0));
+    optimizer.step();
+  };
+  run_uneven(Run(true), step, [&](int i) {
+    const int first = std::min(i + 1, ranks() - 1);
+    const auto check = [&](at::ScalarType dtype) {
+      const Tensor own = torch::full({2}, rank() + 1, dtype);
+      REQUIRE(collectives::all_reduce(own, ReduceOp::Min, world())[1].item<int>() == first + 1);
+      REQUIRE(collectives::all_reduce(-own, ReduceOp::Max, world())[1].item<int>() == -first - 1);
+    };
+    check(at::kLong);
+    REQUIRE(mean_over_ranks(rank(), 1, world()) == (first + ranks() - 1) / 2.0);
+    model.loss(rank(), i).backward();
+    check(at::kFloat);
+    const Tensor own = torch::tensor(rank(), at::kDouble);
+    REQUIRE(collectives::all_reduce(own, ReduceOp::Mean, world()).item<double>() ==
+            (first + ranks() - 1) / 2.0);
+    step();
+  });
+}
+
 TEST_CASE("ranks that have finished decoding serve the others", "[join]") {
   check_parity([&](Run& run) {
     Stack model;
@@ -168,9 +251,9 @@ TEST_CASE("a callback that does less than the loop is refused on every rank", "[
       step,
       [&] {
         step();
-        mean_over_ranks(1.0, 1, world());
+        collectives::all_gather(torch::ones({1}), world());
       },
-      "calling all_reduce");
+      "calling all_gather");
   refuses(
       step,
       [&] {

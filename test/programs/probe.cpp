@@ -1,9 +1,10 @@
 // A small training program for the tests of whole jobs.   probe [FAULT RANK]
 //
-// That rank commits the fault in the middle of its third forward. "absent"
-// never joins the job, "short" cuts a last evaluation short, and "linger" sleeps at the end. "long"
-// is no fault: it trains on random paths for 10,000 steps, and prints what the process holds. Nor
-// is "backend", which prints that, or "child", which has a forked child try to read the model.
+// That rank commits the fault in the middle of its third forward. "absent" never joins the job,
+// "generate" goes on using the model when the others have left, and "linger" sleeps at the end.
+// "long" is no fault: it trains on random paths for 10,000 steps, and prints what the process
+// holds. Nor is "backend", which prints that, or "child", which has a forked child try to read the
+// model.
 
 #include <c10/util/env.h>
 #include <fsdp/fsdp.h>
@@ -131,10 +132,14 @@ void run(const std::string& fault, bool at_fault) {
     forward(layers, {2, 3}, hidden).square().sum().backward();
     optimizer.step();
   }
-  if (fault == "short") {  // The second pass follows a learned route, with no vote to tell of it.
+  if (fault == "generate") {
     const torch::NoGradGuard no_grad;
-    model->forward(input);
-    at_fault ? forward(layers, {0}, input) : model->forward(input);
+    torch::Tensor x = input;
+    for (int token = 0; token < (at_fault ? 5 : 1); ++token) {
+      x = model->forward(x).tanh();
+    }
+    std::cout << (at_fault ? c10::str("generated ", std::lround(x.sum().item<double>() * 1e3))
+                           : "");
     return;
   }
   const auto sum = fsdp::full_state_dict(model)["0.weight"].sum().item<double>();

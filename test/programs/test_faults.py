@@ -29,9 +29,8 @@ def survivors(fault, victim, timeout):
         ("kill", 0, f"rank 0 has died; {LAST_SEEN}"),
         ("orphan", 1, f"rank 1 has died; {LAST_SEEN}"),
         ("throw", 2, "rank 2 has exited with status 1; it was last in step 3"),
-        ("leave", 2, "rank 2 has destroyed its part"),
-        ("drop", 2, "after rank 2 had destroyed its part"),
-        ("short", 2, "after rank 2 had destroyed its part"),
+        ("leave", 2, "rank 0 is finishing backward, but rank 2 is exiting"),
+        ("drop", 2, "rank 0 is finishing backward, but rank 2 is exiting"),
     ],
 )
 @pytest.mark.usefixtures("each_backend")
@@ -53,6 +52,13 @@ def test_a_rank_that_stays_away_is_named_at_the_timeout(monkeypatch, backend, fa
     monkeypatch.setenv("FSDP_BACKEND", backend)
     for output in survivors(fault, victim, "6"):
         assert all(phrase in output for phrase in words), output
+
+
+@pytest.mark.usefixtures("each_backend")
+def test_ranks_that_have_left_main_serve_one_that_still_generates():
+    alone = run("fsdp-run", "-n", 1, "probe", "generate", 0).stdout
+    assert alone.startswith("generated ")
+    assert run("fsdp-run", "-n", 3, "probe", "generate", 0).stdout == alone
 
 
 def test_a_rank_that_works_on_alone_after_the_others_is_no_fault():

@@ -50,6 +50,7 @@ TEST_CASE("a rank's own factor may scale what never reaches the weights", "[drif
     run.shard_children(model);
     run.train(model, 1, model.losses());
     const Tensor scaled = model.parameters()[0].grad() * (1.0 + rank());
+    model.zero_grad(/*set_to_none=*/false);  // So that no rank can work it out again by itself.
     if (run.sharded()) {
       require_disagreement([&] { scaled.norm(); }, {"'layer0.weight'", "other numbers"});
     }
@@ -67,6 +68,7 @@ TEST_CASE("a trainable parameter that is in no unit", "[drift]") {
 }
 
 TEST_CASE("an input that is optimized, and a gradient that is averaged by hand", "[drift]") {
+  seed(0);
   Stack model(2);
   model.to(device());
   shard(model.layers[0]);

@@ -2,6 +2,7 @@
 
 #include <catch2/generators/catch_generators.hpp>
 
+#include "runtime/engine.h"
 #include "support/models.h"
 
 namespace fsdp::test {
@@ -126,6 +127,8 @@ TEST_CASE("a dropped model frees everything", "[economy]") {
   const auto meet = [] { collectives::barrier(world()); };
   meet();
   const std::int64_t before = world().stats().live_bytes;
+  const MemoryUse others = world().engine()->memory_report().current;
+  std::int64_t rows = 0;
   {
     Stack model(5, kWidth);
     const ShardedModule first = shard(model.layers[0]);
@@ -140,8 +143,13 @@ TEST_CASE("a dropped model frees everything", "[economy]") {
       first.unshard();
     }
     REQUIRE(world().stats().live_bytes > before);
+    rows = memory_report(model).current.shards - others.shards;
+    REQUIRE(rows > 0);
   }
-  REQUIRE(world().stats().live_bytes == before);
+  // Until the ranks next meet, each keeps its rows for the others, and not on a GPU.
+  REQUIRE(world().stats().live_bytes == before + (ranks() > 1 ? rows : 0));
+  const MemoryUse after = world().engine()->memory_report().current;
+  REQUIRE((device().is_cpu() || after.shards == others.shards));
   meet();
   REQUIRE(world().stats().live_bytes == before);
 }

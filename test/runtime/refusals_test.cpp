@@ -54,18 +54,6 @@ TEST_CASE("only one rank writes while the others compute", "[refusals]") {
       {"is writing to its shards"});
 }
 
-TEST_CASE("a rank uses a model that another has destroyed", "[refusals]") {
-  auto model = std::make_shared<Stack>();
-  shard_children(model);
-  if (is_last()) {
-    model.reset();
-  } else {
-    require_disagreement([&] { model->loss(rank(), 0); },
-                         {"unit 'layer0'", "has destroyed its part"});
-  }
-  collectives::barrier(world());
-}
-
 TEST_CASE("an optimizer that was built before fully_shard", "[refusals]") {
   Stack model;
   torch::optim::SGD optimizer = make_sgd(model);
@@ -80,10 +68,8 @@ TEST_CASE("a parameter that is given other memory", "[refusals]") {
   const Tensor other = torch::zeros({6, 6}, world().device());
   require_refusal([&] { model.layers[0]->weight.set_data(other); },
                   {"'layer0.weight'", "set_data"});
-  require_refusal([&] { model.parameters()[1].set_data(other); }, {"'layer0.bias'", "set_data"});
-  require_refusal([&] { model.parameters()[1].set_(other); }, {"set_", "'layer0.bias'"});
-  require_refusal([&] { model.to(at::kDouble); },
-                  {"'layer0.weight'", "to()", "before fully_shard"});
+  require_refusal([&] { model.layers[0]->bias.set_(other); }, {"set_", "'layer0.bias'"});
+  require_refusal([&] { model.to(at::kMeta); }, {"'layer0.weight'", "can't leave its device"});
   REQUIRE_NOTHROW(model.loss(rank(), 0).backward());
 
   {

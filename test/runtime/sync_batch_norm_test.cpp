@@ -55,6 +55,44 @@ TEST_CASE("synchronized BatchNorm, with batches of different sizes", "[sync_batc
   });
 }
 
+TEST_CASE("rank 0 samples alone in training mode", "[sync_batch_norm]") {
+  const auto options = GENERATE(nn::BatchNormOptions(3),
+                                nn::BatchNormOptions(3).affine(false).momentum(std::nullopt));
+  check_parity([&](Run& run) {
+    nn::Sequential model(nn::Linear(4, 3), nn::BatchNorm1d(options), nn::BatchNorm1d(options));
+    run.shard_children(model, {.sync_batch_norm = true});
+    const auto forward = [&](const Tensor& x) { return model->forward(x); };
+    for (int step = 0; step < 3; ++step) {
+      const auto input = [&](int r) { return batch(r, step, {3, 4}); };
+      {
+        const torch::NoGradGuard no_grad;
+        joint_loss(run, input, forward);
+      }
+      joint_loss(run, input, forward).backward();
+      run.observe("the running mean", model->named_buffers()["2.running_mean"]);
+      run.observe("the running variance", model->named_buffers()["1.running_var"]);
+      if (const torch::NoGradGuard no_grad; rank() == 0 || !run.sharded()) {
+        const Tensor sample = forward(batch(0, 9, {5, 4}));
+        run.observe("a sample", rank() == 0 ? sample : Tensor());
+      } else {
+        run.observe("a sample", {});
+      }
+      collectives::barrier(world());
+    }
+  });
+}
+
+TEST_CASE("a sample that could pass for a part of all ranks' batch is refused",
+          "[sync_batch_norm]") {
+  nn::BatchNorm1d norm(4);
+  shard(norm, {.sync_batch_norm = true});
+  const torch::NoGradGuard no_grad;
+  norm(batch(rank(), 0, {3, 4}));
+  require_disagreement(
+      [&] { rank() == 0 ? void(norm(batch(0, 1, {3, 4}))) : collectives::barrier(world()); },
+      {"rank 0 is synchronizing BatchNorm", "with gradients off"});
+}
+
 TEST_CASE("a gradient penalty through a synchronized, functional batch_norm", "[sync_batch_norm]") {
   check_parity([](Run& run) {
     Stack model(2);

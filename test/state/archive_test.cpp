@@ -132,11 +132,11 @@ TEST_CASE("a torch::save that can't gather leaves the file as it was", "[archive
   model.loss(rank(), 0).backward();
   const std::string file = folder / c10::str(rank());
   write_file(file, "precious");
+  // The others can't make it again, once the gradient has changed.
+  const Tensor doubled = rank() == 0 ? model.parameters()[0].grad() * 2 : Tensor();
+  model.zero_grad(/*set_to_none=*/false);
   require_disagreement(
-      [&] {
-        rank() == 0 ? torch::save(model.parameters()[0].grad() * 2, file)
-                    : collectives::barrier(world());
-      },
+      [&] { rank() == 0 ? torch::save(doubled, file) : collectives::barrier(world()); },
       {"calling torch::save", "'layer0.weight'"});
   REQUIRE((ranks() == 1 || read_file(file) == "precious"));
 }

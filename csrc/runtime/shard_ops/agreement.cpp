@@ -3,24 +3,15 @@
 #include <fmt/ranges.h>
 
 #include <algorithm>
-#include <bit>
 
 #include "runtime/engine.h"
-#include "support/hash.h"
+#include "support/constant_digest.h"
 
 namespace fsdp::detail {
 namespace {
 
-std::uint64_t digest_of_number(const c10::IValue& value) {
-  if (value.isDouble() || value.isComplexDouble()) {
-    const auto number = value.toScalar().toComplexDouble();
-    return hash_together(std::bit_cast<std::uint64_t>(number.real()),
-                         std::bit_cast<std::uint64_t>(number.imag()));
-  }
-  if (value.isString()) {
-    return stable_hash(value.toStringRef());
-  }
-  return value.isInt() || value.isBool() ? value.toScalar().toLong() : 0;
+std::string describe_call(std::string_view what, const Managed& managed) {
+  return fmt::format("calling {} on {} in {}", what, managed.describe(), managed.unit->label());
 }
 
 std::string describe_sharded(const Managed& managed) {
@@ -35,12 +26,11 @@ const Managed& first_sharded(const TrappedCall& call) {
 }
 
 std::string purpose_of(std::string_view what, const Managed& managed) {
-  return fmt::format("calling {} on {} in {}{}", what, managed.describe(), managed.unit->label(),
-                     describe_sharded(managed));
+  return describe_call(what, managed) + describe_sharded(managed);
 }
 
 std::string purpose_of(const TrappedCall& call, bool values) {
-  std::string purpose = purpose_of(call.name(), first_sharded(call));
+  std::string purpose = describe_call(call.name(), first_sharded(call));
   for (const Operand& operand : call.operands()) {
     if (operand.is_sharded()) {
       purpose += describe_sharded(*operand.managed);
@@ -60,7 +50,7 @@ std::uint64_t digest_of_call(const TrappedCall& call) {
   for (const c10::IValue& argument : call.arguments()) {
     for (const c10::IValue& value :
          argument.isList() ? argument.toListRef() : c10::ArrayRef(argument)) {
-      digest = value.isTensor() ? digest : hash_together(digest, digest_of_number(value));
+      digest = value.isTensor() ? digest : hash_together(digest, digest_of_constant(value));
     }
   }
   return digest;

@@ -4,6 +4,7 @@
 #include <ATen/ops/ones.h>
 
 #include <algorithm>
+#include <span>
 
 #include "runtime/meeting.h"
 #include "runtime/shard_ops/agreement.h"
@@ -40,9 +41,9 @@ class RowCall {
     is_idle_ = has_nothing_to_compute();
     // The plain ones first: a gather for one of them would race with a write to a shard.
     for (const bool sharded : {false, true}) {
-      for (std::size_t i = 0; i < operands_.size(); ++i) {
-        if (operands_[i].is_sharded() == sharded) {
-          sharded ? take_sharded(i) : take_plain(i);
+      for (const Operand& operand : operands_) {
+        if (operand.is_sharded() == sharded) {
+          sharded ? take_sharded(operand) : take_plain(operand);
         }
       }
     }
@@ -75,16 +76,13 @@ class RowCall {
     if (takes_lists_ || lead->managed->parameter().own_rows > 0) {
       return false;
     }
-    const std::string& name = call_->name();
-    if (call_->traits().writes) {
-      return name.ends_with('_');
+    if (!call_->traits().keeps_dtype) {
+      return call_->traits().in_place;
     }
     const auto is_alike = [&](const Operand& o) {
       return o.tensor.dtype() == lead->tensor.dtype();
     };
-    return (name == "aten::sqrt" || name == "aten::div" || name == "aten::mul" ||
-            name == "aten::add") &&
-           lead->tensor.is_floating_point() && lead->tensor.dim() > 0 &&
+    return lead->tensor.is_floating_point() && lead->tensor.dim() > 0 &&
            std::ranges::none_of(call_->arguments(), &c10::IValue::isComplexDouble) &&
            std::ranges::all_of(operands_, [&](const Operand& o) {
              return is_alike(o) || (o.tensor.dim() == 0 && !o.tensor.is_complex());
@@ -126,12 +124,11 @@ class RowCall {
     }
     const std::string purpose = purpose_of(*call_, /*values=*/true);
     shared_.digest = stable_hash(purpose);
-    return writes ? Meeting(*engine_, purpose).is_unanimous()
-                  : Meeting(*engine_, Proposal{.purpose = purpose}).is_unanimous();
+    return (writes ? Meeting(*engine_, purpose) : Meeting(*engine_, Proposal{.purpose = purpose}))
+        .is_unanimous();
   }
 
-  void take_plain(std::size_t number) {
-    const Operand& operand = operands_[number];
+  void take_plain(const Operand& operand) {
     const Operand* const lead = is_shared(operand) ? nullptr : column_of(operand).lead;
     at::Tensor tensor = operand.tensor;
     if (operand.has_role(Role::Handle)) {
@@ -171,13 +168,12 @@ class RowCall {
       tensor = tensor.cpu();
     }
     if (!tensor.is_same(operand.tensor)) {
-      call_->replace(number, tensor);
+      call_->pass_instead(operand, std::move(tensor));
     }
   }
 
   // A zero-dim tensor stays so, for type promotion. A rank that lacks its element uses a stand-in.
-  void take_sharded(std::size_t number) {
-    const Operand& operand = operands_[number];
+  void take_sharded(const Operand& operand) {
     const History& own = operand.managed->contents.history;
     History& history = column_of(operand).history;
     if (touch_of(*call_, operand) < Touch::Overwrite && call_->traits().kind != OpKind::Like) {
@@ -191,7 +187,7 @@ class RowCall {
     if (operand.tensor.dim() == 0) {
       rows = rows.numel() == 1 ? rows.squeeze(0) : at::ones({}, rows.options());
     }
-    call_->replace(number, rows);
+    call_->pass_instead(operand, std::move(rows));
   }
 
   History result_history(const Operand& operand) {
@@ -225,13 +221,14 @@ class RowCall {
   }
 
   void finish_writes(const std::shared_ptr<const Formula>& formula) {
-    auto result = call_->results().begin();
+    const std::span<c10::IValue> results = call_->results();
+    auto result = results.begin();
     for (const Operand& operand : operands_) {
       if (operand.written && operand.is_sharded()) {
         finish_write(operand.tensor, *operand.managed, result_history(operand));
         operand.managed->contents.formula = formula;
       }
-      if (operand.written && result != call_->results().end()) {
+      if (operand.written && result != results.end()) {
         *result++ = operand.tensor;
       }
     }
@@ -257,7 +254,7 @@ class RowCall {
   }
 
   TrappedCall* call_;
-  Operands operands_;  // As the program gave them.
+  std::span<const Operand> operands_;
   bool takes_lists_;
   Engine* engine_;
   c10::SmallVector<Column, 1> columns_;
@@ -291,7 +288,7 @@ Touch touch_of(const TrappedCall& call, const Operand& operand) {
   if (!call.traits().overwrites || !covers_storage(operand.tensor, *operand.managed)) {
     return Touch::Update;
   }
-  return call.name().ends_with("zero_") ? Touch::Zero : Touch::Overwrite;
+  return call.traits().zeroes ? Touch::Zero : Touch::Overwrite;
 }
 
 bool try_on_rows(TrappedCall& call) {

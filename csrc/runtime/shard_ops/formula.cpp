@@ -7,6 +7,7 @@
 
 #include "runtime/engine.h"
 #include "runtime/precision.h"
+#include "runtime/shard_ops/whole.h"
 
 namespace fsdp::detail {
 
@@ -15,8 +16,27 @@ struct Formula {
   struct Source {
     std::size_t argument;
     compat::Geometry view;
-    WeakTensor handle;
-    std::shared_ptr<const Formula> formula;  ///< If there is no handle.
+    c10::weak_intrusive_ptr<c10::StorageImpl> storage;  ///< Of a shard's handle, or of a gradient.
+    std::uint64_t identity;                             ///< A gradient's, and else 0.
+    std::shared_ptr<const Formula> formula;             ///< In place of those two.
+
+    // Undefined if it is gone, or has changed.
+    [[nodiscard]] at::Tensor bytes() const {
+      const auto alive = storage.lock();
+      const auto size = alive ? static_cast<std::int64_t>(alive->nbytes()) : 0;
+      const at::Tensor all =
+          alive ? compat::tensor_over(alive, 0, at::kByte, {size}, /*keyed=*/true) : at::Tensor();
+      return identity != 0 && alive && find_sharded(all)->identity() != identity ? at::Tensor()
+                                                                                 : all;
+    }
+
+    // NOLINTNEXTLINE(misc-no-recursion): `operators` is bounded.
+    [[nodiscard]] at::Tensor whole() const {
+      if (formula) {
+        return view.over(formula->evaluate());
+      }
+      return view.over(identity != 0 ? whole_copy(bytes(), "an operator") : bytes());
+    }
   };
 
   c10::OperatorHandle op;
@@ -24,11 +44,12 @@ struct Formula {
   std::vector<Source> sources{};
   std::int64_t epoch = 0;
   std::size_t operators = 1;
+  bool reads_gradients = false;
 
-  // NOLINTNEXTLINE(misc-no-recursion): `operators` is bounded.
-  [[nodiscard]] bool has_handles() const {
+  // NOLINTNEXTLINE(misc-no-recursion): the same.
+  [[nodiscard]] bool has_sources() const {
     return std::ranges::all_of(sources, [](const Source& source) {  // NOLINT(misc-no-recursion)
-      return source.formula ? source.formula->has_handles() : source.handle.lock().defined();
+      return source.formula ? source.formula->has_sources() : source.bytes().defined();
     });
   }
 
@@ -36,8 +57,7 @@ struct Formula {
   [[nodiscard]] at::Tensor evaluate() const {
     torch::jit::Stack stack = arguments;
     for (const Source& source : sources) {
-      stack[source.argument] =
-          source.view.over(source.formula ? source.formula->evaluate() : source.handle.lock());
+      stack[source.argument] = source.whole();
     }
     op.callBoxed(stack);
     const at::Tensor& result = stack.front().toTensor();
@@ -48,11 +68,14 @@ struct Formula {
   }
 };
 
-bool follows_from_shards(const Managed& managed) {
+bool has_formula(const Managed& managed) {
   const Formula* const formula = managed.contents.formula.get();
+  return formula != nullptr && formula->epoch == managed.engine->epoch() && formula->has_sources();
+}
+
+bool follows_from_shards(const Managed& managed) {
   return managed.role == Role::Shard ||
-         (formula != nullptr && formula->epoch == managed.engine->epoch() &&
-          formula->has_handles());
+         (has_formula(managed) && !managed.contents.formula->reads_gradients);
 }
 
 std::shared_ptr<const Formula> formula_of(const TrappedCall& call) {
@@ -64,11 +87,12 @@ std::shared_ptr<const Formula> formula_of(const TrappedCall& call) {
     if (!operand.is_sharded()) {
       return operand.tensor.numel() == 1 && operand.tensor.is_cpu();
     }
-    // Through a local tensor the program could change a shard unseen.
+    // Through a local tensor the program could change a shard or a gradient unseen.
     const Managed& managed = *operand.managed;
-    return managed.is_split() && follows_from_shards(managed) &&
-           (managed.role != Role::Shard ||
-            (!operand.written && managed.contents.rows.storage().use_count() == 1));
+    return managed.is_split() &&
+           (managed.role == Role::Derived
+                ? has_formula(managed)
+                : !operand.written && managed.contents.rows.storage().use_count() == 1);
   };
   if (!std::ranges::all_of(call.operands(), suits) || call.op().schema().returns().size() != 1) {
     return nullptr;
@@ -84,8 +108,12 @@ std::shared_ptr<const Formula> formula_of(const TrappedCall& call) {
     }
     argument = {};
     const auto& inner = managed->contents.formula;
+    const bool is_gradient = managed->role == Role::Gradient;
     formula.sources.push_back({operand.argument, compat::Geometry(operand.tensor),
-                               managed->unit->exact()[managed->index].handle, inner});
+                               is_gradient ? operand.tensor.storage().getWeakStorageImpl()
+                                           : managed->unit->exact()[managed->index].handle_storage,
+                               is_gradient ? managed->identity() : 0, inner});
+    formula.reads_gradients |= is_gradient || (inner && inner->reads_gradients);
     formula.epoch = managed->engine->epoch();
     formula.operators += inner ? inner->operators : 0;
   }
@@ -93,11 +121,10 @@ std::shared_ptr<const Formula> formula_of(const TrappedCall& call) {
                                            : std::make_shared<Formula>(std::move(formula));
 }
 
-at::Tensor evaluate_formula(const at::Tensor& tensor, const Managed& managed) {
+at::Tensor evaluate_formula(const Managed& managed) {
   const c10::NoGradGuard no_grad;
   const ActivationScope exact(Activations::AsBuilt);
-  const at::Tensor whole = managed.contents.formula->evaluate();
-  return compat::Geometry(tensor).over(whole.to(managed.contents.rows.scalar_type()));
+  return managed.contents.formula->evaluate().to(managed.contents.rows.scalar_type());
 }
 
 }  // namespace fsdp::detail

@@ -2,7 +2,8 @@
 
 // A forward without gradients may compute `1 + p` or `p.exp()` from a shard, and a rank may run it
 // alone. So a tensor that follows from shards and numbers keeps its *formula*, and until the shards
-// change, any rank gets the whole by running that on the handles.
+// change, any rank gets the whole by running that on the handles. One that follows from gradients
+// does too, for a rank that logs `grad.abs().max()`: the others have only the gradient to serve.
 
 #include <memory>
 
@@ -10,13 +11,16 @@
 
 namespace fsdp::detail {
 
-/// Whether the tensor is a shard, or has a formula that still holds.
+/// Whether the tensor has a formula that still holds.
+bool has_formula(const Managed& managed);
+
+/// Whether it is a shard, or has such a formula with no gradient in it.
 bool follows_from_shards(const Managed& managed);
 
 /// For an element-wise operator that has yet to run. Null if its result would have none.
 std::shared_ptr<const Formula> formula_of(const TrappedCall& call);
 
-/// The whole of a derived tensor that follows from shards, as a plain one.
-at::Tensor evaluate_formula(const at::Tensor& tensor, const Managed& managed);
+/// A plain tensor with all that the storage of a tensor with a formula stands for.
+at::Tensor evaluate_formula(const Managed& managed);
 
 }  // namespace fsdp::detail

@@ -2,7 +2,9 @@
 
 #include "compat/aliasing.h"
 #include "runtime/engine.h"
+#include "runtime/relayout.h"
 #include "runtime/shard_ops/rows.h"
+#include "runtime/shard_ops/whole.h"
 #include "runtime/sync_batch_norm.h"
 #include "support/fail.h"
 
@@ -14,17 +16,24 @@ bool is_already(const at::Tensor& target, const at::Tensor& source) {
          source.sizes() == target.sizes() && source.is_contiguous();
 }
 
-bool can_take(const at::Tensor& target, const at::Tensor& source) {
-  return source.sizes() == target.sizes() && source.dtype() == target.dtype() &&
-         source.device().type() == target.device().type() && source.layout() == at::kStrided;
+bool has_outline_of(const at::Tensor& target, const at::Tensor& source) {
+  return source.sizes() == target.sizes() && source.dtype() == target.dtype();
+}
+
+// A conversion of an offloaded shard is made on the device, as all that reads one whole.
+bool can_take(const Operand& target, const at::Tensor& source) {
+  const bool reshapes = !has_outline_of(target.tensor, source);
+  return source.layout() == at::kStrided && (!reshapes || target.is_the_shard()) &&
+         (source.device().type() == target.tensor.device().type() ||
+          (reshapes && source.device() == target.managed->engine->device()));
 }
 
 [[noreturn]] void refuse_to_cut_off(const Managed& managed) {
-  fail_on(
-      managed.engine->rank(),
-      "set_data, set_, to() or a resize would cut {} off from its unit. Change its shape, dtype "
-      "or device before fully_shard, and write to it with copy_.",
-      managed.describe());
+  fail_on(managed.engine->rank(),
+          "set_data, set_, to() or a resize would cut {} off from its unit. Give it new values, a "
+          "shape or a dtype by set_data on its entry of parameters(). It can't leave its device: "
+          "for a copy elsewhere, call fsdp::refresh_copy.",
+          managed.describe());
 }
 
 }  // namespace
@@ -33,16 +42,20 @@ void assign(const at::Tensor& shard, const at::Tensor& source) {
   if (is_already(shard, source)) {
     return;  // As after a `to` that changes nothing.
   }
-  if (!can_take(shard, source)) {
+  if (!can_take({shard, find_sharded(shard)}, source)) {
     refuse_to_cut_off(*find_sharded(shard));
   }
   const c10::NoGradGuard no_grad;
+  const bool reshapes = !has_outline_of(shard, source);
+  await_if_deferred(source);
+  const at::Tensor values =
+      reshapes && find_by_storage(source) != nullptr ? whole_copy(source, "set_data") : source;
   {
     RowAccess access;
     access.open(shard, *find_sharded(shard), Touch::Overwrite, "set_data");
     detach_views(shard);
   }
-  shard.copy_(source);
+  reshapes ? reshape_parameter(shard, values) : void(shard.copy_(values));
 }
 
 void run_rebinding(const TrappedCall& call) {
@@ -60,11 +73,11 @@ void run_rebinding(const TrappedCall& call) {
     if (sets && compat::is_keyed(source)) {
       compat::add_key(target.tensor);
     }
-  } else if (has_source && sets && can_take(target.tensor, source)) {  // As `torch::load` does.
+  } else if (has_source && sets && can_take(target, source)) {  // As `torch::load` does.
     const c10::NoGradGuard no_grad;
     target.is_the_shard() ? assign(target.tensor, source) : void(target.tensor.copy_(source));
     call.finish_with(target.tensor);
-  } else if (has_source && target.is_the_shard() && can_take(target.tensor, source)) {
+  } else if (has_source && target.is_the_shard() && can_take(target, source)) {
     call.redispatch();  // `set_data` goes on to `assign`.
   } else if (norm == nullptr) {
     refuse_to_cut_off(*managed);

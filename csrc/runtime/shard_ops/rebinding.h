@@ -1,6 +1,7 @@
 #pragma once
 
-// What would give a parameter other memory. With the same shape and dtype, it is a write.
+// What would give a parameter other memory. With the same shape and dtype, it is a write. With
+// others, its unit is laid out again.
 
 #include "runtime/trapped_call.h"
 

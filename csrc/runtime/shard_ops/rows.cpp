@@ -13,22 +13,29 @@
 
 namespace fsdp::detail {
 
+namespace {
+
+bool is_all_of_its_storage(const at::Tensor& tensor) {
+  return tensor.nbytes() == tensor.storage().nbytes() && !tensor.is_conj() && !tensor.is_neg();
+}
+
+}  // namespace
+
 bool covers_storage(const at::Tensor& tensor, const Managed& managed) {
   const std::vector<std::int64_t>& sizes = managed.parameter().sizes;
   const std::int64_t rows = sizes.empty() ? 1 : sizes[0];
-  return tensor.nbytes() == tensor.storage().nbytes() && tensor.is_non_overlapping_and_dense() &&
-         (rows == 0 || tensor.numel() % rows == 0) && !tensor.is_conj() && !tensor.is_neg();
+  const bool has_whole_rows =
+      rows == 0 || (tensor.dim() > 0 && tensor.sizes()[0] == rows) || tensor.numel() % rows == 0;
+  return has_whole_rows && is_all_of_its_storage(tensor) && tensor.is_non_overlapping_and_dense();
 }
 
 bool lie_alike(const at::Tensor& one, const Managed& first, const at::Tensor& other,
                const Managed& second) {
-  if (&one == &other) {
-    return covers_storage(one, first);
-  }
-  return first.engine == second.engine && first.parameter().cut == second.parameter().cut &&
-         one.sizes() == other.sizes() &&
-         ((one.is_contiguous() && other.is_contiguous()) || one.strides() == other.strides()) &&
-         covers_storage(one, first) && covers_storage(other, second);
+  return covers_storage(one, first) &&
+         (&one == &other ||
+          (first.engine == second.engine && first.parameter().cut == second.parameter().cut &&
+           one.sizes() == other.sizes() && is_all_of_its_storage(other) &&
+           ((one.is_contiguous() && other.is_contiguous()) || one.strides() == other.strides())));
 }
 
 bool lie_alike(const at::Tensor& one, const at::Tensor& other) {
@@ -41,7 +48,7 @@ bool is_cut_like(const at::Tensor& tensor, const Parameter& parameter) {
   const Managed* const managed = find_sharded(tensor);
   return managed != nullptr && managed->parameter().cut == parameter.cut &&
          tensor.sizes() == parameter.sizes && tensor.is_contiguous() &&
-         tensor.nbytes() == tensor.storage().nbytes() && !tensor.is_conj() && !tensor.is_neg();
+         is_all_of_its_storage(tensor);
 }
 
 at::Tensor rows_of(const at::Tensor& tensor) {
@@ -73,11 +80,11 @@ at::Tensor own_rows_of(const at::Tensor& whole, const Managed& managed) {
   return (whole.dim() == 0 ? whole.unsqueeze(0) : whole).narrow(0, rows.first, rows.count);
 }
 
-at::Tensor sharded_copy(const at::Tensor& whole, const Managed& managed, History history) {
+at::Tensor sharded_copy(const at::Tensor& whole, const Managed& managed, bool is_compared) {
   const at::Tensor own = own_rows_of(whole.detach(), managed);
   return derived_tensor(
       managed, at::empty(own.sizes(), own.options().device(managed.rows_device())).copy_(own),
-      std::move(history));
+      {is_compared ? digest_of(whole) : 0});
 }
 
 at::Tensor handle_like(const at::Tensor& tensor, const Managed& managed) {

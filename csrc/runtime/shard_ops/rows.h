@@ -33,8 +33,9 @@ at::Tensor storage_as_tensor(const at::Tensor& tensor);
 /// This rank's rows of a tensor with the parameter's shape.
 at::Tensor own_rows_of(const at::Tensor& whole, const Managed& managed);
 
-/// A sharded copy of a plain tensor with the parameter's shape.
-at::Tensor sharded_copy(const at::Tensor& whole, const Managed& managed, History history);
+/// A sharded copy of a plain tensor with the parameter's shape. If it `is_compared`, every rank
+/// must have the same tensor.
+at::Tensor sharded_copy(const at::Tensor& whole, const Managed& managed, bool is_compared = true);
 
 /// For a shard or a view of one, the same of the handle, with the values that the shards have.
 at::Tensor handle_like(const at::Tensor& tensor, const Managed& managed);

@@ -14,7 +14,7 @@ namespace {
 // As in `grad[grad.isnan()] = 0`, which is element-wise.
 bool fills_by_own_mask(const TrappedCall& call) {
   const Operands& operands = call.operands();
-  return call.name() == "aten::index_put_" && operands.size() == 3 && operands[1].position == 0 &&
+  return operands.size() == 3 && operands[1].position == 0 && call.name() == "aten::index_put_" &&
          operands[1].tensor.dtype() == at::kBool &&
          lie_alike(operands[0].tensor, operands[1].tensor) && operands[2].tensor.dim() == 0 &&
          !call.argument("accumulate").toBool();

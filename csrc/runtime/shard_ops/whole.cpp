@@ -52,8 +52,14 @@ struct Gathered {
                              row_bytes()};
     const std::string purpose =
         fmt::format("{}\nrows {} to {}", purpose_of(what, *managed), range.first, range.end);
-    Meeting meeting(*managed->engine, Proposal{.purpose = purpose, .request = request});
-    bytes = meeting.gather_rows(request, *managed->unit, rows).to(rows.device());
+    const Proposal proposal{
+        .purpose = purpose, .request = request, .may_go_unserved = has_formula(*managed)};
+    bytes = Meeting(*managed->engine, proposal).gather_rows(request, *managed->unit, rows);
+    if (!bytes.defined()) {
+      range.first = 0;
+      bytes = evaluate_formula(*managed);
+    }
+    bytes = bytes.to(rows.device());
   }
 
   void keep_own_rows() const {
@@ -120,7 +126,7 @@ class WholeCall {
       return handle_like(tensor, managed);
     }
     if (managed.role == Role::Derived && !writes_ && follows_from_shards(managed)) {
-      return with_history(operand, evaluate_formula(tensor, managed));
+      return with_history(operand, compat::Geometry(tensor).over(evaluate_formula(managed)));
     }
     access.open(tensor, managed, touch_of(*call_, operand), call_->name());
     Gathered* const known = find_gathered(tensor);
@@ -272,8 +278,9 @@ at::Tensor whole_copy(const at::Tensor& tensor, std::string_view what) {
     return tensor.clone();
   }
   if (managed.is_split() && follows_from_shards(managed)) {
-    return managed.role == Role::Shard ? handle_like(tensor, managed).clone()
-                                       : evaluate_formula(tensor, managed).clone();
+    return managed.role == Role::Shard
+               ? handle_like(tensor, managed).clone()
+               : compat::Geometry(tensor).over(evaluate_formula(managed)).clone();
   }
   RowAccess access;
   access.open(tensor, managed, Touch::Read, what);

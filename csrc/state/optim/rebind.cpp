@@ -20,7 +20,7 @@ void detail::cut_whole_state(torch::optim::Optimizer& optimizer) {
         auto* const* const tensor = std::get_if<at::Tensor*>(&field);
         if (tensor != nullptr && (*tensor)->defined() && !find_by_storage(**tensor) &&
             (*tensor)->sizes() == parameter.sizes()) {
-          **tensor = sharded_copy(**tensor, *managed, {digest_of(**tensor)});
+          **tensor = sharded_copy(**tensor, *managed);
         }
       }
     }

@@ -52,6 +52,13 @@ def test_capture_into_a_graph_is_refused_by_name():
     model(x).sum().backward()
 
 
+def test_leaving_the_device_is_refused():
+    model = sharded_net()
+    with refused("can't leave its device"):
+        model.cpu()
+    model(batch(RANK)).sum().backward()
+
+
 class Speaker(nn.Module):
     """Its root has an embedding and a head, each of several times a layer's size."""
 

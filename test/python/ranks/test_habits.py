@@ -131,6 +131,31 @@ def test_hooks_on_parameters_see_the_reduced_gradient(run):
     return run.train(model, optimizer)
 
 
+@pytest.mark.parametrize("hooks_on", ["rank 0", "all ranks"])
+def test_rank_0_logs_from_hooks(hooks_on):
+    def program(run):
+        model, seen = run.shard(Net()), []
+
+        def log_gradient(gradient):
+            if RANK == 0:
+                flat = gradient.detach().cpu().reshape(-1)
+                seen.append([flat.abs().max().item(), flat[flat.isfinite()].histc(4)])
+
+        def log_parameter(p):
+            if RANK == 0:
+                seen.append([(p.grad * p.detach()).sum().item(), p.detach().std().cpu()])
+
+        if RANK == 0 or hooks_on == "all ranks":
+            model.first.weight.register_hook(log_gradient)
+            model.blocks[1].up.weight.register_hook(log_gradient)
+            model.blocks[0].up.bias.register_post_accumulate_grad_hook(log_parameter)
+        run.train(model, before_step=lambda: run.loss(model, 7).backward())
+        assert len(seen) == (18 if RANK == 0 else 0)
+        return model, sorted(seen, key=lambda entry: entry[0])
+
+    check_same(program)
+
+
 @same
 def test_an_optimizer_in_a_post_accumulate_hook(run):
     model = run.shard(Net())
@@ -172,14 +197,11 @@ def test_a_step_by_hand_on_attributes(run):
     return model
 
 
-@pytest.mark.parametrize("where", ["root", "later"])
-def test_a_parameter_in_no_unit_is_named(where):
+def test_a_parameter_in_no_unit_is_named():
     model = Net()
-    libfsdp.fully_shard(model.blocks if where == "root" else model)
-    model.head = nn.Linear(WIDTH, 2)
-    trained = model if where == "root" else model.head
-    with refused("in no unit" if where == "root" else r"'head\.weight', which is in no unit"):
-        Run(sharded=True).train(model, torch.optim.SGD(trained.parameters(), 0.1))
+    libfsdp.fully_shard(model.blocks)
+    with refused("in no unit"):
+        Run(sharded=True).train(model, torch.optim.SGD(model.parameters(), 0.1))
 
 
 @same
@@ -188,13 +210,6 @@ def test_to_the_same_device_changes_nothing(run):
     loss = lambda step: run.loss(lambda x: model(x)[0], step)  # noqa: E731
     run.train(model, loss=loss)
     return run.train(model.to(DEVICE).double(), loss=loss)
-
-
-def test_any_other_conversion_is_refused():
-    model = sharded_net()
-    with refused("before fully_shard"):
-        model.float()
-    assert model(batch(0)).dtype == torch.float64
 
 
 @pytest.mark.cpu

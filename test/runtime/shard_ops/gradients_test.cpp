@@ -91,6 +91,43 @@ TEST_CASE("hooks on parameters see the reduced gradient of each backward", "[gra
   });
 }
 
+TEST_CASE("one rank logs gradients and weights from a hook", "[gradients]") {
+  const bool all_have_hooks = GENERATE(false, true);
+  check_parity([&](Run& run) {
+    Stack model(2);
+    run.shard_children(model);
+    const auto log = [&](const Tensor& gradient) {
+      if (rank() == 0) {
+        run.observe("its range", gradient.detach().cpu().abs().max());
+        run.observe("a weight", model.parameters()[0].detach().std());
+      }
+    };
+    torch::optim::SGD optimizer = make_sgd(model);
+    if (rank() == 0 || all_have_hooks) {
+      model.parameters()[2].register_hook(log);
+    }
+    for (int step = 0; step < 3; ++step) {
+      optimizer.zero_grad(/*set_to_none=*/step != 1);
+      for (int part = 0; part < 2; ++part) {
+        run.mean([&](int r) { return model.loss(r, (2 * step) + part); }).backward();
+      }
+      optimizer.step();
+      run.observe(model);
+    }
+  });
+}
+
+TEST_CASE("a hook that changes the gradient on one rank alone is refused", "[gradients]") {
+  Stack model(1);
+  shard(model);
+  if (rank() == 0) {
+    model.parameters()[0].register_hook([](const Tensor& gradient) { return gradient * 2; });
+  }
+  torch::optim::SGD optimizer = make_sgd(model);
+  take_step(model, optimizer);
+  require_disagreement([&] { model.loss(rank(), 1); }, {"not updated parameter 'layer0.weight'"});
+}
+
 TEST_CASE("a hook is refused under no_sync", "[gradients]") {
   Stack model(1);
   shard(model);

@@ -112,11 +112,14 @@ TEST_CASE("a norm sends one number a rank, and one rank may take it alone", "[re
     REQUIRE(weight.detach().norm().item<float>() == expected);
     REQUIRE(weight.detach().abs().neg_().norm().item<float>() == expected);
     REQUIRE(weight.grad().max().item<float>() == largest);
+    REQUIRE(weight.grad().neg().cpu().min().item<float>() == -largest);
   }
   collectives::barrier(world());
-  // The others have no such tensor to serve.
+  // The others have no such tensor to serve, and the gradient that it came from has changed.
+  const Tensor own = rank() == 0 ? weight.grad().abs() : Tensor();
+  weight.grad().mul_(2);
   require_disagreement(
-      [&] { rank() == 0 ? void(weight.grad().abs().max()) : collectives::barrier(world()); },
+      [&] { rank() == 0 ? void(own.max()) : collectives::barrier(world()); },
       {"rank 0 is calling aten::max on a tensor computed from parameter 'layer0.weight'",
        "unit 'layer0'"});
 }
