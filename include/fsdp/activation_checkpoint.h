@@ -10,12 +10,14 @@
 
 namespace fsdp {
 
-/// Calls a function, or a module through `fsdp::call`, and keeps none of its activations. Backward
-/// calls it again, with the random-number and autocast state that it had. It needs no world.
+/// Calls a function, or a module through `fsdp::call`, without keeping its activations, like
+/// `torch.utils.checkpoint`. Backward calls it again, with the same random-number and autocast
+/// state. It also works on plain models, in a program that never calls `init`.
 ///
-/// The function and the arguments are copied. Whatever they refer to, and a module that is given by
-/// reference, must live until backward, which throws if a change to it would alter a result. A
-/// function's side effects happen twice, but a module's running statistics are updated once.
+/// The function and the arguments are copied. Whatever they refer to, including a module that is
+/// passed by reference, must live until backward. Backward throws if any of that has changed in a
+/// way that would alter a result. A function's side effects happen twice, but a module's running
+/// statistics are updated only once.
 template <typename Target, typename... Args>
 auto activation_checkpoint(Target&& target, Args&&... args) {
   auto arguments = std::make_tuple(std::forward<Args>(args)...);

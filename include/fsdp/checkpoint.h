@@ -1,7 +1,9 @@
 #pragma once
 
-// A checkpoint is a folder of safetensors files, one a rank, that all ranks can reach. Every rank
-// must make these calls, and they throw on every rank or on none.
+// Saves and resumes training. A checkpoint is a folder with one safetensors file for each rank, on
+// storage that all ranks can reach. Every rank must call the save and load functions, and they
+// throw on every rank or on none: `CheckpointError` for a fault in a file, and `UsageError` for
+// state that doesn't fit the model.
 
 #include <ATen/core/Generator.h>
 #include <fsdp/optimizer_state.h>
@@ -14,58 +16,87 @@
 
 namespace fsdp {
 
-/// The objects that a checkpoint saves and restores, by name. The short forms below use the name
-/// "".
+/// The objects that a checkpoint saves and restores, each under a name of your choice. The
+/// overloads that take a single module and optimizer use the name "".
 struct TrainingState {
+  /// The models. For a save, at least one must be sharded.
   std::map<std::string, ModuleRef> models = {};
+
+  /// The optimizers of those models.
   std::map<std::string, std::reference_wrapper<torch::optim::Optimizer>> optimizers = {};
-  /// The default generators are always saved, and are restored along with any optimizer.
+
+  /// Random-number generators of your own. The default generators need no entry: they are always
+  /// saved, and are restored whenever an optimizer is.
   std::map<std::string, at::Generator> generators = {};
+
+  /// The samplers whose position in the data is saved.
   std::map<std::string, std::reference_wrapper<Sampler>> samplers = {};
 };
 
+/// Options for `save_checkpoint` and `save_checkpoint_async`.
 struct SaveOptions {
+  /// The training step, which a load returns in `LoadedCheckpoint::step`.
   std::optional<std::int64_t> step = std::nullopt;
-  Values values = {};       ///< Rank 0's are saved.
-  Values rank_values = {};  ///< Each rank's own are.
-  /// Once the save is done, keeps only that many of its series: the checkpoints beside it whose
-  /// names differ from its own only in the number. Those that were saved last stay.
+
+  /// Values of your own that are the same on all ranks, such as the best loss. Rank 0's are saved.
+  Values values = {};
+
+  /// Values of your own that differ between ranks. Each rank's are saved.
+  Values rank_values = {};
+
+  /// After the save, deletes all but this many of the most recently saved checkpoints of the same
+  /// series. A series is the folders with one parent whose names differ only in their number, such
+  /// as `step-100` and `step-200`. It must be 1 or more. By default nothing is deleted.
   std::optional<int> keep_last = std::nullopt;
 };
 
+/// What `load_checkpoint` returns: the missing and unexpected keys, and what `SaveOptions` stored.
 struct LoadedCheckpoint : LoadReport {
+  /// The step that was given to the save, if any.
   std::optional<std::int64_t> step;
-  int saved_ranks = 0;  ///< 0 for a folder that another library wrote.
-  Values values;        ///< Their tensors are on the CPU.
-  Values rank_values;   ///< Empty on another number of ranks.
+
+  /// The number of ranks that wrote the checkpoint, or 0 if another library wrote it.
+  int saved_ranks = 0;
+
+  /// The saved `SaveOptions::values`. Any tensors among them are on the CPU.
+  Values values;
+
+  /// This rank's saved `SaveOptions::rank_values`. It is empty if the number of ranks has changed.
+  Values rank_values;
 };
 
 namespace detail {
 struct BackgroundSave;
 }
 
-/// A save that runs in the background. If it fails and `wait` isn't called, then the next save or
-/// load throws, or dropping or replacing this object does, whichever comes first. All of them wait.
+/// A save that is running in the background. Destroying this object or assigning to it waits for
+/// the save, as does the next save or load. If the save fails and `wait` isn't called, whichever of
+/// those comes first throws the error.
 class [[nodiscard]] PendingSave {
  public:
+  /// Makes an object with no save, to assign one to later.
   PendingSave() = default;
+
+  /// Internal: `save_checkpoint_async` calls it.
   explicit PendingSave(std::shared_ptr<detail::BackgroundSave> save) : save_(std::move(save)) {}
   PendingSave(PendingSave&&) noexcept = default;
   PendingSave& operator=(PendingSave&& other) noexcept(false);
   ~PendingSave() noexcept(false);
 
+  /// Returns whether the save has ended, in success or failure. It doesn't wait or throw.
   [[nodiscard]] bool is_done() const;
 
-  /// Returns when the checkpoint is on disk, or throws why it isn't, once. A rank may call it
-  /// alone.
+  /// Waits until the checkpoint is on disk. If the save failed, the first call throws the error.
+  /// One rank may call it without the others.
   void wait();
 
  private:
   std::shared_ptr<detail::BackgroundSave> save_;
 };
 
-/// If it fails or is killed, the folder holds the old checkpoint or the new one, whole. It touches
-/// no file that a manifest of ours doesn't list, and throws if one is in the way.
+/// Writes a checkpoint, which is on disk when the call returns. If the save fails or is killed, the
+/// folder holds either the complete old checkpoint or the complete new one. The save replaces only
+/// the files of an earlier checkpoint, and throws if any other file is in the way.
 void save_checkpoint(const std::filesystem::path& folder, const TrainingState& state,
                      const SaveOptions& options = {});
 void save_checkpoint(const std::filesystem::path& folder, ModuleRef module,
@@ -73,7 +104,8 @@ void save_checkpoint(const std::filesystem::path& folder, ModuleRef module,
 void save_checkpoint(const std::filesystem::path& folder, ModuleRef module,
                      torch::optim::Optimizer& optimizer, const SaveOptions& options = {});
 
-/// Copies this rank's share to host memory, and writes it on another thread while training goes on.
+/// Does the same as `save_checkpoint`, but returns once this rank's part is copied to host memory.
+/// Another thread writes it while training goes on.
 PendingSave save_checkpoint_async(const std::filesystem::path& folder, const TrainingState& state,
                                   const SaveOptions& options = {});
 PendingSave save_checkpoint_async(const std::filesystem::path& folder, ModuleRef module,
@@ -82,8 +114,9 @@ PendingSave save_checkpoint_async(const std::filesystem::path& folder, ModuleRef
                                   torch::optim::Optimizer& optimizer,
                                   const SaveOptions& options = {});
 
-/// Loads at any world size, mesh or wrapping, or into plain models. Nothing changes until all that
-/// will be read has been checked. The checkpoint may hold more objects than `state` names.
+/// Restores the given objects from a checkpoint, which may also hold others. The number of ranks,
+/// the mesh and the units may differ from those of the save, and a model may be plain. Nothing
+/// changes until everything that will be read has been checked.
 LoadedCheckpoint load_checkpoint(const std::filesystem::path& folder, const TrainingState& state,
                                  const LoadOptions& options = {});
 LoadedCheckpoint load_checkpoint(const std::filesystem::path& folder, ModuleRef module,
@@ -92,15 +125,14 @@ LoadedCheckpoint load_checkpoint(const std::filesystem::path& folder, ModuleRef 
                                  torch::optim::Optimizer& optimizer,
                                  const LoadOptions& options = {});
 
-// Any ranks may call these two.
-
-/// The checkpoint in `parent` to resume from: the last that was saved with an optimizer, or if none
-/// was, the last that was saved.
+/// Returns the checkpoint in `parent` to resume from, if there is one. That is the last one saved
+/// with an optimizer, or if none has an optimizer, the last one saved. One rank may call it alone.
+/// It throws `CheckpointError` if a checkpoint there is unreadable, since that could be the latest.
 std::optional<std::filesystem::path> latest_checkpoint(const std::filesystem::path& parent);
 
-/// As `SaveOptions::keep_last`, for the series of the latest checkpoint that has a number. It
-/// removes a checkpoint's own files, and then its folder if that is empty. One that a link in
-/// `parent` leads to stays.
+/// Deletes old checkpoints as `SaveOptions::keep_last` does, in the series of the latest checkpoint
+/// that has a number in its name. It spares files that are not a checkpoint's own, and checkpoints
+/// that a symbolic link in `parent` points to. One rank may call it alone.
 void keep_last_checkpoints(const std::filesystem::path& parent, int count);
 
 }  // namespace fsdp

@@ -1,5 +1,7 @@
 #pragma once
 
+// Builds a model that is too large for one process's memory.
+
 #include <c10/core/impl/LocalDispatchKeySet.h>
 #include <fsdp/module_ref.h>
 
@@ -7,27 +9,29 @@
 
 namespace fsdp {
 
-/// While one lives, the thread's large and random tensors get no memory: their operators are noted,
-/// to be run later. Build a model inside it, with any `apply` and `to`, then shard it, and then
-/// call `materialize` or load it. Any other such tensor gets its values when it is first used.
+/// While this guard lives, the thread's random tensors and those over 1 MiB get no memory. The
+/// operators on them are recorded, to be run later. Build the model inside it, including any
+/// `apply` and `to`. Then call `fully_shard`, and then `materialize` or a load. A deferred tensor
+/// that is not a sharded parameter gets its values when it is first used.
 class DeferredInit {
  public:
+  /// Starts deferring on the calling thread.
   DeferredInit();
 
  private:
   c10::impl::IncludeDispatchKeyGuard trapped_;
 };
 
-/// Calls the function under a guard, and returns its result.
+/// Calls `build` under a `DeferredInit` guard, and returns its result.
 template <typename Function>
 auto deferred_init(Function&& build) {
   const DeferredInit guard;
   return std::forward<Function>(build)();
 }
 
-/// Gives the parameters that have not been loaded the values that rank 0's constructor would have
-/// given them, one at a time. The generators end as it would have left them, unless they have been
-/// used since. Every rank calls it.
+/// Initializes the deferred parameters that no load has filled, one at a time, with the values that
+/// the model's constructor would have given on rank 0. The random-number generators end up as the
+/// constructor would have left them, unless they have been used since. Every rank must call it.
 void materialize(ModuleRef module);
 
 }  // namespace fsdp

@@ -4,25 +4,27 @@
 
 namespace fsdp {
 
-/// The base of everything that libfsdp throws.
+/// The base class of libfsdp's exceptions.
 class Error : public std::runtime_error {
  public:
   using std::runtime_error::runtime_error;
 };
 
-/// The program asked for something that can't give one process's result. The world stays usable.
+/// The program passed an invalid argument, or did something that would not give the same result as
+/// in a single process. The world stays usable.
 class UsageError : public Error {
  public:
   using Error::Error;
 };
 
-/// A file could not be read or written, or is not what it should be. The world stays usable.
+/// A file could not be read or written, or its contents are invalid. The world stays usable.
 class CheckpointError : public Error {
  public:
   using Error::Error;
 };
 
-/// A peer died, timed out or could not be reached. Every later call on that world throws too.
+/// Another rank died, timed out or could not be reached. The world is then unusable, and every
+/// later call that communicates on it throws too.
 class CommError : public Error {
  public:
   using Error::Error;

@@ -1,5 +1,21 @@
 #pragma once
 
+// `#include <fsdp/fsdp.h>` brings in the whole library. The functions to look at first are `init`,
+// `fully_shard` and `save_checkpoint`. These terms are used throughout:
+//
+// - A *rank* is one process of the job, and a *world* is the ranks that train together.
+// - A *unit* is a set of parameters that are all-gathered together, and whose gradients are reduced
+//   together. Each `fully_shard` call makes one, and an auto-wrap policy makes more.
+// - A *shard* is an entry of a sharded model's `parameters()`. It reports the parameter's whole
+//   shape, but stores only this rank's *rows*, which are a range of dim 0.
+// - A *member tensor* is what the module's own code computes with, such as `linear->weight`. Its
+//   unit is gathered whenever an operator needs its values.
+// - A *plain* tensor or model is an ordinary one, which is not sharded.
+//
+// Where every rank must call a function, the ranks must make those calls in the same order. If they
+// don't, each throws `UsageError`, as it does for an invalid argument. Any call that communicates
+// throws `CommError` if another rank has died or doesn't answer in time.
+
 #include <fsdp/activation_checkpoint.h>
 #include <fsdp/annotations.h>
 #include <fsdp/archive.h>

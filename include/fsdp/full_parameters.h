@@ -6,19 +6,23 @@
 
 namespace fsdp {
 
+/// Options for `FullParameters`.
 struct FullParametersOptions {
-  /// If false, only the module's own unit is gathered, not those below it.
+  /// Whether the units of submodules are gathered too. If false, only the module's own unit is.
   bool recurse = true;
 
-  /// If false, writes in the scope are thrown away at its end.
+  /// Whether writes to the parameters are kept when the scope ends. If false, they are discarded.
   bool writeback = true;
 };
 
-/// For a scope, `parameters()` and the member tensors are the whole parameters, with memory behind
-/// their raw pointers. Every rank must enter the scope, but any may write: at its end each changed
-/// element takes the value of the lowest rank that changed it. An exception discards the writes.
+/// A guard that gathers a module's parameters, like `summon_full_params` in PyTorch's FSDP. While
+/// it lives, `parameters()` returns the whole tensors, and you may use their raw pointers.
+///
+/// Every rank must enter the scope, but any of them may write. When the scope ends, each changed
+/// element takes its value from the lowest rank that changed it. An exception discards the writes.
 class FullParameters {
  public:
+  /// Gathers the parameters.
   explicit FullParameters(ModuleRef module, const FullParametersOptions& options = {});
   ~FullParameters() noexcept(false);
   FullParameters(const FullParameters&) = delete;

@@ -9,14 +9,14 @@
 
 namespace fsdp {
 
-/// Makes one unit of the module's parameters that no earlier call took, so call it on the children
-/// first and on the root last. Every rank must make the same calls. If it throws a UsageError, the
-/// model is as it was.
+/// Shards a module's parameters over the ranks. Those that no earlier call took become one unit, so
+/// call it on the children first and on the root last. Every rank must make the same calls. If it
+/// throws `UsageError`, the model is unchanged.
 ///
 /// The module moves to the world's device and takes rank 0's weights and buffers. From then on
 /// `parameters()` returns this rank's shards, so build the optimizer afterwards. The module's own
-/// code still computes with whole tensors, and backward leaves the mean over ranks in the shards'
-/// gradients.
+/// code still computes with whole tensors, and backward leaves the mean over the ranks in the
+/// shards' gradients.
 ///
 /// Call it again on a module that has gained parameters since, such as a new head or an adapter.
 ShardedModule fully_shard(ModuleRef module, const ShardOptions& options = {});
@@ -29,8 +29,9 @@ inline ShardedModule fully_shard(std::initializer_list<ModuleRef> modules,
   return fully_shard(std::vector(modules), options);
 }
 
-/// Plain data parallelism: `fully_shard` on a mesh of N copies, so every rank keeps all weights and
-/// the gradients are all-reduced. Several units let that overlap backward.
+/// Sets up data parallelism without sharding, like DDP: every rank keeps all weights, and gradients
+/// are all-reduced. Pass an `auto_wrap` policy so that the all-reduces overlap with backward. Every
+/// rank must call it. It throws `UsageError` if `options.mesh` is set.
 ShardedModule replicate(ModuleRef module, ShardOptions options = {});
 
 }  // namespace fsdp

@@ -2,17 +2,19 @@
 
 namespace fsdp {
 
-/// While one lives on this thread, operators on shards, on their gradients and on what was computed
-/// from either act on this rank's rows, and give plain tensors. Outside it, those that need the
-/// whole parameter (a norm, a random fill) act on the whole. A backward that begins inside it is
-/// inside it too, on whichever thread it runs.
+/// While this guard lives, the thread's operators see only this rank's rows of a shard, of its
+/// gradient, or of a sharded tensor computed from them, and they return plain tensors. Without it,
+/// an operator such as a norm or a random fill acts on the whole parameter. A backward that starts
+/// inside the scope counts as inside it, on whichever thread it runs.
 class LocalScope {
  public:
+  /// Enters the scope. It doesn't communicate, and scopes may be nested.
   LocalScope();
   ~LocalScope();
   LocalScope(const LocalScope&) = delete;
   LocalScope& operator=(const LocalScope&) = delete;
 
+  /// Returns whether the calling thread is inside such a scope.
   static bool is_active();
 
  private:

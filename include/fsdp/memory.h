@@ -1,6 +1,7 @@
 #pragma once
 
-// What a rank holds, and what it would hold. Neither call communicates.
+// Measures and predicts the memory that a rank needs. Nothing here communicates, so one rank may
+// call these functions alone.
 
 #include <fsdp/options.h>
 #include <fsdp/stats.h>
@@ -14,38 +15,44 @@
 
 namespace fsdp {
 
-/// For all units of the module's world. The peaks run from `World::reset_peak_stats`, and count the
-/// optimizers' state as if it had always been there.
+/// Returns this rank's current and peak bytes for all units in the module's world, and for the
+/// state of the given optimizers. The peaks are those since the last `World::reset_peak_stats`, and
+/// count the optimizers' state as if it had always existed.
 MemoryReport memory_report(
     ModuleRef module,
     const std::vector<std::reference_wrapper<torch::optim::Optimizer>>& optimizers = {});
 MemoryReport memory_report(ModuleRef module, torch::optim::Optimizer& optimizer);
 
+/// Describes the job that `estimate_memory` makes its prediction for.
 struct EstimateOptions {
+  /// The number of ranks in the job.
   int ranks = 1;
 
-  /// As for `fully_shard`, with an `auto_wrap` that makes the job's units.
+  /// The options that the job passes to `fully_shard`. Set `auto_wrap` to describe its units.
   ShardOptions shard = {};
 
-  /// Tensors for each parameter that trains: 2 for Adam, 1 for SGD with momentum.
+  /// How many tensors the optimizer keeps for each trained parameter: 2 for Adam, and 1 for SGD
+  /// with momentum.
   int optimizer_states = 2;
 
-  /// Whether the units are called through `fsdp::call`, which holds each for its whole forward.
+  /// Whether the job calls its units through `fsdp::call`, which keeps each one gathered for its
+  /// whole forward.
   bool through_call = false;
 
-  /// As `World::backend` would say: over "gloo", ranks need room for their peers' gradients, and
-  /// it and "shm" are for CPUs, which keep idle buffers. By default FSDP_BACKEND, or else "nccl".
+  /// The job's backend, which decides what buffers it needs: "nccl" for GPUs, or "gloo" or "shm"
+  /// for CPUs. The default is the environment variable `FSDP_BACKEND`, or else "nccl".
   std::optional<std::string> backend = std::nullopt;
 
+  /// The bytes that the job passes to `World::set_resident_budget`.
   std::int64_t resident_budget = kDefaultResidentBudget;
 };
 
-/// The peaks that `memory_report` would give in training, on the fullest rank. The module is not
-/// sharded, and is best built under `DeferredInit`. Its submodules are taken to run in the order of
-/// their registration.
+/// Predicts the peaks that `memory_report` would give during training, on the rank that holds the
+/// most. It assumes that submodules run in the order they were registered. Pass a module that is
+/// not sharded, ideally one built under `DeferredInit`. A sharded one throws `UsageError`.
 MemoryUse estimate_memory(ModuleRef module, const EstimateOptions& options);
 
-/// A table in MiB.
+/// Prints the figures as a table, in MiB.
 std::ostream& operator<<(std::ostream& stream, const MemoryUse& use);
 std::ostream& operator<<(std::ostream& stream, const MemoryReport& report);
 

@@ -8,10 +8,12 @@
 
 namespace fsdp {
 
-/// An argument that takes a module, a module holder or a shared pointer. It owns nothing.
+/// A parameter type that accepts a module, a module holder or a shared pointer to a module. You
+/// don't need to construct one yourself. It doesn't keep the module alive.
 class ModuleRef {
  public:
   // NOLINTBEGIN(*-explicit-constructor): converting is what this type is for.
+  /// Refers to the module. An empty holder or a null pointer throws `UsageError`.
   ModuleRef(const torch::nn::Module& module)
       : module_(const_cast<torch::nn::Module*>(&module)) {
   }  // NOLINT(*-const-cast): as parameters()
@@ -24,7 +26,10 @@ class ModuleRef {
       : ModuleRef(checked(holder.is_empty() ? nullptr : holder.get())) {}
   // NOLINTEND(*-explicit-constructor)
 
+  /// Returns the module.
   torch::nn::Module& operator*() const { return *module_; }
+
+  /// Gives access to the module's members.
   torch::nn::Module* operator->() const { return module_; }
 
  private:

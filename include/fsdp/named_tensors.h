@@ -9,21 +9,26 @@
 
 namespace fsdp {
 
+/// Tensors by name, as `named_parameters()` returns them.
 using NamedTensors = torch::OrderedDict<std::string, at::Tensor>;
 
-/// It controls the unit, and goes wherever a module does: into a clip, a state dict, a checkpoint.
+/// What `fully_shard` returns for tensors that have no module. It has the methods of
+/// `ShardedModule`, and can be passed wherever a module can, such as to `clip_grad_norm` or
+/// `save_checkpoint`.
 struct ShardedTensors : ShardedModule {
-  /// For the optimizer, under the same names and in the same order.
+  /// The shards to give to the optimizer, with the names and the order of the original tensors.
   NamedTensors shards;
-  /// Has the shards as its parameters, with a submodule for each dot in their names.
+
+  /// A module whose parameters are the shards. Each dot in their names makes a submodule.
   std::shared_ptr<torch::nn::Module> module;
 
+  /// Converts to `module`.
   operator ModuleRef() const { return module; }  // NOLINT(*-explicit-constructor)
 };
 
-/// `fully_shard` for code that has no module. The given tensors stay whole to the eye, as a
-/// module's members do, so go on computing with them. A wrap policy sees the submodules that the
-/// dots make.
+/// Shards tensors that belong to no module. Go on computing with the tensors that you passed, which
+/// are now gathered on use, and give the result's `shards` to the optimizer. An auto-wrap policy
+/// can pick the submodules that the dots in the names make. Every rank must call it.
 ShardedTensors fully_shard(const NamedTensors& tensors, const ShardOptions& options = {});
 
 }  // namespace fsdp

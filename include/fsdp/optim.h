@@ -4,14 +4,16 @@
 
 namespace fsdp::optim {
 
+/// LibTorch's own options for AdamW.
 using torch::optim::AdamWOptions;
 
-/// LibTorch's AdamW, with its options, groups, state and checkpoints, but a faster step: one call
-/// of ATen's fused kernel a group, on runs of neighbouring shards. It takes plain parameters too.
+/// A faster replacement for `torch::optim::AdamW`, with the same constructors, options, state and
+/// checkpoints. Its results differ only by rounding. It also takes plain parameters.
 class AdamW : public torch::optim::AdamW {
  public:
   using torch::optim::AdamW::AdamW;
 
+  /// Updates the parameters with one call of ATen's fused kernel for each parameter group.
   at::Tensor step(LossClosure closure = nullptr) override;
 };
 

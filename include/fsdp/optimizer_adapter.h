@@ -1,6 +1,6 @@
 #pragma once
 
-// Lets an element-wise optimizer of your own be saved, loaded and resharded.
+// Lets libfsdp save, load and reshard the state of an element-wise optimizer of your own.
 
 #include <fsdp/error.h>
 #include <fsdp/values.h>
@@ -19,11 +19,12 @@
 
 namespace fsdp {
 
-/// A member of an optimizer's options, or of its state for one parameter. Options can't be tensors,
-/// and state can't be a pair. A tensor is undefined, zero-dim, or of the shard's shape.
+/// A pointer to one member of an optimizer's options, or of its state for one parameter. An option
+/// can't be a tensor, and state can't be a tuple. A tensor must be undefined, zero-dim, or of its
+/// parameter's shape.
 using Field = std::variant<bool*, std::int64_t*, double*, std::tuple<double, double>*, at::Tensor*>;
 
-/// By name, which has no dot in it.
+/// The members to save and load, by name. A name must not contain a dot.
 using Fields = std::map<std::string, Field>;
 
 namespace detail {
@@ -67,7 +68,9 @@ void register_adapter(std::type_index optimizer, OptimizerAdapter adapter);
 
 }  // namespace detail
 
-/// Every rank calls it, before the first save or load. `type` names the optimizer in checkpoints.
+/// Registers an optimizer class for state dicts, checkpoints and archives. `type` is its name in
+/// checkpoints, and the two functions list the members of its options and of its state for one
+/// parameter. Every rank must call it before the first save or load.
 template <std::derived_from<torch::optim::Optimizer> Optimizer,
           std::derived_from<torch::optim::OptimizerOptions> Options,
           std::derived_from<torch::optim::OptimizerParamState> State>

@@ -1,8 +1,8 @@
 #pragma once
 
-// An optimizer's state and options, under the plain model's names. It must be a stock element-wise
-// optimizer, or one given to `register_optimizer`. Every rank must make these calls, and they throw
-// on every rank or on none.
+// State dicts for optimizers, keyed by the parameters' names in the plain model. The optimizer must
+// be SGD, Adam, AdamW, RMSprop or Adagrad, or a type that was given to `register_optimizer`. Every
+// rank must make these calls, and they throw on every rank or on none.
 
 #include <fsdp/state_dict.h>
 #include <fsdp/values.h>
@@ -14,34 +14,46 @@
 
 namespace fsdp {
 
-/// All of an optimizer's state that is not a tensor.
+/// The part of an optimizer's state dict that holds no tensors.
 struct OptimizerOutline {
+  /// One parameter group.
   struct Group {
+    /// The names of the group's parameters.
     std::vector<std::string> params;
+
+    /// The group's options, such as `lr`.
     Values options;
   };
 
+  /// The name of the optimizer's type, such as "AdamW".
   std::string type;
+
+  /// The parameter groups, in the optimizer's order.
   std::vector<Group> param_groups;
-  /// The fields, such as `step`, that have one value a parameter and not one an element.
+
+  /// The fields of the state, such as `step`, that have one value for a whole parameter.
   std::set<std::string> scalar_fields;
 };
 
+/// An optimizer's options and state.
 struct OptimizerStateDict : OptimizerOutline {
-  /// Named `<parameter>.<field>`. A scalar is a zero-dim tensor on the CPU. A parameter that the
-  /// optimizer has not stepped has no entries.
+  /// The state, with keys of the form `<parameter>.<field>`. A scalar is a zero-dim tensor on the
+  /// CPU. A parameter that the optimizer has no state for has no entries.
   StateDict state;
 };
 
+/// Gathers the optimizer's state, and returns copies of the whole tensors.
 OptimizerStateDict full_optimizer_state_dict(ModuleRef module, torch::optim::Optimizer& optimizer,
                                              const StateDictOptions& options = {});
 
+/// Returns copies of this rank's rows of the optimizer's state.
 OptimizerStateDict sharded_optimizer_state_dict(ModuleRef module,
                                                 torch::optim::Optimizer& optimizer,
                                                 const StateDictOptions& options = {});
 
-/// Takes either kind. The optimizer must have the same type and groups. A parameter that the dict
-/// lists without state loses its own. If it throws, the optimizer is as it was.
+/// Loads a full or sharded state dict into an optimizer of the same type, with the same groups. If
+/// the dict lists a parameter without state, the optimizer's state for it is removed. If the call
+/// throws, the optimizer is unchanged.
 LoadReport load_optimizer_state_dict(ModuleRef module, torch::optim::Optimizer& optimizer,
                                      const OptimizerStateDict& state,
                                      const LoadOptions& options = {});

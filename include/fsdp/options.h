@@ -11,39 +11,50 @@
 
 namespace fsdp {
 
-/// `replicate` copies of the model, each sharded over `shard` consecutive ranks. The two must
-/// multiply to the world's size, and one of them may be left for libfsdp to work out.
+/// Arranges the ranks for hybrid sharding: several copies of the model, each sharded over some of
+/// the ranks. The two numbers must multiply to the size of the world. If you set only one, the
+/// other is worked out.
 struct Mesh {
+  /// The number of copies of the model. Gradients are all-reduced between them.
   std::optional<int> replicate = std::nullopt;
+
+  /// The number of consecutive ranks that each copy is sharded over.
   std::optional<int> shard = std::nullopt;
 };
 
+/// Options for `fully_shard`. They must be the same on every rank.
 struct ShardOptions {
-  /// Makes units of the submodules that it picks, before the module itself.
+  /// A policy that picks submodules to become units of their own. The module itself takes the
+  /// parameters that are left. A policy that picks nothing throws `UsageError`.
   std::optional<wrap::Policy> auto_wrap = std::nullopt;
 
-  /// By default one copy, sharded over all ranks.
+  /// How the ranks are arranged. The default is one copy of the model, sharded over all ranks.
   Mesh mesh = {};
 
-  /// If false, the unit stays gathered from its forward to its backward: one all-gather less a
-  /// step, for the memory of its full parameters. With a divisor of the mesh's `shard`, it stays
-  /// sharded over that many consecutive ranks, such as one host's, and backward gathers among
-  /// those.
+  /// Whether the unit's gathered parameters may be freed between its forward and its backward.
+  /// False saves one all-gather in each step, and costs the memory of the whole parameters. A
+  /// number, which must divide the mesh's `shard`, keeps them sharded over that many consecutive
+  /// ranks, such as those of one host, so that backward gathers only among those.
   std::variant<bool, int> reshard_after_forward = true;
 
+  /// The dtypes to compute and communicate in. By default nothing is cast.
   MixedPrecisionPolicy mp_policy = {};
+
+  /// If set, the shards and their gradients are kept in host memory.
   std::optional<CPUOffloadPolicy> offload_policy = std::nullopt;
 
-  /// Every BatchNorm below the module, also in units that earlier calls made, trains on the
-  /// statistics of all ranks' batches. All ranks must then call each of them alike.
+  /// Whether every BatchNorm below the module trains on the statistics of all ranks' batches, even
+  /// one in a unit that an earlier call made. All ranks must then call them in the same order.
   bool sync_batch_norm = false;
 
-  /// These stay as they are, also under later calls on their parents: not moved, not made equal to
-  /// rank 0's, not sharded, and with each rank's own gradients.
+  /// Modules to leave as they are, also in later calls on their parents. Their parameters are not
+  /// moved, sharded or set to rank 0's values, and each rank keeps its own gradients for them.
   std::vector<ModuleRef> ignored_modules = {};
+
+  /// Single parameters to leave as they are, in the same way as `ignored_modules`.
   std::vector<at::Tensor> ignored_params = {};
 
-  /// By default the world of `init()`.
+  /// The world to shard over. The default is that of `init()`.
   std::optional<World> world = std::nullopt;
 };
 

@@ -6,14 +6,16 @@
 
 namespace fsdp {
 
+/// Options for `refresh_copy`.
 struct RefreshOptions {
-  /// Only this rank's copy is written. The others may pass `std::nullopt` for theirs.
+  /// If set, only this rank's copy is written, and the other ranks may pass `std::nullopt` as
+  /// theirs.
   std::optional<int> rank = std::nullopt;
 };
 
-/// Writes the sharded model's whole parameters, and rank 0's buffers, into `copy`: a plain second
-/// instance of the model, on any device and in any dtype of the same sort. Any thread may use the
-/// copy, and a rank may use it alone, but not during this call. Every rank must call it.
+/// Writes a sharded model's whole parameters, and rank 0's buffers, into `copy`. That is a plain
+/// second instance of the model, which may have another device or precision. Every rank must call
+/// it. Between calls, any thread may use the copy without the other ranks, for example to evaluate.
 void refresh_copy(std::optional<ModuleRef> copy, ModuleRef model,
                   const RefreshOptions& options = {});
 

@@ -7,27 +7,31 @@
 
 namespace fsdp {
 
-/// The shards, their gradients and so the optimizer keep the model's dtype. Only real
-/// floating-point tensors are cast, and buffers never.
+/// The dtypes that a unit computes and communicates in. The shards, their gradients and the
+/// optimizer's state keep the model's dtype. Only real floating-point tensors are cast, and the
+/// module's buffers never are.
 struct MixedPrecisionPolicy {
-  /// What the unit is gathered in and computes in. The module's member tensors then have it.
+  /// The dtype that the unit is gathered in and computes in, which its member tensors then have.
+  /// The default is the model's dtype.
   std::optional<at::ScalarType> param_dtype = std::nullopt;
 
-  /// What gradients are summed in, over ranks and under `no_sync`. By default `param_dtype`.
+  /// The dtype that gradients are summed in, both over the ranks and under `no_sync`. The default
+  /// is `param_dtype`.
   std::optional<at::ScalarType> reduce_dtype = std::nullopt;
 
-  // The rest act in `fsdp::call`.
-
+  /// The dtype that `fsdp::call` casts the module's result to. By default it is not cast.
   std::optional<at::ScalarType> output_dtype = std::nullopt;
 
-  /// Casts the arguments to `param_dtype`, except those at these positions, counted from 0.
+  /// Whether `fsdp::call` casts the module's arguments to `param_dtype`.
   bool cast_forward_inputs = true;
+
+  /// The positions, counted from 0, of arguments that `fsdp::call` must not cast.
   std::vector<int> exempt_inputs = {};
 };
 
-/// Shards and their gradients lie in host memory, so the optimizer steps on the CPU.
+/// Keeps the shards and their gradients in host memory, so the optimizer steps on the CPU.
 struct CPUOffloadPolicy {
-  /// Lets the copies overlap with the device's work.
+  /// Whether that memory is pinned, which lets the copies overlap with the device's work.
   bool pin_memory = true;
 };
 

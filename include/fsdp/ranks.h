@@ -1,6 +1,6 @@
 #pragma once
 
-// Two things that differ from rank to rank: random draws and metrics.
+// Helpers for two things that differ from rank to rank: random numbers and metrics.
 
 #include <ATen/core/Tensor.h>
 #include <fsdp/world.h>
@@ -10,18 +10,20 @@
 
 namespace fsdp {
 
-/// Gives each rank's default generators a seed of its own, so that noise and dropout differ. Call
-/// it once the model is built. Without `seed`, it goes on from the CPU generator, so an earlier
-/// `torch::manual_seed` still decides the run. Returns this rank's seed, and doesn't communicate.
+/// Gives each rank's default generators a different seed, so that noise and dropout differ between
+/// ranks, and returns this rank's seed. Call it after the model is built. Without `seed`, it draws
+/// one from the CPU generator, so an earlier `torch::manual_seed` still determines the run. It
+/// doesn't communicate.
 std::uint64_t seed_ranks(std::optional<std::uint64_t> seed = std::nullopt,
                          const World& world = init());
 
-/// The weighted mean over ranks, such as of a loss with each rank's number of samples. A rank with
-/// the weight 0 doesn't count, even with a NaN. Every rank must call it, and gets the result.
+/// Returns the weighted mean of a value over the ranks, such as a loss weighted by each rank's
+/// number of samples. A rank with weight 0 doesn't count, even if its value is NaN. Every rank must
+/// call it, and all get the result. A negative weight throws `UsageError`.
 double mean_over_ranks(double value, double weight = 1, const World& world = init());
 
-/// The same for each element, with no history, and without making the host wait for the device. The
-/// result has the value's dtype, or for integers, double.
+/// Does the same for each element of a tensor, without making the host wait for the device. The
+/// result is detached from autograd. It has the tensor's dtype, or double for an integer tensor.
 at::Tensor mean_over_ranks(const at::Tensor& value, double weight = 1, const World& world = init());
 
 }  // namespace fsdp

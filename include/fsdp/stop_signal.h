@@ -8,18 +8,20 @@
 
 namespace fsdp {
 
-/// While it lives, these signals don't end the process. The loop asks for them at a point where it
-/// can save, and all ranks then stop at the same step. They should exit with a status other than 0,
-/// or a launcher will take the job for finished.
+/// A guard that lets a job save before it is stopped. While it lives, the given signals don't end
+/// the process. The loop calls `requested()` where it can save, so all ranks stop at the same step.
+/// They should then exit with a status other than 0, or the launcher will think the job is done.
 class StopSignal {
  public:
+  /// Installs handlers for the signals, and the destructor restores the earlier ones. It throws
+  /// `UsageError` for a signal that can't be caught.
   explicit StopSignal(const std::vector<int>& signals = {SIGTERM}, World world = init());
   ~StopSignal();
   StopSignal(const StopSignal&) = delete;
   StopSignal& operator=(const StopSignal&) = delete;
 
-  /// Whether any rank has had one of them. Every rank must call it. It costs one vote, and doesn't
-  /// make the host wait for the device.
+  /// Returns whether any rank has received one of the signals. Every rank must call it. It
+  /// exchanges one small message, and doesn't make the host wait for the device.
   [[nodiscard]] bool requested() const;
 
  private:

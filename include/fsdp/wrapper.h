@@ -24,8 +24,9 @@ struct Implementation<M> {
 
 }  // namespace detail
 
-/// The wrapper form of `fully_shard`, for a module type or a holder type. It is a module holder
-/// itself, so it adds nothing to the parameters' names, and it has the unit's controls.
+/// `fully_shard` in the form of a wrapper, for a module type or a holder type `M`. It is a module
+/// holder, so `->` reaches the module and the parameters keep their names. It also has the methods
+/// of `ShardedModule`.
 template <typename M>
 // NOLINTNEXTLINE(misc-multiple-inheritance)
 class FullyShardedDataParallel
@@ -35,6 +36,7 @@ class FullyShardedDataParallel
   using Holder = torch::nn::ModuleHolder<Module>;
 
  public:
+  /// Calls `fully_shard` on the module. Every rank must do so.
   explicit FullyShardedDataParallel(const std::shared_ptr<Module>& module,
                                     const ShardOptions& options = {})
       : Holder(module), ShardedModule(fully_shard(module, options)) {}
@@ -42,19 +44,22 @@ class FullyShardedDataParallel
   explicit FullyShardedDataParallel(const Holder& holder, const ShardOptions& options = {})
       : Holder(holder), ShardedModule(fully_shard(holder, options)) {}
 
-  /// Both go through `fsdp::call`.
+  /// Calls the module through `fsdp::call`, so its hooks and mixed-precision casts apply.
   template <typename... Args>
   auto forward(Args&&... args) {
     return call(this->ptr(), std::forward<Args>(args)...);
   }
 
+  /// Does the same as `forward`.
   template <typename... Args>
   auto operator()(Args&&... args) {
     return forward(std::forward<Args>(args)...);
   }
 
+  /// Returns the shards, to give to the optimizer.
   [[nodiscard]] std::vector<at::Tensor> parameters() const { return this->get()->parameters(); }
 
+  /// Prints the same table of units as a `ShardedModule` does.
   friend std::ostream& operator<<(std::ostream& stream, const FullyShardedDataParallel& wrapper) {
     return stream << static_cast<const ShardedModule&>(wrapper);
   }
