@@ -14,25 +14,59 @@ _Entries: TypeAlias = list[tuple[str, Tensor, tuple[list[int], int] | None]]
 _Groups: TypeAlias = list[tuple[list[str], dict[str, Any]]]
 _Report: TypeAlias = tuple[list[str], list[str]]
 
-class Error(RuntimeError): ...
-class UsageError(Error): ...
-class CheckpointError(Error): ...
-class CommError(Error): ...
+class Error(RuntimeError):
+    """The base class of libfsdp's exceptions.
+
+    An error inside an operator or a backward arrives as a plain `RuntimeError` instead, because
+    PyTorch raises it.
+    """
+
+class UsageError(Error):
+    """The program passed an invalid argument, or did something that libfsdp can't do correctly.
+
+    The world stays usable.
+    """
+
+class CheckpointError(Error):
+    """A file could not be read or written, or its contents are invalid. The world stays usable."""
+
+class CommError(Error):
+    """Another rank died, timed out or could not be reached. The world is then unusable."""
 
 def become_host(
     wordings: list[tuple[str, str]], is_tracing: Callable[[], bool], /
 ) -> Callable[[bool], None]: ...
 
 class World:
-    def rank(self) -> int: ...
-    def size(self) -> int: ...
-    def device(self) -> torch.device: ...
-    def backend(self) -> str: ...
-    def set_resident_budget(self, bytes: int) -> None: ...
-    def move_to_this_thread(self) -> None: ...
-    def stats(self) -> dict[str, float]: ...
-    def summary(self) -> str: ...
-    def reset_peak_stats(self) -> None: ...
+    """The ranks that train together. `init` returns one."""
+    def rank(self) -> int:
+        """Returns this process's rank, from 0 to `size() - 1`."""
+    def size(self) -> int:
+        """Returns the number of ranks."""
+    def device(self) -> torch.device:
+        """Returns the device that this rank trains on."""
+    def backend(self) -> str:
+        """Returns the backend's name, such as "nccl", "gloo" or "shm" (shared memory)."""
+    def set_resident_budget(self, bytes: int) -> None:
+        """Sets how many bytes of gathered units may stay in memory, to save gathering them again.
+
+        The default is 16 MiB. The unit in use and the next one are kept even if they don't fit.
+        Every rank must call it with the same number.
+        """
+    def move_to_this_thread(self) -> None:
+        """Hands the world and its models over to the calling thread.
+
+        Only one thread may use them at a time, so the previous thread must be done with them.
+        """
+    def stats(self) -> dict[str, float]:
+        """Returns this rank's counts of collectives, waiting time and memory.
+
+        The keys are the fields of the C++ struct `fsdp::Stats`.
+        """
+    def summary(self) -> str:
+        """Returns one line on how long this rank has waited, and how well prefetching worked."""
+    def reset_peak_stats(self) -> None:
+        """Resets the peaks in `stats()` and `memory_report` to the current figures."""
 
 def world_on(
     group_name: str,
@@ -83,16 +117,32 @@ def fully_shard(
 def clip_grad_norm(node: Node, max_norm: float, norm_type: float, /) -> Tensor: ...
 
 class MemoryUse:
+    """The bytes on one rank, by purpose. It prints as a table.
+
+    Activations, the modules' buffers and the temporaries of operators are not counted.
+    """
+
+    #: This rank's shards with their padding, and any parameters that stay whole.
     shards: int
+    #: The gradients of those parameters.
     gradients: int
+    #: The optimizers' state.
     optimizer: int
+    #: The whole parameters of the units that are in use or prefetched.
     gathered: int
+    #: Gradients that are waiting to be reduced. On the CPU it includes idle buffers kept for reuse.
     pool: int
+    #: All five kinds together. The peak of the total can be less than the sum of their peaks.
     total: int
+    #: The part of `total` that an offload policy keeps in host memory.
     offloaded: int
 
 class MemoryReport:
+    """What `memory_report` returns. It prints as a table."""
+
+    #: The bytes held now.
     current: MemoryUse
+    #: The most bytes held since the last `World.reset_peak_stats`.
     peak: MemoryUse
 
 def memory_report(node: Node, state: list[tuple[Tensor, Tensor]], /) -> MemoryReport: ...
@@ -177,9 +227,15 @@ def grad(
 ) -> list[Tensor | None]: ...
 
 class ReduceOp:
+    """How a reduction combines the ranks' values."""
+
+    #: The sum.
     SUM: ClassVar[ReduceOp]
+    #: The mean. It doesn't take integer tensors.
     MEAN: ClassVar[ReduceOp]
+    #: The minimum. It doesn't take complex tensors.
     MIN: ClassVar[ReduceOp]
+    #: The maximum. It doesn't take complex tensors.
     MAX: ClassVar[ReduceOp]
 
 def all_reduce(tensor: Tensor, op: ReduceOp, world: World, /) -> Tensor: ...
@@ -190,24 +246,56 @@ def wait(result: Tensor, /) -> Tensor: ...
 def barrier(world: World, /) -> None: ...
 
 class GradFuture:
-    def __init__(self, finish: Callable[[], Tensor], /) -> None: ...
-    def wait(self) -> Tensor: ...
-    def then(self, next: Callable[[Tensor], Tensor], /) -> GradFuture: ...
+    """The result of a communication hook's collective, which may not have finished yet."""
+    def __init__(self, finish: Callable[[], Tensor], /) -> None:
+        """Wraps a function that produces the result. It runs once, when the result is needed."""
+    def wait(self) -> Tensor:
+        """Returns the result, and consumes the future. On the CPU the call blocks."""
+    def then(self, next: Callable[[Tensor], Tensor], /) -> GradFuture:
+        """Returns a future that applies `next` to this one's result, and consumes this one."""
 
 class GradBucket:
-    def gradient(self) -> Tensor: ...
-    def unit(self) -> str: ...
-    def index(self) -> int: ...
-    def world_size(self) -> int: ...
-    def own_piece(self, flat: Tensor, /) -> Tensor: ...
-    def reduce_scatter(self, flat: Tensor, /) -> GradFuture: ...
-    def all_reduce(self, tensor: Tensor, /) -> GradFuture: ...
-    def all_reduce_max(self, tensor: Tensor, /) -> GradFuture: ...
+    """What a communication hook receives: this rank's gradients of one unit and one dtype.
 
-def reduce_scatter_hook(bucket: GradBucket, /) -> GradFuture: ...
-def all_reduce_hook(bucket: GradBucket, /) -> GradFuture: ...
-def fp16_compress_hook(bucket: GradBucket, /) -> GradFuture: ...
-def bf16_compress_hook(bucket: GradBucket, /) -> GradFuture: ...
+    It stays valid until the future that the hook returned has been waited for.
+    """
+    def gradient(self) -> Tensor:
+        """Returns the gradients as one flat tensor, which the hook may overwrite.
+
+        They are already divided, by default by the number of ranks, so their sum over the ranks is
+        the final gradient. The tensor has one equal piece for each rank that the unit is sharded
+        over. Padding, and gradients that this rank didn't compute, are zeros.
+        """
+    def unit(self) -> str:
+        """Returns the unit's name, as error messages show it."""
+    def index(self) -> int:
+        """Returns a number that identifies the bucket on every rank and at every step."""
+    def world_size(self) -> int:
+        """Returns the number of ranks whose gradients are summed."""
+    def own_piece(self, flat: Tensor, /) -> Tensor:
+        """Returns this rank's piece of a tensor that is laid out like `gradient()`."""
+    def reduce_scatter(self, flat: Tensor, /) -> GradFuture:
+        """Sums a tensor that is laid out like `gradient()`, and gives this rank's piece.
+
+        Every rank must call it, and it may overwrite its argument.
+        """
+    def all_reduce(self, tensor: Tensor, /) -> GradFuture:
+        """Sums a tensor over all ranks. All must call it, and it may overwrite its argument."""
+    def all_reduce_max(self, tensor: Tensor, /) -> GradFuture:
+        """Does the same as `all_reduce`, but takes the maximum of each element."""
+
+def reduce_scatter_hook(bucket: GradBucket, /) -> GradFuture:
+    """Reduce-scatters the gradients, which is what libfsdp does without a hook."""
+
+def all_reduce_hook(bucket: GradBucket, /) -> GradFuture:
+    """All-reduces the whole bucket and keeps this rank's piece, which gives the same result."""
+
+def fp16_compress_hook(bucket: GradBucket, /) -> GradFuture:
+    """Sends the gradients as fp16, after agreeing on a scale at which the sum can't overflow."""
+
+def bf16_compress_hook(bucket: GradBucket, /) -> GradFuture:
+    """Sends the gradients as bf16, which halves the bytes of fp32 and keeps its range."""
+
 def register_comm_hook(
     controls: Controls, hook: Callable[[GradBucket], Tensor | GradFuture] | None, recurse: bool, /
 ) -> None: ...
@@ -252,8 +340,14 @@ class Subjects:
     ) -> None: ...
 
 class PendingSave:
-    def is_done(self) -> bool: ...
-    def wait(self) -> None: ...
+    """A save that `save_checkpoint_async` is running in the background."""
+    def is_done(self) -> bool:
+        """Returns whether the save has ended, in success or failure. It doesn't wait or raise."""
+    def wait(self) -> None:
+        """Waits until the checkpoint is on disk. If the save failed, the first call raises.
+
+        One rank may call it without the others.
+        """
 
 def save_checkpoint(
     folder: _Path,

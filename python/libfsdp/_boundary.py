@@ -31,7 +31,12 @@ def mark(module: nn.Module) -> None:
 
 
 def register_fsdp_forward_method(module: nn.Module, method_name: str) -> None:
-    """Makes another method a boundary too. Only one that reads raw pointers needs it."""
+    """Makes another method of a sharded module behave like its `forward`.
+
+    The unit then stays gathered while the method runs, and its `mp_policy` casts the method's
+    inputs and result. Only a method that needs those casts, or that runs compiled code or custom
+    kernels on the parameters, needs this. It does nothing for a plain module.
+    """
     if record_of(module) is None:
         return
     controls_of(module)

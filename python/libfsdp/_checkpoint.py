@@ -34,19 +34,33 @@ _FIRST_WITH_EXTRA_STATE = 2
 
 
 class SaveOptions(TypedDict, total=False):
+    #: The training step, which a load returns in `LoadedCheckpoint.step`.
     step: int | None
-    values: Mapping[str, object]  #: Rank 0's are saved.
-    rank_values: Mapping[str, object]  #: Each rank's own are.
-    generators: Mapping[str, torch.Generator]  #: The default ones always are.
+    #: Values of your own that are the same on all ranks. Rank 0's are saved. Each is None, a bool,
+    #: a number, a string, a tensor, or a list, tuple or dict of those.
+    values: Mapping[str, object]
+    #: Values of your own that differ between ranks. Each rank's are saved.
+    rank_values: Mapping[str, object]
+    #: Random-number generators of your own, by name. The default generators are always saved.
+    generators: Mapping[str, torch.Generator]
+    #: After the save, deletes all but this many of the most recently saved checkpoints of the same
+    #: series. A series is the folders with one parent whose names differ only in their number, such
+    #: as `step-100` and `step-200`.
     keep_last: int | None
 
 
 @dataclass
 class LoadedCheckpoint(LoadReport):
+    """What `load_checkpoint` returns: the keys that didn't match, and what the save stored."""
+
+    #: The step that was given to the save, if any.
     step: int | None
+    #: The number of ranks that wrote the checkpoint, or 0 if another library wrote it.
     saved_ranks: int
+    #: The saved `values`. Any tensors among them are on the CPU.
     values: dict[str, Any]
-    rank_values: dict[str, Any]  #: Empty on another number of ranks.
+    #: This rank's saved `rank_values`. It is empty if the number of ranks has changed.
+    rank_values: dict[str, Any]
 
 
 def _by_name(given: Item | Mapping[str, Item] | None) -> dict[str, Item]:
@@ -111,14 +125,23 @@ def _save(
 def save_checkpoint(
     folder: Path, model: Models, optimizer: Optimizers = None, **options: Unpack[SaveOptions]
 ) -> None:
-    """If it fails or is killed, the folder holds the old checkpoint or the new one, whole."""
+    """Writes a checkpoint to a folder that all ranks can reach. Every rank must call it.
+
+    `model` and `optimizer` are each one object, or a dict of several by name. If the save fails,
+    every rank raises. Even if it is killed, the folder holds either the complete old checkpoint or
+    the complete new one.
+    """
     _save(folder, model, optimizer, False, **options)
 
 
 def save_checkpoint_async(
     folder: Path, model: Models, optimizer: Optimizers = None, **options: Unpack[SaveOptions]
 ) -> _C.PendingSave:
-    """Writes on another thread. If it fails, the next save, load or `wait()` raises."""
+    """Does the same as `save_checkpoint`, but writes on another thread while training goes on.
+
+    It returns once this rank's part of `model` and `optimizer` is copied to host memory. If the
+    save fails, the result's `wait()` raises the error, or else the next save or load does.
+    """
     return cast(_C.PendingSave, _save(folder, model, optimizer, True, **options))
 
 
@@ -130,7 +153,15 @@ def load_checkpoint(
     strict: bool = True,
     generators: Mapping[str, torch.Generator] | None = None,
 ) -> LoadedCheckpoint:
-    """Loads at any world size, mesh or wrapping, or into plain models."""
+    """Restores models and optimizers from a checkpoint. Every rank must call it.
+
+    `model` and `optimizer` are each one object, or a dict of several by name. The number of ranks,
+    the mesh and the units may differ from those of the save, and a model may be plain. `generators`
+    are restored by name, and the default generators whenever an optimizer is.
+
+    A damaged file raises `CheckpointError`, and state that doesn't fit raises `UsageError`. With
+    `strict=False`, missing and unexpected keys are returned instead.
+    """
     models, optimizers = _by_name(model), _by_name(optimizer)
     mirrors = {name: mirror_optimizer(each, to_load=True) for name, each in optimizers.items()}
     subjects = _subjects(model, mirrors, generators)
@@ -166,10 +197,16 @@ def load_checkpoint(
 
 
 def latest_checkpoint(parent: Path) -> pathlib.Path | None:
-    """The last that was saved with an optimizer, or else the last. Any rank may call it."""
+    """Returns the checkpoint in `parent` to resume from, or None. One rank may call it alone.
+
+    That is the last one saved with an optimizer, or if none has an optimizer, the last one saved.
+    """
     return _C.latest_checkpoint(parent)
 
 
 def keep_last_checkpoints(parent: Path, count: int) -> None:
-    """As `keep_last`, for the series of the latest checkpoint that has a number in its name."""
+    """Deletes old checkpoints as `save_checkpoint`'s `keep_last` does. One rank may call it alone.
+
+    It keeps `count` checkpoints in the series of the latest one that has a number in its name.
+    """
     _C.keep_last_checkpoints(parent, count)

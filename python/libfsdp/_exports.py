@@ -1,5 +1,7 @@
 """The package's public names."""
 
+#: FSDP2's own class, for `fully_shard`'s `offload_policy`. `OffloadPolicy()` offloads nothing.
+#: `CPUOffloadPolicy(pin_memory=True)` keeps the shards and their gradients in host memory.
 from torch.distributed.fsdp import CPUOffloadPolicy, OffloadPolicy
 
 from . import collectives, default_comm_hooks, wrap

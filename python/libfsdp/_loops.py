@@ -17,13 +17,16 @@ def join(
     divisor: Literal["active_ranks", "all_ranks"] = "active_ranks",
     world: _C.World | None = None,
 ) -> Iterator[None]:
-    """A scope in which ranks may run different numbers of steps. Every rank enters it.
+    """Lets the ranks run different numbers of steps inside a `with` block. Every rank enters it.
 
-    At its end a rank serves the others until they get there too. It takes part in their backwards,
-    and follows their `zero_grad` and `no_sync`. When they update the weights, or make any other
-    call of libfsdp's that needs every rank, it runs `step`. So that must do all that the loop does
-    from there to its next forward. Gradients are divided by the ranks that run the backward, or by
-    all.
+    A rank that finishes early waits at the end of the block, where it takes part in the other
+    ranks' all-gathers and backward passes, and follows their `zero_grad` and `no_sync`. When they
+    update the weights, or make any other libfsdp call that needs every rank, it runs `step`. So
+    `step` must do everything that the loop does from there to its next forward, including clipping
+    and saving. A loop that only evaluates needs no `step`.
+
+    `divisor` says what the sum of the gradients is divided by: the number of ranks that run that
+    backward, or the size of the world.
     """
     if step is not None and (not callable(step) or hasattr(step, "parameters")):
         raise refuse(f"join takes a function that steps the optimizer, and got a {type(step)}")
@@ -37,9 +40,11 @@ def join(
 def StopSignal(
     signals: Iterable[int] = (signal.SIGTERM,), *, world: _C.World | None = None
 ) -> Iterator[_C.StopSignal]:
-    """Inside it these signals don't end the process.
+    """Keeps `signals` from ending the process inside a `with` block, so that the job can save.
 
-    All ranks call `requested()` at a point where they can save. It says whether any has had one.
+    Every rank calls `requested()` on the block's value, at a point where it can save. That returns
+    whether any rank has received one of the signals, so all stop at the same step. They should then
+    exit with a status other than 0, or the launcher will think the job is done.
     """
     scope = _C.StopSignal(list(signals), world or init())
     with closing(scope):

@@ -17,7 +17,10 @@ from ._world import Mesh
 
 
 def memory_report(module: nn.Module, *optimizers: Optimizer) -> _C.MemoryReport:
-    """Current and peak bytes by kind, for all units of the module's world."""
+    """Returns this rank's current and peak bytes, by purpose. It doesn't communicate.
+
+    It covers all units in the module's world, and the state of the given optimizers.
+    """
     state = [
         (parameter, value)
         for optimizer in optimizers
@@ -44,7 +47,19 @@ def estimate_memory(
     backend: str | None = None,
     resident_budget: int | None = None,
 ) -> _C.MemoryUse:
-    """The peaks of `memory_report` in training, for an unsharded model, best on the meta device."""
+    """Predicts the peaks of `memory_report` for training on `ranks` ranks. It doesn't communicate.
+
+    Pass a model that is not sharded, ideally one on the meta device. The estimate assumes that its
+    submodules run in the order they were registered.
+
+    - `auto_wrap`, `mesh`, `reshard_after_forward`, `mp_policy`, `offload_policy`, `ignored_modules`
+      and `ignored_params`: as for `fully_shard`, except that a mesh must be a `Mesh`.
+    - `optimizer_states`: how many tensors the optimizer keeps for each trained parameter, which is
+      2 for Adam and 1 for SGD with momentum.
+    - `backend`: "nccl" for GPUs, or "gloo" or "shm" for CPUs. The default is the environment
+      variable `FSDP_BACKEND`, or else "nccl".
+    - `resident_budget`: the bytes that the job passes to `World.set_resident_budget`.
+    """
     if not isinstance(mesh, Mesh | None):
         raise refuse(f"an estimate's mesh is {mesh!r}; expected a libfsdp.Mesh")
     policies = checked_precision(mp_policy), checked_offload(offload_policy)

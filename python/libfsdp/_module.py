@@ -14,37 +14,60 @@ CommHook = Callable[[_C.GradBucket], torch.Tensor | _C.GradFuture]
 
 
 class UnshardHandle:
+    """What `FSDPModule.unshard(async_op=True)` returns, for compatibility with FSDP2."""
+
     def wait(self) -> None:
-        """The gather is ordered on the current stream already."""
+        """Does nothing, since the current stream already waits for the all-gather."""
 
 
 class FSDPModule:
-    """Every rank calls the setters alike. With `recurse`, they also reach the units below."""
+    """The methods that a module gains when it becomes a unit, as in FSDP2.
+
+    Every rank must call the setters with the same arguments, outside backward. With `recurse`, a
+    setter also applies to the units of the submodules. The methods of FSDP2 that libfsdp doesn't
+    support raise a `UsageError` that says why, or what to call instead.
+    """
 
     def unshard(self, async_op: bool = False) -> UnshardHandle | None:
-        """Gathers the unit until `reshard()`, the end of the next backward, or a write."""
+        """Gathers the unit now, so that your code may read its parameters' raw pointers.
+
+        It stays gathered until `reshard()`, the end of the next backward, or a write to any
+        parameter. `async_op` only makes the call return a handle, as FSDP2's does.
+        """
         _controls(self).unshard()
         return UnshardHandle() if async_op else None
 
     def reshard(self) -> None:
+        """Frees the unit's gathered parameters. The next use gathers them again."""
         _controls(self).reshard()
 
     def is_unsharded(self) -> bool:
+        """Returns whether the unit's whole parameters are in this rank's memory."""
         return _controls(self).is_unsharded()
 
     def unit_table(self) -> str:
-        """The units, with their bytes a rank and their padding."""
+        """Returns a table of the units, with each one's bytes on a rank and its padding."""
         return _controls(self).table()
 
     def set_requires_gradient_sync(
         self, requires_gradient_sync: bool, *, recurse: bool = True
     ) -> None:
+        """Turns the reduction of gradients on or off. Call it before forward.
+
+        While it is off, each rank accumulates whole gradients by itself, and using a `.grad`
+        raises. The next backward with it on reduces them. `no_sync` does the same for a block.
+        """
         _controls(self).set_requires_gradient_sync(requires_gradient_sync, recurse)
 
     def set_requires_all_reduce(self, requires_all_reduce: bool, *, recurse: bool = True) -> None:
+        """Turns only the all-reduce between a mesh's copies on or off.
+
+        The reduce-scatter still runs, so the accumulated gradients stay sharded.
+        """
         _controls(self).set_requires_all_reduce(requires_all_reduce, recurse)
 
     def set_reshard_after_forward(self, reshard_after_forward: bool, recurse: bool = True) -> None:
+        """If False, the unit stays gathered from its forward to its backward."""
         if not isinstance(reshard_after_forward, bool):
             raise refuse(f"reshard_after_forward is {reshard_after_forward!r}; expected a bool")
         _controls(self).set_reshard_after_forward(reshard_after_forward, recurse)
@@ -52,21 +75,37 @@ class FSDPModule:
     def set_reshard_after_backward(
         self, reshard_after_backward: bool, *, recurse: bool = True
     ) -> None:
+        """If False, the unit stays gathered after backward, until a parameter is written."""
         _controls(self).set_reshard_after_backward(reshard_after_backward, recurse)
 
     def set_gradient_divide_factor(self, factor: float, *, recurse: bool = False) -> None:
+        """Sets what the ranks' summed gradients are divided by, in place of the world's size.
+
+        Unlike the other setters, it applies only to this module's own unit by default.
+        """
         _controls(self).set_gradient_divide_factor(factor, recurse)
 
     set_reduce_scatter_divide_factor = set_gradient_divide_factor
 
     def set_modules_to_forward_prefetch(self, modules: Sequence[nn.Module]) -> None:
+        """Sets the units to prefetch when this one is used in forward.
+
+        By default, or with an empty list, libfsdp prefetches the unit that came next in earlier
+        steps. It raises `UsageError` unless this module and each of those has a unit of its own.
+        """
         _controls(self).set_prefetch(_marks_of(modules), True)
 
     def set_modules_to_backward_prefetch(self, modules: Sequence[nn.Module]) -> None:
+        """Does the same as `set_modules_to_forward_prefetch`, for backward."""
         _controls(self).set_prefetch(_marks_of(modules), False)
 
     def register_comm_hook(self, hook: CommHook | None, *, recurse: bool = True) -> None:
-        """Replaces the reduction of gradients. None restores it."""
+        """Replaces the reduction of gradients with a hook. None restores the default.
+
+        The hook takes a `GradBucket`, and returns this rank's piece of the sum over all ranks, as a
+        tensor or a `GradFuture`. It runs on every rank in the same order. It must communicate only
+        through the bucket, and must not use the model.
+        """
         if hook is not None and not callable(hook):
             raise refuse(f"the comm hook is {hook!r}; expected a function of a GradBucket")
         _C.register_comm_hook(_controls(self), hook, recurse)
@@ -75,7 +114,7 @@ class FSDPModule:
         refuse_to_pickle()
 
     def _not_needed(self, *_args: object, **_kwargs: object) -> None:
-        """The engine gives the same result without this setting of FSDP2's."""
+        """Does nothing. libfsdp gives the same result without this method of FSDP2's."""
 
     reset_iter_state = _not_needed
     set_force_sum_reduction_for_comms = _not_needed

@@ -23,12 +23,18 @@ _NUMBERS = {bool: torch.bool, int: torch.int64, float: torch.float64}
 
 
 class OptimizerStateDict(TypedDict):
+    """An optimizer's options and state, keyed by the parameters' names in the plain model."""
+
+    #: The name of the optimizer's type, such as "AdamW".
     type: str
-    param_groups: list[dict[str, Any]]  #: The options, and under "params" the names.
+    #: Each group's options, with the names of its parameters under "params".
+    param_groups: list[dict[str, Any]]
+    #: The fields of the state, such as "step", that have one value for a whole parameter.
     scalar_fields: list[str]
-    state: dict[str, torch.Tensor]  #: Named `<parameter>.<field>`.
-    #: The rest of `optimizer.state_dict()`: its own keys, `state.<name>` for what is kept under a
-    #: name, and under "state" the parameters' fields that are None.
+    #: The state, with keys of the form `<parameter>.<field>`.
+    state: dict[str, torch.Tensor]
+    #: The rest of `optimizer.state_dict()`. Its additional keys appear as they are, state that is
+    #: kept under a name appears as `state.<name>`, and "state" lists the fields that are None.
     extra_state: NotRequired[dict[str, Any]]
 
 
@@ -175,14 +181,20 @@ def _get(
 def full_optimizer_state_dict(
     module: nn.Module, optimizer: Optimizer, *, rank0_only: bool = False, cpu_offload: bool = False
 ) -> OptimizerStateDict:
-    """Copies of the whole state. Every rank calls it."""
+    """Gathers the optimizer's state, and returns whole copies. Every rank must call it.
+
+    `rank0_only` and `cpu_offload` are as for `full_state_dict`.
+    """
     return _get(module, optimizer, True, rank0_only, cpu_offload)
 
 
 def sharded_optimizer_state_dict(
     module: nn.Module, optimizer: Optimizer, *, cpu_offload: bool = False
 ) -> OptimizerStateDict:
-    """Copies of this rank's rows of it. Every rank calls it."""
+    """Returns copies of this rank's rows of the optimizer's state. Every rank must call it.
+
+    With `cpu_offload`, the copies are on the CPU.
+    """
     return _get(module, optimizer, False, False, cpu_offload)
 
 
@@ -194,7 +206,11 @@ def load_optimizer_state_dict(
     strict: bool = True,
     rank0_only: bool = False,
 ) -> LoadReport:
-    """Takes either kind. With `rank0_only`, the other ranks may pass None."""
+    """Loads a result of `full_optimizer_state_dict` or `sharded_optimizer_state_dict`.
+
+    Every rank must call it. The optimizer must have the same type and groups as the saved one, or
+    the call raises `UsageError`. `strict` and `rank0_only` are as for `load_state_dict`.
+    """
     state = state or {"type": "", "param_groups": [], "scalar_fields": [], "state": {}}
     if absent := OptimizerStateDict.__required_keys__ - state.keys():
         raise refuse(

@@ -16,8 +16,14 @@ _FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 
 @dataclasses.dataclass(frozen=True)
 class MixedPrecisionPolicy(fsdp.MixedPrecisionPolicy):
-    """FSDP2's, and the positions and keywords of the arguments that are not to be cast."""
+    """FSDP2's policy with one more option. `fully_shard` accepts either class.
 
+    It inherits `param_dtype` for gathering and computing, `reduce_dtype` for summing gradients,
+    `output_dtype` for the module's result, and `cast_forward_inputs`, which casts its arguments to
+    `param_dtype`. The shards and the optimizer's state keep the model's dtype.
+    """
+
+    #: The positions, counted from 0, or the names of arguments that must not be cast.
     exempt_inputs: tuple[int | str, ...] = ()
 
 

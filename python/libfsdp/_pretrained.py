@@ -22,9 +22,11 @@ def _renamed(module: nn.Module, rename: Rename | None) -> dict[str, str] | None:
 def load_pretrained(
     path: Path, module: nn.Module, *, strict: bool = True, rename: Rename | None = None
 ) -> LoadReport:
-    """Reads a Hugging Face folder's weights. `rename` gives a model's name as the files have it.
+    """Loads the weights of a Hugging Face model folder, index or file. Every rank must call it.
 
-    Without one, a model of `transformers` gets its tensors as `from_pretrained` would give them.
+    `rename` maps a tensor's name in the model to its name in the files, or to None to skip it.
+    Without it, a `transformers` model gets its tensors as `from_pretrained` would give them. With
+    `strict=False`, missing and unexpected tensors are returned instead of raising an error.
     """
     mirror = mirror_of(module)
     converts = rename is None and _transformers.has_rules(module)
@@ -40,7 +42,16 @@ def save_pretrained(
     max_file_bytes: int = 5_000_000_000,
     rename: Rename | None = None,
 ) -> None:
-    """Replaces a Hugging Face folder's weights, a unit at a time, and leaves its other files."""
+    """Writes the model's weights to a Hugging Face model folder. Every rank must call it.
+
+    It gathers one unit at a time, atomically replaces the folder's weights, and leaves its other
+    files alone. It writes no `config.json`. It raises `UsageError` for extra state that `rename`
+    doesn't skip, and for a model whose tensors `transformers` would misread when it loads them.
+
+    - `dtype`: the dtype to store floating-point tensors in. By default each keeps its own.
+    - `max_file_bytes`: a larger model is split into several files, with an index.
+    - `rename`: maps a tensor's name in the model to its name in the files, or to None to skip it.
+    """
     mirror = mirror_of(module)
     for key in extra_state_of(module):
         if rename is None or rename(key):

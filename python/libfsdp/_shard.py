@@ -39,16 +39,30 @@ def fully_shard(
     sync_batch_norm: bool = False,
     world: _C.World | None = None,
 ) -> Modules:
-    """Makes one unit of the parameters that no earlier call took, so shard the root last.
+    """Shards the parameters of a module, or of a list of modules, and returns its argument.
 
-    The module, or each in a list, moves to the world's device, takes rank 0's weights and buffers,
-    and becomes an `FSDPModule`. From then on each parameter is a shard: it has the whole shape,
-    and keeps only this rank's rows. Every rank makes the same calls.
+    The parameters that no earlier call took become one unit, so shard the children first and the
+    root last. Every rank must make the same calls. Each module moves to the world's device, takes
+    rank 0's weights and buffers, and becomes an `FSDPModule`.
 
-    Parameters on the meta device get their shards at once, and their values from a load, or from
-    an initialization after `to_empty()`.
+    Parameters on the meta device get their values later, from a load or from an initialization
+    after `to_empty()`. Parameters that the model gains later are sharded at its next forward with
+    gradients.
 
-    Parameters that the model gains later are sharded at its next forward with gradients.
+    - `mesh`: a `Mesh`, or a `DeviceMesh` of one or two dimensions with its ranks in ascending
+      order. The default is one copy of the model, sharded over all ranks.
+    - `reshard_after_forward`: whether the gathered parameters may be freed between forward and
+      backward. None means True. False saves an all-gather and costs memory. A number keeps them
+      sharded over that many consecutive ranks.
+    - `mp_policy`: the dtypes to compute and communicate in. By default nothing is cast.
+    - `offload_policy`: a `CPUOffloadPolicy` keeps the shards and their gradients in host memory.
+    - `ignored_params` and `ignored_modules`: these are not moved, sharded or set to rank 0's
+      values, also in later calls on their parents. Each rank keeps its own gradients for them.
+    - `auto_wrap`: a policy from `libfsdp.wrap` that picks submodules to become units of their own.
+    - `sync_batch_norm`: whether every BatchNorm below the module trains on the statistics of all
+      ranks' batches. All ranks must then call them in the same order.
+    - `world`: the ranks to shard over. The default is those of the `DeviceMesh`, or else `init()`.
+    - `shard_placement_fn` and `dp_mesh_dims`: not supported. Anything but None raises `UsageError`.
     """
     _refuse_unsupported(shard_placement_fn, dp_mesh_dims)
     world, mesh = resolve_mesh(mesh, world)
@@ -60,7 +74,11 @@ def fully_shard(
 
 
 def replicate(module: Modules, **options: Any) -> Modules:  # noqa: ANN401
-    """Plain data parallelism: `fully_shard` on a mesh of as many copies as there are ranks."""
+    """Sets up data parallelism without sharding, like DDP. Every rank must call it.
+
+    Every rank keeps all weights, and gradients are all-reduced. It takes the options of
+    `fully_shard` except `mesh`. Pass `auto_wrap` so that the all-reduces overlap with backward.
+    """
     if "mesh" in options:
         raise refuse("replicate takes no mesh. For one that also shards, call fully_shard.")
     return fully_shard(module, mesh=Mesh(shard=1), **options)

@@ -23,20 +23,29 @@ Entries = list[tuple[str, torch.Tensor, tuple[list[int], int] | None]]
 
 
 class Placement(NamedTuple):
+    """Says where a rank's rows lie in the whole tensor. A zero-dim tensor counts as one row."""
+
+    #: The shape of the whole tensor.
     whole_sizes: list[int]
+    #: The index along dim 0 of this rank's first row.
     first_row: int
 
 
 class ShardedStateDict(dict[str, torch.Tensor]):
-    """Its `placements` say where each tensor that holds only this rank's rows lies."""
+    """The dict that `sharded_state_dict` returns."""
 
+    #: Has an entry for each tensor that holds only this rank's rows. All other tensors are whole.
     placements: dict[str, Placement]
 
 
 @dataclass
 class LoadReport:
-    missing: list[str]  #: Left as they were.
-    unexpected: list[str]  #: Not loaded.
+    """The keys that didn't match in a load with `strict=False`."""
+
+    #: Keys that the model or optimizer has and the source lacks. They keep their values.
+    missing: list[str]
+    #: Keys that only the source has. They were not loaded.
+    unexpected: list[str]
 
 
 def dict_of(entries: Entries, *, full: bool) -> dict[str, torch.Tensor]:
@@ -83,12 +92,21 @@ def _get(module: nn.Module, full: bool, rank0_only: bool, cpu_offload: bool) -> 
 def full_state_dict(
     module: nn.Module, *, rank0_only: bool = False, cpu_offload: bool = False
 ) -> dict[str, Any]:
-    """Copies of the whole parameters, of rank 0's buffers, and of this rank's extra state."""
+    """Gathers the model, and returns copies of its whole parameters. Every rank must call it.
+
+    The result also has rank 0's buffers and this rank's extra state. With `rank0_only`, the other
+    ranks get an empty result. With `cpu_offload`, tensors move to the CPU as they arrive, so the
+    device holds about one unit at a time.
+    """
     return _get(module, True, rank0_only, cpu_offload)
 
 
 def sharded_state_dict(module: nn.Module, *, cpu_offload: bool = False) -> dict[str, Any]:
-    """Copies of this rank's shards, buffers and extra state. A rank may call it alone."""
+    """Returns copies of this rank's rows, buffers and extra state. One rank may call it alone.
+
+    The result can be loaded only on the same rank, with the same mesh and units. With
+    `cpu_offload`, the copies are on the CPU.
+    """
     return _get(module, False, False, cpu_offload)
 
 
@@ -99,7 +117,12 @@ def load_state_dict(
     strict: bool = True,
     rank0_only: bool = False,
 ) -> LoadReport:
-    """Takes either kind. With `rank0_only`, the other ranks may pass None."""
+    """Loads a full or sharded state dict into the model. Every rank must call it.
+
+    State that doesn't fit raises `UsageError`. With `strict=False`, missing and unexpected keys are
+    returned instead. With `rank0_only`, rank 0 sends its full state dict to the other ranks, which
+    may pass None.
+    """
     mirror, state, keys = mirror_of(module), state or {}, extra_keys_of(module)
     extra = {key: state[key] for key in keys if key in state}
     entries = entries_of(state, but=extra)
@@ -116,13 +139,21 @@ def load_state_dict(
 
 
 def update_ema(average: nn.Module, model: nn.Module, decay: float) -> None:
-    """`average = decay * average + (1 - decay) * model`, for a `copy.deepcopy` of the model."""
+    """Sets `average = decay * average + (1 - decay) * model`. Every rank must call it.
+
+    `average` must be sharded like the model, as a `copy.deepcopy` of it is. Buffers, and what
+    `get_extra_state` returns, are copied. A `decay` of 0 copies everything.
+    """
     _C.update_ema(mirror_of(average), mirror_of(model), decay)
     copy_extra_state(average, model)
 
 
 def refresh_copy(copy: nn.Module | None, model: nn.Module, *, rank: int | None = None) -> None:
-    """Writes the whole model into a plain instance, on one rank or on all."""
+    """Writes a sharded model's whole weights into `copy`, a plain second instance of the model.
+
+    Every rank must call it. If `rank` is given, only that rank's copy is written, and the others
+    may pass None. Between calls, any thread may use the copy without the other ranks.
+    """
     _C.refresh_copy(None if copy is None else mirror_of(copy), mirror_of(model), rank)
     if copy is not None and rank in (None, rank_of(model)):
         copy_extra_state(copy, model)

@@ -31,9 +31,11 @@ def before_step(optimizer: Optimizer, _args: object, _kwargs: object) -> None:
 
 
 def rebind_optimizer(optimizer: Optimizer) -> None:
-    """Keeps only this rank's rows of whole state, and gives it shards in place of any handles.
+    """Makes an optimizer train the shards, and keeps only this rank's rows of any whole state.
 
-    Its first step does this by itself, and so does a save or a load.
+    You rarely need to call it, since the optimizer's first step does, as does a save or a load. It
+    raises `UsageError` for SparseAdam, and for a trained parameter that is neither in a unit nor
+    ignored.
     """
     parameters = [p for group in optimizer.param_groups for p in group["params"]]
     twins = {p: pair for p in parameters if (pair := _C.twins_of(p))}

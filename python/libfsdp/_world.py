@@ -18,9 +18,15 @@ _worlds: dict[dist.ProcessGroup, _C.World] = {}
 
 @dataclass(frozen=True)
 class Mesh:
-    """`replicate` copies, each sharded over `shard` consecutive ranks. One may be left out."""
+    """Arranges the ranks as several copies of the model, each sharded over some of the ranks.
 
+    The two numbers must multiply to the size of the world. If you give only one, the other is
+    worked out.
+    """
+
+    #: The number of copies of the model. Gradients are all-reduced between them.
     replicate: int | None = None
+    #: The number of consecutive ranks that each copy is sharded over.
     shard: int | None = None
 
 
@@ -31,15 +37,18 @@ def init(
     timeout: timedelta | float | None = None,
     trace: str | os.PathLike[str] | None = None,
 ) -> _C.World:
-    """Returns the world of a group, by default `torch.distributed`'s. Its ranks all call it.
+    """Returns the world of a process group. All its ranks must make the first call together.
 
-    The device is a GPU if the group has NCCL, and else the CPU. The GPU is the current one if the
-    program has used CUDA, and else that of `LOCAL_RANK`. If there is no process group, it joins the
-    launcher's job by itself, and without a launcher there is one rank.
+    `fully_shard` calls it for you, so call it first only to set an option. A `timeout` or a `trace`
+    raises `UsageError` if the world exists already.
 
-    `timeout`, in seconds if it is a number, is how long a rank waits for the others, and can only
-    shorten a group's own. `trace` is a folder for traces that Perfetto opens. Both are for the
-    first call alone.
+    - `group`: the default is `torch.distributed`'s default group. If there is none, libfsdp
+      connects to the ranks that the launcher started, and without a launcher there is one rank.
+    - `device`: the default is a GPU if the group uses NCCL, and otherwise the CPU. The GPU is the
+      current one if the program has used CUDA, and otherwise that of `LOCAL_RANK`.
+    - `timeout`: how long a rank waits for the others before it raises `CommError`, in seconds if it
+      is a number. It can only shorten the group's own timeout.
+    - `trace`: a folder in which each rank writes a trace that Perfetto can open.
     """
     wanted = None if device is None else torch.device(device)
     limit = timedelta(seconds=timeout) if isinstance(timeout, int | float) else timeout
@@ -140,7 +149,11 @@ def resolve_mesh(mesh: DeviceMesh | Mesh | None, world: _C.World | None) -> tupl
 
 
 def seed_ranks(seed: int | None = None, *, world: _C.World | None = None) -> int:
-    """Gives each rank's default generators a seed of its own, and returns it."""
+    """Gives each rank's default generators a different seed, and returns this rank's.
+
+    Call it after the model is built, so that noise and dropout differ between ranks. Without
+    `seed`, it draws one from the CPU generator. It doesn't communicate.
+    """
     return _C.seed_ranks(seed, world or init())
 
 
@@ -153,7 +166,11 @@ def mean_over_ranks(
 def mean_over_ranks(
     value: float | torch.Tensor, weight: float = 1, *, world: _C.World | None = None
 ) -> float | torch.Tensor:
-    """The weighted mean of a metric. Every rank calls it."""
+    """Returns the mean of a number or a tensor over the ranks. Every rank must call it.
+
+    Each rank's value counts by its `weight`, such as its number of samples. A rank with weight 0
+    doesn't count, even if its value is NaN.
+    """
     if isinstance(value, torch.Tensor):
         return _C.mean_of_tensor(value, weight, world or init())
     return _C.mean_of_number(value, weight, world or init())

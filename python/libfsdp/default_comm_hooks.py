@@ -1,4 +1,4 @@
-"""Hooks for `register_comm_hook`: the two plain reductions, and two that send half the bytes."""
+"""Ready-made hooks for `FSDPModule.register_comm_hook`."""
 
 from ._engine import _C
 

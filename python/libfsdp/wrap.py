@@ -12,37 +12,55 @@ __all__ = ["Candidate", "Policy", "by_name", "by_size", "by_type", "custom"]
 
 @dataclass(frozen=True)
 class Candidate:
-    """A policy sees children before their parent, and never the root."""
+    """A submodule that a policy is asked about.
 
+    A policy sees children before their parent. It never sees the module that was given to
+    `fully_shard`, which takes whatever is left.
+    """
+
+    #: The submodule.
     module: nn.Module
+    #: Its name below the module that was given to `fully_shard`, such as "blocks.0.attention".
     path: str
-    numel: int  #: Of its parameters that are not ignored, and that no unit has taken yet.
+    #: The number of elements in its parameters, except those that are ignored or already in a unit.
+    numel: int
 
 
 @dataclass(frozen=True)
 class Policy:
+    """Decides which submodules become units. The functions of this module make one."""
+
+    #: The function that decides, as `custom` describes it.
     selects: Callable[[Candidate], bool | Mapping[str, object]]
+    #: The policy's name in error messages.
     description: str
 
 
 def custom(selects: Callable[[Candidate], bool | Mapping[str, object]]) -> Policy:
-    """The function returns a bool, or a dict of the unit's `mesh` or `reshard_after_forward`."""
+    """Picks the modules for which your function returns True or a dict.
+
+    A dict sets options for that unit: `mesh`, `reshard_after_forward`, `mp_policy` or
+    `offload_policy`. Any other key raises `UsageError`.
+    """
     return Policy(selects, "custom")
 
 
 def by_type(*types: type[nn.Module]) -> Policy:
-    """Modules of these types, or of types derived from them."""
+    """Picks modules of these types, or of types derived from them."""
     names = ", ".join(kind.__name__ for kind in types)
     return Policy(lambda candidate: isinstance(candidate.module, types), f"by_type({names})")
 
 
 def by_size(min_numel: int) -> Policy:
-    """Modules with at least so many elements left."""
+    """Picks modules with at least `min_numel` parameter elements that are not in a unit yet."""
     return Policy(lambda candidate: candidate.numel >= max(min_numel, 1), f"by_size({min_numel})")
 
 
 def by_name(pattern: str) -> Policy:
-    """Modules whose whole path matches. `*` and `?` stay within one name, and `**` crosses dots."""
+    """Picks modules whose whole path matches a pattern, such as `blocks.*` or `**.attention`.
+
+    The wildcards `*` and `?` don't match a dot, and `**` does.
+    """
     return Policy(
         lambda candidate: _C.name_matches(pattern, candidate.path), f"by_name({pattern!r})"
     )
