@@ -115,3 +115,5 @@ endif()
 get_directory_property(tests TESTS)
 list(REMOVE_ITEM tests fuzz) # A long run of it is asked for.
 set_tests_properties(${tests} PROPERTIES TIMEOUT 1500)
+
+add_subdirectory(docs)
