@@ -6,7 +6,7 @@ option(FSDP_BUILD_TOOLS "Build fsdp-run and fsdp-ckpt" ON)
 option(FSDP_BUILD_EXAMPLES "Build the examples and the benchmark" ${PROJECT_IS_TOP_LEVEL})
 option(FSDP_BUILD_PYTHON "Build the Python extension, for Python_EXECUTABLE and its torch" OFF)
 option(FSDP_BUILD_TESTS "Build the tests" OFF)
-option(FSDP_UNITY_BUILD "Compile the files of a folder together, which is much faster" ON)
+option(FSDP_UNITY_BUILD "Compile neighbouring files together, which is much faster" ON)
 option(FSDP_WERROR "Treat warnings in this project's code as errors" OFF)
 
 if(PROJECT_IS_TOP_LEVEL AND NOT CMAKE_BUILD_TYPE AND NOT CMAKE_CONFIGURATION_TYPES)

@@ -9,24 +9,10 @@ function(fsdp_set_options target)
   target_compile_definitions(${target} PRIVATE FMT_HEADER_ONLY)
 endfunction()
 
-# Even with a precompiled header, each file that includes LibTorch costs seconds before its first
-# line. So the files of a folder compile as one, or as a few groups if there are many.
-function(fsdp_compile_by_folder target)
-  if(NOT FSDP_UNITY_BUILD)
-    return()
-  endif()
-  set_target_properties(${target} PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
-  get_target_property(sources ${target} SOURCES)
-  foreach(source IN LISTS sources)
-    get_source_file_property(apart ${source} SKIP_PRECOMPILE_HEADERS)
-    if(NOT apart)
-      cmake_path(GET source PARENT_PATH folder)
-      cmake_path(GET folder FILENAME folder)
-      math(EXPR seen_${folder} "${seen_${folder}} + 1")
-      math(EXPR group "${seen_${folder}} / 8")
-      set_source_files_properties(${source} PROPERTIES UNITY_GROUP ${folder}${group})
-    endif()
-  endforeach()
+# Even with a precompiled header, each file that includes LibTorch costs over ten seconds before its
+# first line. So neighbouring files compile together, that many at a time.
+function(fsdp_compile_in_batches target size)
+  set_target_properties(${target} PROPERTIES UNITY_BUILD ${FSDP_UNITY_BUILD} UNITY_BUILD_BATCH_SIZE ${size})
 endfunction()
 
 # Uses an installed copy if there is one, and downloads the release otherwise.

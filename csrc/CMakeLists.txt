@@ -43,10 +43,10 @@ get_target_property(precompiled fsdp PRECOMPILE_HEADERS)
 file(TIMESTAMP ${Torch_DIR} installed)
 file(CONFIGURE OUTPUT CMakeFiles/fsdp.dir/cmake_pch.hxx.gch.sum
      CONTENT "${FSDP_TORCH_PREFIX} ${installed} ${precompiled}")
-file(GLOB without_torch layout/*.cpp schedule/*.cpp comm/launch_env.cpp shm/sum.cpp)
+file(GLOB without_torch layout/*.cpp schedule/*.cpp comm/bootstrap/launch_env.cpp comm/shm/sum.cpp)
 set_source_files_properties(${without_torch} compat/leaves.cpp
-                            PROPERTIES SKIP_PRECOMPILE_HEADERS ON)
-set_source_files_properties(shm/sum.cpp PROPERTIES COMPILE_OPTIONS -O3)
-fsdp_compile_by_folder(fsdp)
+                            PROPERTIES SKIP_PRECOMPILE_HEADERS ON SKIP_UNITY_BUILD_INCLUSION ON)
+set_source_files_properties(comm/shm/sum.cpp PROPERTIES COMPILE_OPTIONS -O3)
+fsdp_compile_in_batches(fsdp 16)
 
 install(TARGETS fsdp EXPORT fsdpTargets)

@@ -11,8 +11,8 @@ endif()
 target_link_libraries(test_options INTERFACE fsdp::fsdp Catch2::Catch2)
 
 # Plain logic, in one process.
-file(GLOB logic_tests CONFIGURE_DEPENDS layout/*.cpp schedule/*.cpp watch/*.cpp
-     comm/launch_env_test.cpp)
+file(GLOB logic_tests CONFIGURE_DEPENDS layout/*.cpp schedule/*.cpp comm/health/*.cpp
+     comm/bootstrap/launch_env_test.cpp)
 add_executable(logic-tests ${logic_tests})
 fsdp_set_options(logic-tests)
 target_link_libraries(logic-tests PRIVATE test_options Catch2::Catch2WithMain)
@@ -37,7 +37,7 @@ fsdp_set_options(rank-tests)
 target_link_libraries(rank-tests PRIVATE test_options test-device)
 target_precompile_headers(rank-tests PRIVATE <torch/torch.h> <fmt/format.h>
   <torch/csrc/distributed/c10d/Backend.hpp> <catch2/catch_all.hpp>)
-fsdp_compile_by_folder(rank-tests)
+fsdp_compile_in_batches(rank-tests 9)
 
 function(add_rank_test name ranks backend)
   cmake_parse_arguments(PARSE_ARGV 3 arg "" "CASES" "ENVIRONMENT")

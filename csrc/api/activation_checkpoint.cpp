@@ -9,8 +9,8 @@
 #include "compat/autograd.h"
 #include "compat/generator.h"
 #include "compat/graph.h"
+#include "dispatch/handle_ops/precision.h"
 #include "recompute/provenance.h"
-#include "runtime/precision.h"
 #include "support/fail.h"
 
 namespace fsdp::detail {

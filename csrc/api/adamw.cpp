@@ -14,8 +14,8 @@
 
 #include "compat/dispatch.h"
 #include "compat/gpus.h"
-#include "runtime/flat_runs.h"
-#include "runtime/shard_ops/rows.h"
+#include "dispatch/flat_runs.h"
+#include "dispatch/shard_ops/row_access.h"
 #include "support/hash.h"
 
 namespace fsdp::optim {

@@ -4,7 +4,7 @@
 
 #include <algorithm>
 
-#include "runtime/records.h"
+#include "module/records.h"
 #include "support/fail.h"
 
 namespace fsdp::detail {

@@ -7,7 +7,7 @@
 #include <functional>
 #include <vector>
 
-#include "runtime/adopt.h"
+#include "module/adopt.h"
 
 namespace fsdp::detail {
 

@@ -11,10 +11,10 @@
 #include <map>
 #include <set>
 
-#include "runtime/flat_runs.h"
-#include "runtime/meeting.h"
-#include "runtime/shard_ops/rows.h"
-#include "runtime/sharded_parameters.h"
+#include "dispatch/flat_runs.h"
+#include "engine/meeting.h"
+#include "module/sharded_parameters.h"
+#include "param/rows.h"
 #include "support/fail.h"
 
 namespace fsdp {
@@ -113,7 +113,7 @@ at::Tensor clip_grad_norm(ModuleRef module, double max_norm, double norm_type) {
     }
     detail::extend_history(gradient, std::bit_cast<std::uint64_t>(max_norm));
     if (gradient.defined() && detail::rows_of(gradient).numel() > 0) {
-      detail::await_if_deferred(gradient);
+      detail::wait_for_values(gradient);
       scaled[{gradient.scalar_type(), gradient.device().type()}].push_back(gradient);
       // Each element counts once: in the mesh's first copy, or if it is whole, on rank 0.
       if ((managed != nullptr ? managed->unit->groups().copies->rank() : engine.rank()) == 0) {

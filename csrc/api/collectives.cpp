@@ -7,10 +7,9 @@
 
 #include "compat/autograd.h"
 #include "compat/observer.h"
-#include "runtime/meeting.h"
-#include "runtime/shard_ops/whole.h"
-#include "runtime/survey.h"
-#include "runtime/trap.h"
+#include "dispatch/shard_ops/whole.h"
+#include "dispatch/trap.h"
+#include "engine/meeting.h"
 #include "support/fail.h"
 
 namespace fsdp::collectives {
@@ -54,7 +53,8 @@ class Call {
             detail::describe_tensor("an argument", detail, input.scalar_type(), input.sizes()),
         detail::Message{op.value_or(c10d::ReduceOp::UNUSED),
                         static_cast<std::int64_t>(values_.scalar_type()), values_.numel()},
-        op && !LocalScope::is_active() ? detail::Summons::Reduce : detail::Summons::Step);
+        op && !LocalScope::is_active() ? detail::MeetingKind::AllReduce
+                                       : detail::MeetingKind::Other);
   }
 
   // A buffer that lives until the wait, or for the output, as long as the result. That one
@@ -64,7 +64,7 @@ class Call {
     auto memory = output ? meeting_->memory().allocate_private({.bytes = bytes})
                          : meeting_->memory().allocate(bytes);
     at::Tensor view = memory->view(0, dtype, sizes);
-    (output ? deferred_->output : deferred_->inputs.emplace_back()) = std::move(memory);
+    (output ? async_->output : async_->inputs.emplace_back()) = std::move(memory);
     return view;
   }
 
@@ -77,14 +77,14 @@ class Call {
                     const std::function<Pending(Transport&)>& issue) {
     const auto callers = std::ranges::count_if(
         meeting_->payloads(), [](const auto& payload) { return !payload.empty(); });
-    meeting_->defer(deferred_, [&](Transport& transport) {
+    meeting_->start_async(async_, [&](Transport& transport) {
       Pending pending = values_.numel() == 0 ? Pending() : issue(transport);
       if (mean) {
         pending.then([result, callers] { result.div_(callers); });
       }
       return pending;
     });
-    at::Tensor tensor = detail::deferred_tensor(engine_, deferred_, result);
+    at::Tensor tensor = engine_->async_queue().tensor_of(async_, result);
     meeting_.reset();
     compat::ObserverScope::show_as_clone(values_, tensor);
     return compat::without_derivative(
@@ -118,7 +118,7 @@ class Call {
   std::shared_ptr<detail::Engine> engine_;
   at::Tensor input_;
   at::Tensor values_;
-  std::shared_ptr<detail::Deferred> deferred_ = std::make_shared<detail::Deferred>();
+  std::shared_ptr<detail::AsyncResult> async_ = std::make_shared<detail::AsyncResult>();
   std::unique_ptr<detail::Meeting> meeting_;
 };
 
@@ -179,13 +179,13 @@ at::Tensor broadcast(const at::Tensor& tensor, int root, const World& world) {
 }
 
 at::Tensor wait(const at::Tensor& result) {
-  detail::await_if_deferred(result);
+  detail::wait_for_values(result);
   return result;
 }
 
 void barrier(const World& world) {
   detail::Meeting meeting(*world.engine(), "calling barrier");
-  meeting.await_deferred();
+  meeting.finish_async();
   const at::Tensor token = at::ones({1}, world.device());
   meeting.all_reduce(token, c10d::ReduceOp::SUM);
   token.item<float>();

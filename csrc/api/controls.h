@@ -5,7 +5,7 @@
 #include <memory>
 #include <vector>
 
-#include "runtime/survey.h"
+#include "module/scan.h"
 
 namespace fsdp::detail {
 

@@ -5,7 +5,8 @@
 #include <unordered_set>
 
 #include "api/auto_wrap.h"
-#include "runtime/forecast.h"
+#include "comm/bootstrap/launch_env.h"
+#include "module/dry_run.h"
 #include "support/fail.h"
 
 namespace fsdp {
@@ -18,14 +19,14 @@ class Planner {
   Planner(const EstimateOptions& options, std::string backend, Ignored ignored)
       : through_call_(options.through_call),
         unavailable_(std::move(ignored)),
-        forecast_{.units = {},
-                  .forward = {},
-                  .optimizer_states = options.optimizer_states,
-                  .backend = std::move(backend),
-                  .resident_budget = options.resident_budget} {}
+        spec_{.units = {},
+              .forward = {},
+              .optimizer_states = options.optimizer_states,
+              .backend = std::move(backend),
+              .resident_budget = options.resident_budget} {}
 
   void add_unit(const PlannedUnit& planned) {
-    const Survey found = survey({planned.root}, unavailable_, /*rank=*/0);
+    const ModuleScan found = scan_modules({planned.root}, unavailable_, /*rank=*/0);
     if (!found.taken.empty()) {
       fail("estimate_memory needs a model that is not sharded yet, and '{}' is",
            found.taken.front().name);
@@ -33,13 +34,13 @@ class Planner {
     if (found.fresh.empty()) {
       return;
     }
-    const auto id = static_cast<UnitId>(forecast_.units.size());
-    Forecast::Member& unit =
-        forecast_.units.emplace_back(Forecast::Member{{}, {}, planned.options});
+    const auto id = static_cast<UnitId>(spec_.units.size());
+    DryRunSpec::Member& unit =
+        spec_.units.emplace_back(DryRunSpec::Member{{}, {}, planned.options});
     for (const at::Tensor& parameter : planned.root.module->parameters()) {
       unit.options.has_inner_units |= places_.contains(parameter.unsafeGetTensorImpl());
     }
-    for (const Survey::Found& fresh : found.fresh) {
+    for (const ModuleScan::Found& fresh : found.fresh) {
       places_[fresh.tensor().unsafeGetTensorImpl()] = {id, unit.parameters.size()};
       unavailable_.insert(fresh.tensor().unsafeGetTensorImpl());
       unit.parameters.push_back(fresh.outline());
@@ -50,10 +51,10 @@ class Planner {
 
   // NOLINTNEXTLINE(misc-no-recursion): as deep as the module tree.
   void run(const torch::nn::Module& module) {
-    using Kind = Forecast::Moment::Kind;
+    using Kind = DryRunSpec::Moment::Kind;
     const auto root = through_call_ ? roots_.find(&module) : roots_.end();
     if (root != roots_.end()) {
-      forecast_.forward.push_back({.kind = Kind::Enter, .unit = root->second});
+      spec_.forward.push_back({.kind = Kind::Enter, .unit = root->second});
     }
     const Kind use =
         module.name().find("Embedding") == std::string::npos ? Kind::Use : Kind::Lookup;
@@ -61,23 +62,23 @@ class Planner {
       if (const auto place = places_.find(parameter.unsafeGetTensorImpl());
           place != places_.end()) {
         const auto [unit, index] = place->second;
-        forecast_.forward.push_back({.kind = use, .unit = unit, .index = index});
+        spec_.forward.push_back({.kind = use, .unit = unit, .index = index});
       }
     }
     for (const auto& child : module.children()) {
       run(*child);
     }
     if (root != roots_.end()) {
-      forecast_.forward.push_back({.kind = Kind::Leave, .unit = root->second});
+      spec_.forward.push_back({.kind = Kind::Leave, .unit = root->second});
     }
   }
 
-  [[nodiscard]] const Forecast& forecast() const { return forecast_; }
+  [[nodiscard]] const DryRunSpec& spec() const { return spec_; }
 
  private:
   bool through_call_;
   Ignored unavailable_;
-  Forecast forecast_;
+  DryRunSpec spec_;
   std::unordered_map<const void*, std::pair<UnitId, std::size_t>> places_;
   std::unordered_map<const void*, UnitId> roots_;
 };
@@ -94,8 +95,8 @@ MemoryUse estimate_memory(ModuleRef module, const EstimateOptions& options) {
   }
   const std::string chosen = detail::read_backend(c10::utils::get_env);
   const std::string backend = options.backend.value_or(chosen.empty() ? "nccl" : chosen);
-  if (options.resident_budget < 0 ||
-      (!backend.starts_with("nccl") && backend != "gloo" && backend != "shm")) {
+  const detail::BackendTraits& traits = detail::traits_of_backend(backend);
+  if (options.resident_budget < 0 || !(traits.can_be_made || traits.shares_memory)) {
     detail::fail(
         "estimate_memory got the backend \"{}\" and a resident_budget of {}; expected nccl, gloo "
         "or "
@@ -116,7 +117,7 @@ MemoryUse estimate_memory(ModuleRef module, const EstimateOptions& options) {
     planner.add_unit(unit);
   }
   planner.run(*module);
-  return planner.forecast().peaks();
+  return planner.spec().peaks();
 }
 
 }  // namespace fsdp

@@ -6,9 +6,9 @@
 #include <map>
 
 #include "compat/module.h"
-#include "runtime/handle_write.h"
-#include "runtime/records.h"
-#include "runtime/sharded_parameters.h"
+#include "dispatch/handle_ops/handle_write.h"
+#include "module/records.h"
+#include "module/sharded_parameters.h"
 
 namespace fsdp {
 
@@ -50,7 +50,7 @@ class FullParameters::Scope {
       member.set_data(rounded);
     }
     for (const auto& [id, lent] : units_) {
-      detail::Meeting::take_back(*engine_, lent.owner->unit().exact());
+      engine_->pager().take_back(lent.owner->unit().exact());
     }
   }
   Scope(const Scope&) = delete;
@@ -74,8 +74,8 @@ class FullParameters::Scope {
   };
 
   void make_members_exact(const detail::Unit& unit) {
-    for (std::size_t index = 0; unit.twin && index < unit.size(); ++index) {
-      if (const at::Tensor exact = (*unit.twin)[index].handle.lock(); exact.defined()) {
+    for (std::size_t index = 0; unit.exact_unit && index < unit.size(); ++index) {
+      if (const at::Tensor exact = (*unit.exact_unit)[index].handle.lock(); exact.defined()) {
         const at::Tensor member = unit[index].handle.lock();
         rounded_.emplace_back(member, member.variable_data());
         member.set_data(exact);
@@ -134,7 +134,7 @@ FullParameters::~FullParameters() noexcept(false) {
   const auto engine = scope_->engine();  // NOLINT(performance-*): it must outlive the scope.
   scope_.reset();
   if (std::uncaught_exceptions() == 0) {
-    engine->resume_calls();
+    engine->pager().resume_calls();
   }
 }
 

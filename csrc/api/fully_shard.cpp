@@ -5,10 +5,10 @@
 
 #include "api/auto_wrap.h"
 #include "api/controls.h"
-#include "runtime/meeting.h"
-#include "runtime/records.h"
-#include "runtime/shard_ops/whole.h"
-#include "runtime/sync_batch_norm.h"
+#include "dispatch/shard_ops/whole.h"
+#include "engine/meeting.h"
+#include "module/batch_norms.h"
+#include "module/records.h"
 #include "support/fail.h"
 
 namespace fsdp {
@@ -55,7 +55,7 @@ ShardedModule fully_shard(const std::vector<ModuleRef>& modules, const ShardOpti
   const detail::Ignored ignored = detail::all_ignored(options, world.rank());
   const detail::WorldOutline outline{
       .rank = world.rank(), .size = world.size(), .can_make = [&](const detail::MeshShape& mesh) {
-        return engine->can_make(mesh);
+        return engine->context().groups().can_make(mesh);
       }};
 
   detail::check_nesting(roots, ignored, options.auto_wrap.has_value(), world.rank());
@@ -72,7 +72,7 @@ ShardedModule fully_shard(const std::vector<ModuleRef>& modules, const ShardOpti
   }
   // The ranks agree on all that will be done before any of it is.
   std::string purpose =
-      "calling fully_shard" + detail::survey(roots, ignored, world.rank()).description;
+      "calling fully_shard" + detail::scan_modules(roots, ignored, world.rank()).description;
   for (const detail::PlannedUnit& unit : units) {
     purpose += fmt::format("\na unit at '{}'{}", unit.root.path, unit.options.describe());
   }

@@ -5,8 +5,8 @@
 #include <algorithm>
 #include <utility>
 
-#include "runtime/meeting.h"
-#include "runtime/shard_ops/rows.h"
+#include "engine/meeting.h"
+#include "param/rows.h"
 #include "support/fail.h"
 
 namespace fsdp {
@@ -99,7 +99,7 @@ std::vector<at::Tensor> grad(const std::vector<at::Tensor>& outputs,
   // One more root, so that a rank which used none of the parameters takes part too.
   const c10::AutoGradMode recording(true);
   inputs.push_back(at::zeros({}).requires_grad_());
-  inputs.back().register_hook([engine](const at::Tensor&) { engine->join_backward(); });
+  inputs.back().register_hook([engine](const at::Tensor&) { engine->backward().begin(); });
   detail::Tensors roots = outputs;
   roots.push_back(inputs.back().clone());
   detail::Tensors seeds = options.grad_outputs;
@@ -112,8 +112,8 @@ std::vector<at::Tensor> grad(const std::vector<at::Tensor>& outputs,
     if (!gradients.emplace_back(shards[i].grad()).defined() && !options.allow_unused) {
       detail::fail(
           "fsdp::grad: no rank's outputs depend on parameter '{}'. If that is as it should "
-          "be, pass .allow_unused = true.",
-          managed[i]->name());
+          "be, pass {}.",
+          managed[i]->name(), detail::by_language(".allow_unused = true", "allow_unused=True"));
     }
   }
   return gradients;

@@ -9,8 +9,8 @@
 #include <set>
 #include <unordered_map>
 
-#include "runtime/meeting.h"
-#include "runtime/shard_ops/rows.h"
+#include "engine/meeting.h"
+#include "param/rows.h"
 #include "support/fail.h"
 
 namespace fsdp {
@@ -59,7 +59,7 @@ at::Tensor gradient_to_unscale(detail::Meeting& meeting, const detail::Engine& e
         "the "
         "model in fp32, and set mp_policy's param_dtype.");
   }
-  detail::await_if_deferred(gradient);
+  detail::wait_for_values(gradient);
   detail::extend_history(gradient, 0);
   return gradient.is_sparse() ? gradient._values() : detail::rows_of(gradient);
 }

@@ -4,9 +4,9 @@
 
 #include "api/controls.h"
 #include "compat/autograd.h"
-#include "runtime/engine.h"
-#include "runtime/precision.h"
-#include "runtime/records.h"
+#include "dispatch/handle_ops/precision.h"
+#include "engine/engine.h"
+#include "module/records.h"
 #include "support/fail.h"
 
 namespace fsdp {
@@ -58,7 +58,7 @@ class Boundary {
   explicit Boundary(const ShardedModule::Units& units) {
     try {
       for (const auto& owner : lock_all(units)) {
-        owner->engine().hold(owner->unit(), Gatherer::Holder::Call);
+        owner->engine().pager().hold(owner->unit(), Gatherer::Holder::Call);
         held_.emplace_back(owner);
       }
     } catch (...) {
@@ -69,7 +69,7 @@ class Boundary {
 
   void end() {
     for (const auto& owner : lock_all(std::exchange(held_, {}))) {
-      owner->engine().let_go(owner->unit(), Gatherer::Holder::Call);
+      owner->engine().pager().let_go(owner->unit(), Gatherer::Holder::Call);
     }
   }
 

@@ -8,7 +8,7 @@
 
 #include "compat/interpose.h"
 #include "compat/storage.h"
-#include "runtime/shard_ops/saving.h"
+#include "dispatch/saving.h"
 #include "state/optim/adapters.h"
 
 // An archive is filled before its file is opened, so a gather that fails here leaves that whole.

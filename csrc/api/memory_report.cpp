@@ -6,9 +6,9 @@
 #include <ranges>
 #include <unordered_set>
 
-#include "runtime/engine.h"
-#include "runtime/shard_ops/rows.h"
-#include "runtime/sharded_parameters.h"
+#include "engine/engine.h"
+#include "module/sharded_parameters.h"
+#include "param/rows.h"
 #include "state/optim/adapters.h"
 
 namespace fsdp {

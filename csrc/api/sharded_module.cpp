@@ -6,8 +6,8 @@
 #include <map>
 
 #include "api/controls.h"
-#include "runtime/meeting.h"
-#include "runtime/records.h"
+#include "engine/meeting.h"
+#include "module/records.h"
 #include "support/fail.h"
 
 namespace fsdp {
@@ -99,30 +99,30 @@ ShardedModule sharded_module(ModuleRef module) {
 
 void ShardedModule::unshard() const {
   for (const auto& owner : lock_all(own_)) {
-    owner->engine().hold(owner->unit(), detail::Gatherer::Holder::Unshard);
+    owner->engine().pager().hold(owner->unit(), detail::Gatherer::Holder::Unshard);
   }
 }
 
 void ShardedModule::reshard() const {
   for (const auto& owner : lock_all(own_)) {
-    owner->engine().reshard(owner->unit());
+    owner->engine().pager().reshard(owner->unit());
   }
 }
 
 bool ShardedModule::is_unsharded() const {
-  return std::ranges::any_of(lock_all(own_),
-                             [](const auto& o) { return o->engine().is_unsharded(o->unit()); });
+  return std::ranges::any_of(
+      lock_all(own_), [](const auto& o) { return o->engine().pager().is_unsharded(o->unit()); });
 }
 
 void ShardedModule::set_requires_gradient_sync(bool sync, bool recurse) const {
   for (const auto& owner : lock_all(recurse ? all_ : own_)) {
-    owner->engine().set_sync(owner->unit(), &ReduceSettings::sync, sync);
+    owner->engine().backward().set_sync(owner->unit(), &ReduceSettings::sync, sync);
   }
 }
 
 void ShardedModule::set_requires_all_reduce(bool all_reduce, bool recurse) const {
   for (const auto& owner : lock_all(recurse ? all_ : own_)) {
-    owner->engine().set_sync(owner->unit(), &ReduceSettings::all_reduce, all_reduce);
+    owner->engine().backward().set_sync(owner->unit(), &ReduceSettings::all_reduce, all_reduce);
   }
 }
 
@@ -179,7 +179,7 @@ NoSync::NoSync(const ShardedModule& module) {
 NoSync::~NoSync() {
   for (const auto& [unit, sync] : before_) {
     if (const auto owner = unit.lock()) {
-      owner->engine().set_sync(owner->unit(), &ReduceSettings::sync, sync);
+      owner->engine().backward().set_sync(owner->unit(), &ReduceSettings::sync, sync);
     }
   }
 }

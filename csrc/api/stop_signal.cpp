@@ -6,7 +6,7 @@
 #include <atomic>
 #include <set>
 
-#include "runtime/meeting.h"
+#include "engine/meeting.h"
 #include "support/fail.h"
 
 namespace fsdp {

@@ -10,8 +10,8 @@
 #include <mutex>
 #include <thread>
 
-#include "comm/connect.h"
-#include "runtime/meeting.h"
+#include "comm/bootstrap/connect.h"
+#include "engine/meeting.h"
 #include "support/fail.h"
 
 namespace fsdp {
@@ -45,11 +45,11 @@ void leave_at_exit(int status, void* argument) {
   // The exiting thread's thread-local state, which LibTorch needs, is gone by now.
   std::thread([&] {
     detail::Engine& engine = *world.engine;
-    const bool was_aborted = engine.is_aborted_unheard();
+    const bool was_aborted = engine.context().is_aborted_unheard();
     const bool together = (status == 0 || engine.is_stopping) && engine.leave();
     engine.finish_trace();
     try {
-      engine.close_groups(together);
+      engine.context().groups().close(together);
     } catch (const std::exception& error) {
       std::cerr << "libfsdp: NCCL did not shut down cleanly: " << error.what() << '\n';
     }
@@ -144,7 +144,7 @@ c10::Device World::device() const {
 }
 
 std::string World::backend() const {
-  return engine_->backend();
+  return engine_->context().groups().world().name();
 }
 
 void World::set_resident_budget(std::int64_t bytes) const {
@@ -156,7 +156,7 @@ void World::set_resident_budget(std::int64_t bytes) const {
 }
 
 void World::move_to_this_thread() const {
-  engine_->move_to_this_thread();
+  engine_->context().move_to_this_thread();
 }
 
 Stats World::stats() const {

@@ -2,7 +2,7 @@
 
 #include <fsdp/world.h>
 
-#include "comm/communicators.h"
+#include "comm/transport/communicators.h"
 
 namespace fsdp::detail {
 

@@ -30,8 +30,4 @@ void sever(c10d::Backend& backend) noexcept;
 /// Whether a backend threw this for want of a peer.
 bool is_lost_peer(const std::exception& error);
 
-inline bool is_nccl(const Backend& backend) {
-  return backend && backend->getBackendName().starts_with("nccl");
-}
-
 }  // namespace fsdp::compat

@@ -1,6 +1,14 @@
-// `set_requires_grad` passes no dispatcher. It is a virtual call on the tensor's AutogradMeta, but
-// marked final, so this file alone reads that header without the mark. The vtable is the same.
-// Comparing the two flags later would not do: it can't tell which of two calls came last.
+// A handle and its shard must agree on `requires_grad`, whichever of them the program sets it on.
+// That call passes no dispatcher. Its only virtual step is on the tensor's AutogradMeta, and is
+// marked `final`, so this file alone reads that header without the mark. The standard doesn't allow
+// that, but the mark changes neither layout nor vtable, and LibTorch calls through the base class.
+// `test/compat` fails if that ever changes.
+//
+// We know of no sound way. LibTorch casts every tensor's meta to AutogradMeta, so ours must derive
+// from it, and each tensor owns its own, so the two can't share one. Defining the function ahead of
+// LibTorch would make the weights depend on link order. Comparing the two flags later can't tell
+// which call came last: freezing all `parameters()` and then setting one member's flag back leaves
+// the same two flags as the freezing alone.
 
 #include <ATen/core/Tensor.h>
 #include <torch/csrc/autograd/forward_grad.h>
@@ -21,7 +29,7 @@
 
 #include "compat/dispatch.h"
 #include "compat/leaves.h"
-#include "support/host.h"
+#include "support/interpreter.h"
 
 namespace fsdp::compat {
 namespace {
@@ -66,8 +74,8 @@ class LinkedMeta : public autograd::AutogradMeta {
   void set_requires_grad(bool requires_grad, at::TensorImpl* self) override {
     AutogradMeta::set_requires_grad(requires_grad, self);
     const std::scoped_lock lock(link_->mutex);
-    if (LinkedMeta* const twin = link_->handle == this ? link_->shard : link_->handle) {
-      twin->requires_grad_ = requires_grad;
+    if (LinkedMeta* const other = link_->handle == this ? link_->shard : link_->handle) {
+      other->requires_grad_ = requires_grad;
     }
   }
 
@@ -76,7 +84,7 @@ class LinkedMeta : public autograd::AutogradMeta {
     if (shard == nullptr || !shard->grad_.defined()) {
       return grad_;
     }
-    const MemberGrad meaning = detail::host().member_grad();
+    const MemberGrad meaning = detail::interpreter().member_grad();
     if (meaning == MemberGrad::Refused) {
       link_->refuse(LeafMisuse::GradOfHandle);
     }
@@ -85,12 +93,13 @@ class LinkedMeta : public autograd::AutogradMeta {
 
   at::Tensor& mutable_grad() override {
     LinkedMeta* const shard = shard_of_handle();
-    return shard != nullptr && detail::host().member_grad() == MemberGrad::TheShards ? shard->grad_
-                                                                                     : grad_;
+    return shard != nullptr && detail::interpreter().member_grad() == MemberGrad::TheShards
+               ? shard->grad_
+               : grad_;
   }
 
  private:
-  using MemberGrad = detail::Host::MemberGrad;
+  using MemberGrad = detail::Interpreter::MemberGrad;
 
   // For a read of `.grad`. The engine's own, in a `PlainScope`, doesn't count.
   [[nodiscard]] LinkedMeta* shard_of_handle() const {

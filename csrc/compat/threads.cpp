@@ -19,8 +19,8 @@ void on_threads(std::int64_t most, c10::function_ref<void()> work) {
     return;
   }
   const PlainScope scope;
-  const at::Tensor seats = at::empty({threads}, at::kByte);
-  at::TensorIterator::borrowing_nullary_op(seats).for_each(
+  const at::Tensor slots = at::empty({threads}, at::kByte);
+  at::TensorIterator::borrowing_nullary_op(slots).for_each(
       [&](char** /*data*/, const std::int64_t* /*strides*/, std::int64_t /*columns*/,
           std::int64_t /*rows*/) { work(); },
       /*grain_size=*/1);

@@ -71,7 +71,7 @@ class Scope {
   Guard* guard_;
 };
 
-void bind_host(py::module_& module);
+void bind_interpreter(py::module_& module);
 void bind_world(py::module_& module);
 void bind_mirror(py::module_& module);
 void bind_sharding(py::module_& module);

@@ -4,9 +4,9 @@
 #include <vector>
 
 #include "compat/module.h"
+#include "module/records.h"
+#include "module/scan.h"
 #include "python/bindings.h"
-#include "runtime/records.h"
-#include "runtime/survey.h"
 
 namespace fsdp::python {
 namespace {

@@ -36,7 +36,7 @@ void bind_all(py::module_& module) {
       error.restore();
     }
   });
-  for (const auto bind : {bind_host, bind_world, bind_mirror, bind_sharding, bind_tensors,
+  for (const auto bind : {bind_interpreter, bind_world, bind_mirror, bind_sharding, bind_tensors,
                           bind_communication, bind_optimizer, bind_state}) {
     bind(module);
   }

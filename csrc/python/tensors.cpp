@@ -5,12 +5,12 @@
 
 #include "compat/autograd.h"
 #include "compat/leaves.h"
+#include "dispatch/rebinding.h"
+#include "dispatch/shard_ops/whole.h"
+#include "engine/engine.h"
+#include "param/managed.h"
+#include "param/rows.h"
 #include "python/bindings.h"
-#include "runtime/engine.h"
-#include "runtime/managed.h"
-#include "runtime/shard_ops/rebinding.h"
-#include "runtime/shard_ops/rows.h"
-#include "runtime/shard_ops/whole.h"
 
 namespace fsdp::python {
 namespace {
@@ -71,7 +71,7 @@ void share_hooks(const py::object& handle, const py::object& shard) {
 }
 
 // The handle and the shard, if the tensor is one of them.
-std::optional<std::pair<at::Tensor, at::Tensor>> twins_of(const at::Tensor& tensor) {
+std::optional<std::pair<at::Tensor, at::Tensor>> handle_and_shard(const at::Tensor& tensor) {
   if (const detail::Managed* const managed = detail::find_parameter(tensor)) {
     const at::Tensor handle = managed->parameter().handle.lock();
     const at::Tensor shard = managed->parameter().shard.lock();
@@ -89,8 +89,8 @@ struct Hold {
 
   void release() const {
     if (const auto owner = unit.lock()) {
-      owner->engine().let_go(exact ? owner->unit().exact() : owner->unit(),
-                             detail::Gatherer::Holder::Unshard);
+      owner->engine().pager().let_go(exact ? owner->unit().exact() : owner->unit(),
+                                     detail::Gatherer::Holder::Unshard);
     }
   }
 };
@@ -100,15 +100,15 @@ Hold hold_unit_of(const at::Tensor& tensor) {
   if (managed == nullptr) {
     return {};
   }
-  managed->engine->hold(*managed->unit, detail::Gatherer::Holder::Unshard);
-  return {managed->unit->owner, managed->unit->is_twin()};
+  managed->engine->pager().hold(*managed->unit, detail::Gatherer::Holder::Unshard);
+  return {managed->unit->owner, managed->unit->is_exact()};
 }
 
 }  // namespace
 
 void bind_tensors(py::module_& module) {
   module.def("share_hooks", share_hooks);
-  module.def("twins_of", twins_of);
+  module.def("handle_and_shard", handle_and_shard);
   module.def("note_values", [](const at::Tensor& shard) {
     const detail::Managed& managed = *detail::find_parameter(shard);
     (*managed.unit)[managed.index].note_values();
@@ -120,7 +120,7 @@ void bind_tensors(py::module_& module) {
     const detail::Managed* const managed = detail::find_by_storage(tensor);
     return managed != nullptr &&
            (managed->is_sharded() ? !LocalScope::is_active()
-                                  : !managed->engine->is_lent(*managed->unit));
+                                  : !managed->engine->pager().is_lent(*managed->unit));
   });
   module.def("is_recomputing", [] {
     return compat::graph_task_id() != compat::kNoGraphTask && c10::GradMode::is_enabled();

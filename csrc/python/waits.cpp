@@ -80,7 +80,7 @@ class InterruptibleWork final : public c10d::Work {
       : work_(std::move(work)), timeout_(timeout) {}
 
   bool wait(std::chrono::milliseconds /*timeout*/) override {
-    detail::host().block([this] {
+    detail::interpreter().block([this] {
       const Clock::time_point start = Clock::now();
       for (const Alarm alarm(*work_); !work_->wait();) {
         check_keyboard_interrupt();

@@ -8,14 +8,13 @@
 #include <algorithm>
 
 #include "api/world.h"
-#include "comm/connect.h"
-#include "comm/group_maker.h"
-#include "comm/shared_memory.h"
+#include "comm/bootstrap/connect.h"
+#include "comm/bootstrap/group_maker.h"
 #include "compat/autograd.h"
 #include "compat/backends.h"
 #include "compat/storage.h"
+#include "engine/meeting.h"
 #include "python/bindings.h"
-#include "runtime/meeting.h"
 #include "support/fail.h"
 
 namespace fsdp::python {
@@ -35,8 +34,8 @@ InitOptions options_on(c10d::ProcessGroup& group, c10::Device device,
   }
   InitOptions options{
       .device = device, .timeout = timeout, .group = group.getBackend(device.type())};
-  const bool nccl = compat::is_nccl(options.group);
-  if (!nccl && options.group->getBackendName() != "gloo") {
+  const bool nccl = detail::traits_of(options.group).runs_on_device;
+  if (!detail::traits_of(options.group).can_be_made) {
     options.control_group = has_backend(at::kCPU) ? group.getBackend(at::kCPU) : nullptr;
     return options;
   }
@@ -53,7 +52,7 @@ InitOptions options_on(c10d::ProcessGroup& group, c10::Device device,
                                     .store_server = "the process group's store",
                                     .choice = detail::read_backend(c10::utils::get_env)},
                                    [store = group.getStore()] { return store; });
-    if (has_backend(at::kCPU) && group.getBackend(at::kCPU)->getBackendName() == "gloo") {
+    if (has_backend(at::kCPU) && detail::traits_of(group.getBackend(at::kCPU)).can_be_made) {
       options.control_group = group.getBackend(at::kCPU);
     } else if (group.getSize() > 1) {
       options.control_group = maker.make_for_all(/*nccl=*/false);
@@ -61,7 +60,7 @@ InitOptions options_on(c10d::ProcessGroup& group, c10::Device device,
     // Collectives on one communicator match by their order, and the program's own would fall
     // between different prefetches on different ranks.
     options.group = nccl ? maker.make_for_all(nccl) : maker.fastest_beside(options.group);
-    if (detail::is_shared_memory(options.group)) {
+    if (detail::traits_of(options.group).shares_memory) {
       options.control_group = maker.fastest_beside(options.control_group);
     }
     options.make_subgroup = maker.subgroups_like(options.group);
@@ -93,14 +92,16 @@ World world_on(const std::string& group_name, c10::Device device, std::optional<
   InitOptions options = options_on(*group, detail::with_index(device), timeout);
   options.trace = trace;
   const detail::Backend programs = group->getBackend(device.type());
-  return detail::make_world(
-      options, compat::is_nccl(programs) ? if_open(group_name, programs, device.type()) : nullptr,
-      as_default);
+  return detail::make_world(options,
+                            detail::traits_of(programs).runs_on_device
+                                ? if_open(group_name, programs, device.type())
+                                : nullptr,
+                            as_default);
 }
 
 // Another thread's barrier, or one inside backward, has no place in the engine's order.
 void serve_until_barrier(const World& world) {
-  if (world.engine()->is_owned_by_this_thread() &&
+  if (world.engine()->context().is_owned_by_this_thread() &&
       compat::graph_task_id() == compat::kNoGraphTask) {
     const detail::Meeting all_here(*world.engine(), "calling torch.distributed.barrier");
   }

@@ -33,7 +33,7 @@ struct Event {
 };
 
 /// The events of one rank between two cuts, in its own order.
-using Trace = std::vector<Event>;
+using EventLog = std::vector<Event>;
 
 /// What the runtime must do. Every rank gets the same actions in the same order.
 struct Action {

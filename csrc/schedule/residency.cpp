@@ -16,7 +16,7 @@ constexpr std::int64_t kSmallRatio = 4;
 
 // The position of the next use of a unit other than those, or kNever.
 std::size_t next_other_use(const Route& route, std::size_t from, UnitId first, UnitId second) {
-  const Trace& events = route.events();
+  const EventLog& events = route.events();
   for (std::size_t next = from; next < events.size(); ++next) {
     if (events[next].is_use() && events[next].unit != first && events[next].unit != second) {
       return next;
@@ -68,7 +68,7 @@ std::int64_t Residency::charge(const Route& route, std::size_t position, UnitId 
 // Enough for the unit in use and the next. A small unit between two large ones (a norm, a position
 // table) doesn't stop the prefetch. Where the next is not known, the one before is the best guess.
 std::int64_t Residency::room(const Route& route, std::size_t position) const {
-  const Trace& events = route.events();
+  const EventLog& events = route.events();
   const auto bytes_of = [&](UnitId unit) { return charge(route, position, unit); };
   const UnitId unit = events[position].unit;
   std::int64_t bytes = bytes_of(unit);
@@ -126,7 +126,7 @@ bool Residency::is_kept(Resident resident, std::size_t next_use) const {
 }
 
 void Residency::prefetch(const Route& route, std::size_t position, Actions& actions) {
-  const Trace& events = route.events();
+  const EventLog& events = route.events();
   int seen = 0;
   for (std::size_t next = position + 1; next < events.size() && seen < kLookahead; ++next) {
     const Event event = events[next];

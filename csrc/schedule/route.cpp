@@ -12,7 +12,7 @@ namespace {
 // Bounds the alignment table to 32 MiB. Longer differences are put one after the other.
 constexpr std::size_t kMaxTableCells = std::size_t{1} << 24U;
 
-bool is_subsequence(const Trace& part, const Trace& whole) {
+bool is_subsequence(const EventLog& part, const EventLog& whole) {
   auto next = part.begin();
   for (const Event& event : whole) {
     if (next != part.end() && *next == event) {
@@ -22,7 +22,7 @@ bool is_subsequence(const Trace& part, const Trace& whole) {
   return next == part.end();
 }
 
-// `gain` is how many more events the traces can share if `a` goes first. Where that leaves the
+// `gain` is how many more events the logs can share if `a` goes first. Where that leaves the
 // order open, the units' numbers decide, which mostly follow the forward. So the result is likely
 // to also hold a path that mixes the two.
 bool goes_first(Event a, Event b, int gain) {
@@ -34,7 +34,7 @@ bool goes_first(Event a, Event b, int gain) {
 }
 
 // Appends a shortest common supersequence, found from the longest common subsequence.
-void append_aligned(std::span<const Event> a, std::span<const Event> b, Trace& out) {
+void append_aligned(std::span<const Event> a, std::span<const Event> b, EventLog& out) {
   std::size_t i = 0;
   std::size_t j = 0;
   if (a.size() * b.size() <= kMaxTableCells) {
@@ -62,11 +62,11 @@ void append_aligned(std::span<const Event> a, std::span<const Event> b, Trace& o
   std::ranges::copy(b.subspan(j), std::back_inserter(out));
 }
 
-Trace merge_pair(const Trace& a, const Trace& b) {
+EventLog merge_pair(const EventLog& a, const EventLog& b) {
   const auto [a_from, b_from] = std::ranges::mismatch(a, b);
   const auto [a_to, b_to] = std::mismatch(a.rbegin(), std::make_reverse_iterator(a_from),
                                           b.rbegin(), std::make_reverse_iterator(b_from));
-  Trace merged(a.begin(), a_from);
+  EventLog merged(a.begin(), a_from);
   append_aligned({a_from, a_to.base()}, {b_from, b_to.base()}, merged);
   merged.insert(merged.end(), a_to.base(), a.end());
   return merged;
@@ -74,7 +74,7 @@ Trace merge_pair(const Trace& a, const Trace& b) {
 
 }  // namespace
 
-Route::Route(Trace events) : events_(std::move(events)) {
+Route::Route(EventLog events) : events_(std::move(events)) {
   for (std::size_t position = 0; position < events_.size(); ++position) {
     if (events_[position].is_use()) {
       uses_[events_[position].unit].push_back(position);
@@ -103,11 +103,11 @@ std::size_t Route::next_use(UnitId unit, std::size_t from) const {
   return next == uses->second.end() ? kNever : *next;
 }
 
-Trace merge_traces(std::span<const Trace> traces) {
-  Trace merged;
-  for (const Trace& trace : traces) {
-    if (!is_subsequence(trace, merged)) {
-      merged = merge_pair(merged, trace);
+EventLog merge_logs(std::span<const EventLog> logs) {
+  EventLog merged;
+  for (const EventLog& log : logs) {
+    if (!is_subsequence(log, merged)) {
+      merged = merge_pair(merged, log);
     }
   }
   return merged;

@@ -15,9 +15,9 @@ class Route {
  public:
   static constexpr std::size_t kNever = std::numeric_limits<std::size_t>::max();
 
-  explicit Route(Trace events = {});
+  explicit Route(EventLog events = {});
 
-  [[nodiscard]] const Trace& events() const { return events_; }
+  [[nodiscard]] const EventLog& events() const { return events_; }
 
   /// The first position at or after `from` that holds the event, or kNever.
   [[nodiscard]] std::size_t find(Event event, std::size_t from) const;
@@ -29,13 +29,13 @@ class Route {
   [[nodiscard]] std::size_t first_backward() const { return first_backward_; }
 
  private:
-  Trace events_;
+  EventLog events_;
   std::size_t first_backward_ = kNever;
   std::unordered_map<UnitId, std::vector<std::size_t>> uses_;
 };
 
-/// A short list that holds each trace as a subsequence, so that no rank that repeats its trace has
+/// A short list that holds each log as a subsequence, so that no rank that repeats its log has
 /// to vote on the way.
-Trace merge_traces(std::span<const Trace> traces);
+EventLog merge_logs(std::span<const EventLog> logs);
 
 }  // namespace fsdp::detail

@@ -38,7 +38,7 @@ std::shared_ptr<const Route> RouteBook::predict(std::uint64_t opening) const {
   return fingerprint == kAnyRoute ? nullptr : routes_.at(fingerprint);
 }
 
-void RouteBook::add(std::uint64_t fingerprint, Trace events) {
+void RouteBook::add(std::uint64_t fingerprint, EventLog events) {
   if (routes_.size() >= kMaxRoutes || stored_events_ >= kMaxStoredEvents) {
     routes_.clear();
     next_.clear();
@@ -69,7 +69,7 @@ void RouteBook::widen(std::uint64_t opening, const std::shared_ptr<const Route>&
   Doubt& doubt = doubts_[opening];
   doubt.misses = std::min(doubt.misses + 1, kMaxMisses);
   const auto wide = std::make_shared<const Route>(
-      merge_traces(std::array{doubt.wide ? doubt.wide->events() : Trace(), taken->events()}));
+      merge_logs(std::array{doubt.wide ? doubt.wide->events() : EventLog(), taken->events()}));
   doubt.wide = wide->events().size() <= kMaxWidth * taken->events().size() ? wide : taken;
 }
 

@@ -13,7 +13,7 @@ namespace fsdp::detail {
 /// The routes learned so far, and which of them to expect next.
 ///
 /// A route's *opening* names the events that the ranks wanted at its first vote. Its *fingerprint*
-/// names the traces that it was merged from. Programs that alternate between steps with the same
+/// names the logs that it was merged from. Programs that alternate between steps with the same
 /// opening (a GAN) are told apart by the route that came before.
 ///
 /// A miss is costly: the ranks play the route out and then vote for each event. So where the path
@@ -26,7 +26,7 @@ class RouteBook {
   /// The route expected after the last one noted, or null.
   [[nodiscard]] std::shared_ptr<const Route> predict(std::uint64_t opening) const;
 
-  void add(std::uint64_t fingerprint, Trace events);
+  void add(std::uint64_t fingerprint, EventLog events);
 
   /// Notes that this opening turned out to lead along this route, which the book has.
   void note(std::uint64_t opening, std::uint64_t fingerprint);

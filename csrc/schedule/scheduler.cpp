@@ -11,7 +11,7 @@ namespace {
 
 constexpr std::uint64_t kOverflowed = 0;
 
-std::uint64_t hash_of(const Trace& events) {
+std::uint64_t hash_of(const EventLog& events) {
   std::vector<std::int64_t> words(events.size());
   std::ranges::transform(events, words.begin(), &Event::encode);
   return stable_hash(words);
@@ -80,20 +80,20 @@ void Scheduler::step(Actions& actions) {
 
 void Scheduler::record(Event event) {
   last_use_ = event.is_use() ? std::optional(event) : std::nullopt;
-  if (recording_ && recording_->trace.size() <= kMaxTrace) {
-    recording_->trace.push_back(event);
+  if (recording_ && recording_->log.size() <= kMaxEvents) {
+    recording_->log.push_back(event);
   }
 }
 
 Ballot Scheduler::ballot(std::optional<Event> want) const {
-  if (!recording_ || recording_->trace.size() > kMaxTrace) {
-    return {.want = want, .trace_hash = kOverflowed};
+  if (!recording_ || recording_->log.size() > kMaxEvents) {
+    return {.want = want, .log_hash = kOverflowed};
   }
-  return {.want = want, .trace_hash = hash_of(recording_->trace)};
+  return {.want = want, .log_hash = hash_of(recording_->log)};
 }
 
-bool Scheduler::tally(std::span<const Ballot> ballots, const ExchangeTraces& exchange) {
-  Trace wants;
+bool Scheduler::tally(std::span<const Ballot> ballots, const ExchangeLogs& exchange) {
+  EventLog wants;
   std::set<std::uint64_t> modes;
   for (const Ballot& ballot : ballots) {
     modes.insert(ballot.mode);
@@ -104,7 +104,7 @@ bool Scheduler::tally(std::span<const Ballot> ballots, const ExchangeTraces& exc
   std::ranges::sort(wants);
   const std::uint64_t opening = stable_hash(std::array{hash_of(wants), stable_hash(modes)});
 
-  if (recording_ && recording_->steps > kMaxTrace) {
+  if (recording_ && recording_->steps > kMaxEvents) {
     recording_.reset();
   }
   if (recording_ && (wants.empty() || starts_anew(*recording_, wants, opening))) {
@@ -118,7 +118,7 @@ bool Scheduler::tally(std::span<const Ballot> ballots, const ExchangeTraces& exc
 
 // Inference has no end of backward to cut it. It is over when it comes round to a unit again, or
 // when something else begins.
-bool Scheduler::starts_anew(const Recording& recording, const Trace& wants,
+bool Scheduler::starts_anew(const Recording& recording, const EventLog& wants,
                             std::uint64_t opening) const {
   const auto ends_it = [&](Event want) {
     return !is_inference(want) || (want.is_use() && recording.walked.contains(want.unit));
@@ -127,19 +127,19 @@ bool Scheduler::starts_anew(const Recording& recording, const Trace& wants,
          (std::ranges::any_of(wants, ends_it) || book_.predict(opening) != nullptr);
 }
 
-void Scheduler::cut(std::span<const Ballot> ballots, const ExchangeTraces& exchange) {
+void Scheduler::cut(std::span<const Ballot> ballots, const ExchangeLogs& exchange) {
   const std::optional<Recording> recording = std::exchange(recording_, std::nullopt);
   std::set<std::uint64_t> hashes;
   for (const Ballot& ballot : ballots) {
-    hashes.insert(ballot.trace_hash);
+    hashes.insert(ballot.log_hash);
   }
   if (!recording || hashes.contains(kOverflowed)) {
     return;
   }
   const std::uint64_t fingerprint = stable_hash(hashes);
   if (!book_.has(fingerprint)) {
-    Trace events = hashes.size() == 1 ? recording->trace : merge_traces(exchange(recording->trace));
-    if (events.size() > kMaxTrace) {
+    EventLog events = hashes.size() == 1 ? recording->log : merge_logs(exchange(recording->log));
+    if (events.size() > kMaxEvents) {
       return;
     }
     book_.add(fingerprint, std::move(events));
@@ -148,12 +148,12 @@ void Scheduler::cut(std::span<const Ballot> ballots, const ExchangeTraces& excha
 }
 
 // Starts a recording, and returns the route to expect if one is known that serves every want.
-std::shared_ptr<const Route> Scheduler::open(const Trace& wants, std::uint64_t opening) {
+std::shared_ptr<const Route> Scheduler::open(const EventLog& wants, std::uint64_t opening) {
   recording_ = Recording{.opening = opening,
                          .inference = std::ranges::all_of(wants, is_inference),
                          .steps = 0,
                          .walked = {},
-                         .trace = {}};
+                         .log = {}};
   auto route = book_.predict(opening);
   const auto is_served = [&](Event want) { return route->find(want, 0) != Route::kNever; };
   return route && std::ranges::all_of(wants, is_served) ? route : nullptr;

@@ -6,7 +6,7 @@
 // Ranks walk an agreed *route*. One that needs something which the route lacks walks it to the end
 // and calls a *vote*; the others join when they reach a need of their own, or a *meeting* such as
 // the end of backward. Each vote sets the next route. Between two *cuts* every rank records its
-// trace, and the merged traces become the route that is expected the next time.
+// log, and the merged logs become the route that is expected the next time.
 
 #include <cstddef>
 #include <cstdint>
@@ -26,7 +26,7 @@ namespace fsdp::detail {
 
 struct Ballot {
   std::optional<Event> want;  ///< Empty for a rank that waits at a meeting.
-  std::uint64_t trace_hash = 0;
+  std::uint64_t log_hash = 0;
 
   /// Names the settings that shape a step, so that steps under `no_sync` have routes of their own.
   std::uint64_t mode = 0;
@@ -34,11 +34,11 @@ struct Ballot {
 
 class Scheduler {
  public:
-  /// Bounds a trace, for loops that never reach a meeting.
-  static constexpr std::size_t kMaxTrace = std::size_t{1} << 14U;
+  /// Bounds a log, for loops that never reach a meeting.
+  static constexpr std::size_t kMaxEvents = std::size_t{1} << 14U;
 
-  /// Fetches every rank's trace. All ranks call it at the same vote, or none does.
-  using ExchangeTraces = std::function<std::vector<Trace>(const Trace& own)>;
+  /// Fetches every rank's log. All ranks call it at the same vote, or none does.
+  using ExchangeLogs = std::function<std::vector<EventLog>(const EventLog& own)>;
 
   // All ranks make the same changes through these two, at the same vote, when the route has been
   // walked.
@@ -58,7 +58,7 @@ class Scheduler {
   [[nodiscard]] Ballot ballot(std::optional<Event> want) const;
 
   /// Sets the next route, which holds every want. Returns true if no rank wanted anything.
-  bool tally(std::span<const Ballot> ballots, const ExchangeTraces& exchange);
+  bool tally(std::span<const Ballot> ballots, const ExchangeLogs& exchange);
 
  private:
   struct Recording {
@@ -66,15 +66,15 @@ class Scheduler {
     bool inference = false;
     std::size_t steps = 0;
     std::set<UnitId> walked;
-    Trace trace;  // The only member that differs between ranks.
+    EventLog log;  // The only member that differs between ranks.
   };
 
   void step(Actions& actions);
   void record(Event event);
-  [[nodiscard]] bool starts_anew(const Recording& recording, const Trace& wants,
+  [[nodiscard]] bool starts_anew(const Recording& recording, const EventLog& wants,
                                  std::uint64_t opening) const;
-  void cut(std::span<const Ballot> ballots, const ExchangeTraces& exchange);
-  std::shared_ptr<const Route> open(const Trace& wants, std::uint64_t opening);
+  void cut(std::span<const Ballot> ballots, const ExchangeLogs& exchange);
+  std::shared_ptr<const Route> open(const EventLog& wants, std::uint64_t opening);
 
   Residency residency_;
   RouteBook book_;

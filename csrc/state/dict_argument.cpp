@@ -4,7 +4,7 @@
 
 #include <algorithm>
 
-#include "runtime/shard_ops/rows.h"
+#include "dispatch/shard_ops/row_access.h"
 #include "state/files/checksum.h"
 
 namespace fsdp::detail {
@@ -91,7 +91,7 @@ class BroadcastSource final : public DictSource {
     for (const auto& [key, type] : types_) {
       own[key] = {static_cast<int>(type.dtype), type.sizes};
     }
-    const Json first = Json::parse(session_->team().exchange(own.dump()).front());
+    const Json first = Json::parse(session_->peers().exchange(own.dump()).front());
     for (const auto& [key, type] : object_in(first)) {
       types_[key] = {.dtype = static_cast<at::ScalarType>(type[0].get<int>()), .sizes = type[1]};
     }
@@ -100,7 +100,7 @@ class BroadcastSource final : public DictSource {
     for (const auto& [key, type] : types_) {
       largest = std::max(largest, type.bytes());
     }
-    session_->team().together([&] { buffer_ = session_->meeting().memory().allocate(largest); });
+    session_->peers().together([&] { buffer_ = session_->meeting().memory().allocate(largest); });
   }
 
   void check(const std::string& /*key*/, RowRange /*rows*/) override {}
@@ -202,11 +202,11 @@ std::string DictArgument::describe(
 std::unique_ptr<Source> DictArgument::source(Session& session, const DictOrigin& origin) const {
   if (!options_.rank0_only) {
     std::unique_ptr<Source> source;
-    session.team().together([&] { source = std::make_unique<DictSource>(state_, origin.place); });
+    session.peers().together([&] { source = std::make_unique<DictSource>(state_, origin.place); });
     return source;
   }
   std::unique_ptr<BroadcastSource> source;
-  session.team().together(
+  session.peers().together(
       [&] { source = std::make_unique<BroadcastSource>(state_, origin.place, session); });
   source->share_types();
   return source;

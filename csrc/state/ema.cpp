@@ -10,7 +10,7 @@
 namespace fsdp {
 namespace {
 
-void require_twins(const detail::ModelState& average, const detail::ModelState& model) {
+void require_same_layout(const detail::ModelState& average, const detail::ModelState& model) {
   const auto [ours, theirs] = std::ranges::mismatch(average.keys, model.keys);
   if (ours != average.keys.end() || theirs != model.keys.end()) {
     detail::fail("update_ema: the two models differ in their names or ties, first at '{}'",
@@ -50,7 +50,7 @@ void update_ema(ModuleRef average, ModuleRef model, double decay) {
   }
   detail::Session session(to.engine, fmt::format("calling update_ema\na decay of {}{}{}", decay,
                                                  to.description, from.description));
-  session.team().together([&] { require_twins(to, from); });
+  session.peers().together([&] { require_same_layout(to, from); });
   session.finish_by_writing([&] {
     detail::Tensors averages;
     detail::Tensors news;

@@ -152,7 +152,7 @@ void gather_items(Session& session, std::span<const Item> items, bool rank0_only
   }
   // Beforehand, so that all hear of a rank that has no room.
   std::shared_ptr<Buffer> buffer;
-  session.team().together([&] { buffer = session.meeting().memory().allocate(largest); });
+  session.peers().together([&] { buffer = session.meeting().memory().allocate(largest); });
   for (std::size_t number = 0; number < batches.size(); ++number) {
     if (const Packing& packing = packings[number]; packing.bytes() > 0) {
       gather_batch(session, packing, holders_of(items[batches[number].front()]), *buffer);
@@ -164,7 +164,7 @@ void gather_items(Session& session, std::span<const Item> items, bool rank0_only
     }
   }
   session.meeting().synchronize();
-  session.team().together([&] {
+  session.peers().together([&] {
     if (failure) {
       std::rethrow_exception(failure);
     }
@@ -174,7 +174,7 @@ void gather_items(Session& session, std::span<const Item> items, bool rank0_only
 Tensors gather_whole(Session& session, std::span<const Item> items,
                      const StateDictOptions& options) {
   Tensors wholes;
-  session.team().together([&] {
+  session.peers().together([&] {
     if (!options.rank0_only || session.rank() == 0) {
       const at::TensorOptions where(options.cpu_offload ? at::kCPU : session.device());
       for (const Item& item : items) {

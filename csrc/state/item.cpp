@@ -6,7 +6,7 @@
 #include <map>
 #include <utility>
 
-#include "runtime/shard_ops/rows.h"
+#include "param/rows.h"
 #include "support/fail.h"
 
 namespace fsdp::detail {

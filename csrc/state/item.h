@@ -7,7 +7,7 @@
 
 #include <string>
 
-#include "runtime/managed.h"
+#include "param/managed.h"
 #include "state/files/tensor_type.h"
 
 namespace fsdp::detail {

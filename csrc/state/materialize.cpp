@@ -1,7 +1,7 @@
 #include <fsdp/deferred_init.h>
 
-#include "runtime/shard_ops/rows.h"
-#include "runtime/trap.h"
+#include "dispatch/trap.h"
+#include "param/rows.h"
 #include "state/model_state.h"
 #include "state/session.h"
 #include "tape/tape.h"
@@ -14,7 +14,7 @@ void initialize_shard(detail::Session& session, const at::Tensor& shard,
   detail::Parameter& parameter = (*managed.unit)[managed.index];
   at::Tensor whole;
   // Every rank makes it, so that its generators go on as if it had built the model.
-  session.team().together([&] {
+  session.peers().together([&] {
     if (!parameter.recipe) {
       managed.unit->require_values(managed.index);
     }

@@ -4,7 +4,7 @@
 #include <memory>
 #include <unordered_set>
 
-#include "runtime/shard_ops/rows.h"
+#include "param/rows.h"
 #include "support/hash.h"
 
 namespace fsdp::detail {
@@ -80,7 +80,7 @@ void explain_partial_load(const std::function<void()>& changes) {
 LoadReport load_model(Session& session, const ModelState& model, Source& source,
                       const LoadPretrainedOptions& options, const std::string& caller) {
   std::unique_ptr<ModelLoad> load;
-  session.team().together([&] {
+  session.peers().together([&] {
     load = std::make_unique<ModelLoad>(model, source, options.rename);
     if (options.strict) {
       require_complete(load->report(), caller);

@@ -5,8 +5,8 @@
 #include <algorithm>
 #include <unordered_map>
 
-#include "runtime/deferred.h"
-#include "runtime/records.h"
+#include "collectives/async_result.h"
+#include "module/records.h"
 
 namespace fsdp::detail {
 namespace {
@@ -22,7 +22,7 @@ ModelState list_tensors(const torch::nn::Module& module) {
         const auto [known, first] =
             numbers.emplace(entry->unsafeGetTensorImpl(), model.items.size());
         if (first) {
-          await_if_deferred(entry.value());
+          wait_for_values(entry.value());
           model.items.push_back(Item::of(name, entry.value()));
         }
         model.keys.emplace_back(name, known->second);

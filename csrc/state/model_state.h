@@ -7,7 +7,7 @@
 #include <utility>
 #include <vector>
 
-#include "runtime/sharded_parameters.h"
+#include "module/sharded_parameters.h"
 #include "state/item.h"
 
 namespace fsdp::detail {

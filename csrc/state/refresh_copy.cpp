@@ -56,11 +56,11 @@ void refresh_copy(std::optional<ModuleRef> copy, ModuleRef model, const RefreshO
                                 options.rank ? fmt::format("rank {}", *options.rank) : "every rank",
                                 state.description));
   std::vector<detail::Tensors> targets(state.items.size());
-  session.team().together([&] {
+  session.peers().together([&] {
     const int receiver = options.rank.value_or(session.rank());
-    if (receiver < 0 || receiver >= session.team().size()) {
+    if (receiver < 0 || receiver >= session.peers().size()) {
       detail::fail("refresh_copy: the rank is {}; expected one from 0 to {}", receiver,
-                   session.team().size() - 1);
+                   session.peers().size() - 1);
     }
     if (receiver == session.rank() && !copy) {
       detail::fail("refresh_copy was given no copy. If only one rank has one, name it in .rank.");

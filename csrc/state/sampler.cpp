@@ -9,7 +9,7 @@
 #include <numeric>
 #include <random>
 
-#include "runtime/meeting.h"
+#include "engine/meeting.h"
 #include "support/fail.h"
 #include "support/hash.h"
 

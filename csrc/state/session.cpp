@@ -7,21 +7,21 @@ namespace fsdp::detail {
 Session::Session(std::shared_ptr<Engine> engine, const std::string& purpose)
     : engine_(std::move(engine)),
       meeting_(engine_ ? std::make_unique<Meeting>(*engine_, purpose) : nullptr),
-      team_(engine_ ? meeting_->channel(kControlTag) : ControlChannel(nullptr)) {}
+      peers_(engine_ ? meeting_->channel(kControlTag) : ControlChannel(nullptr)) {}
 
-Team Session::background_team() const {
-  return Team(meeting_->channel(kBackgroundTag));
+Peers Session::background_team() const {
+  return Peers(meeting_->channel(kBackgroundTag));
 }
 
 void Session::finish_by_writing(const std::function<void()>& work) {
   if (meeting_) {
     meeting_->release_copies();
   }
-  team_.together(work);
+  peers_.together(work);
   meeting_.reset();
   plain_.reset();
   if (engine_) {
-    engine_->resume_calls();
+    engine_->pager().resume_calls();
   }
 }
 

@@ -5,26 +5,26 @@
 #include <optional>
 #include <string>
 
-#include "runtime/meeting.h"
-#include "state/team.h"
+#include "engine/meeting.h"
+#include "state/peers.h"
 
 namespace fsdp::detail {
 
-/// The scope of one call to the state module: a meeting, and the ranks as a team. Without an
+/// The scope of one call to the state module: a meeting, and the ranks that take part. Without an
 /// engine, for plain models, it is this process alone.
 class Session {
  public:
   Session(std::shared_ptr<Engine> engine, const std::string& purpose);
 
-  [[nodiscard]] Team& team() { return team_; }
-  [[nodiscard]] int rank() const { return team_.rank(); }
+  [[nodiscard]] Peers& peers() { return peers_; }
+  [[nodiscard]] int rank() const { return peers_.rank(); }
   [[nodiscard]] c10::Device device() const { return engine_ ? engine_->device() : at::kCPU; }
 
   /// Only with an engine.
   [[nodiscard]] Meeting& meeting() { return *meeting_; }
 
-  /// A team for another thread, whose messages don't mix with this one's.
-  [[nodiscard]] Team background_team() const;
+  /// The same for another thread, whose messages don't mix with this one's.
+  [[nodiscard]] Peers background_team() const;
 
   /// Runs work that changes parameters, together. It ends the meeting.
   void finish_by_writing(const std::function<void()>& work);
@@ -33,7 +33,7 @@ class Session {
   std::shared_ptr<Engine> engine_;
   std::optional<compat::PlainScope> plain_{std::in_place};
   std::unique_ptr<Meeting> meeting_;
-  Team team_;
+  Peers peers_;
 };
 
 }  // namespace fsdp::detail

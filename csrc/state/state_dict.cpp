@@ -1,9 +1,9 @@
 #include <fsdp/local_scope.h>
 #include <fsdp/state_dict.h>
 
-#include "runtime/precision.h"
-#include "runtime/shard_ops/rows.h"
-#include "runtime/shard_ops/whole.h"
+#include "dispatch/handle_ops/precision.h"
+#include "dispatch/shard_ops/whole.h"
+#include "param/rows.h"
 #include "state/dict_argument.h"
 #include "state/gather.h"
 #include "state/model_load.h"
@@ -92,7 +92,7 @@ at::Tensor full_tensor(const at::Tensor& rows, const at::Tensor& parameter) {
   detail::Session session(managed.engine,
                           fmt::format("calling full_tensor\n'{}' of unit {}, as {}", item.name,
                                       managed.unit->id(), item.type.text()));
-  session.team().together([&] {
+  session.peers().together([&] {
     if (!rows.defined() || compat::is_keyed(item.local) || rows.layout() != at::kStrided ||
         rows.sizes() != item.local_sizes()) {
       detail::fail("full_tensor: expected a dense tensor of shape {}, as this rank's rows of '{}'",

@@ -7,19 +7,19 @@
 #include <string>
 #include <utility>
 
-#include "support/host.h"
+#include "support/interpreter.h"
 
 namespace fsdp::detail {
 
 template <typename Kind = UsageError, typename... Args>
 [[noreturn]] void fail(fmt::format_string<Args...> message, Args&&... args) {
-  throw Kind("libfsdp: " + host().reword(fmt::format(message, std::forward<Args>(args)...)));
+  throw Kind("libfsdp: " + interpreter().reword(fmt::format(message, std::forward<Args>(args)...)));
 }
 
 template <typename Kind = UsageError, typename... Args>
 [[noreturn]] void fail_on(int rank, fmt::format_string<Args...> message, Args&&... args) {
   throw Kind(fmt::format("libfsdp, rank {}: ", rank) +
-             host().reword(fmt::format(message, std::forward<Args>(args)...)));
+             interpreter().reword(fmt::format(message, std::forward<Args>(args)...)));
 }
 
 /// An error's own words, to quote in another: without our opening or LibTorch's backtrace.

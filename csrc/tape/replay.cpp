@@ -15,7 +15,7 @@ c10::Storage copy_of_storage(const c10::Storage& storage) {
   return compat::tensor_over(storage, 0, at::kByte, {bytes}).clone().storage();
 }
 
-// A kernel may lay its result out otherwise than its meta twin said.
+// A kernel may lay its result out otherwise than its meta kernel said.
 c10::Storage storage_as_promised(const at::Tensor& result, const Strided& promised) {
   if (result.storage().use_count() == 1 && result.storage().nbytes() == promised.storage_bytes &&
       result.strides() == promised.strides && result.storage_offset() == promised.offset &&

@@ -24,6 +24,7 @@ inline constexpr std::string_view kUseOrigParams = "_fsdp_use_orig_params";
 /// be reached only through operators.
 inline constexpr c10::DispatchKey kManagedTensor = c10::DispatchKey::DeferredInit;
 
+/// Internal: the key by which the functions below reach a module's marks.
 struct Marks {
   std::unordered_map<std::string, std::size_t>* index = nullptr;
 };
@@ -32,6 +33,12 @@ struct Marks {
 
 // A C++ module has no attributes. So a mark is a key in the index of its table of buffers, with no
 // buffer behind it: `buffers()`, printing and saving pass over it, and a `clone()` starts without.
+//
+// We know of no better place. A real buffer would be saved with the model, and even an undefined
+// one makes `clone()` throw, since that counts them. A table by address would give a new module the
+// marks of an old one, as nothing tells when a module on the stack has gone, and it would need the
+// library.
+//
 // Module befriends every Cloneable, which gives this one the table.
 template <>
 class torch::nn::Cloneable<fsdp::annotations::Marks> {
@@ -50,9 +57,10 @@ inline at::Tensor& torch::OrderedDict<std::string, at::Tensor>::insert(
 
 namespace fsdp::annotations {
 
+/// Internal: it reaches a module's table of buffers.
 using MarkTable = torch::nn::Cloneable<Marks>;
 
-/// Its keys are the module's marks and the names of its buffers.
+/// Internal: its keys are the module's marks and the names of its buffers.
 inline std::unordered_map<std::string, std::size_t>& mark_index(const torch::nn::Module& module) {
   Marks marks;
   at::Tensor unused;
@@ -61,22 +69,27 @@ inline std::unordered_map<std::string, std::size_t>& mark_index(const torch::nn:
   return *marks.index;
 }
 
+/// Whether the module itself has that mark.
 inline bool has_mark(const torch::nn::Module& module, std::string_view mark) {
   return mark_index(module).contains(std::string(mark));
 }
 
+/// Gives the module a mark, which must not be the name of one of its buffers.
 inline void set_mark(torch::nn::Module& module, std::string_view mark) {
   mark_index(module).emplace(mark, 0);
 }
 
+/// Whether `fully_shard` has taken the module's parameters.
 inline bool is_managed(const torch::nn::Module& module) {
   return has_mark(module, kManagedModule);
 }
 
+/// Whether the module has the mark `kUseOrigParams`.
 inline bool uses_original_parameters(const torch::nn::Module& module) {
   return has_mark(module, kUseOrigParams);
 }
 
+/// Whether the tensor has the key `kManagedTensor`.
 inline bool is_managed(const at::Tensor& tensor) {
   return tensor.key_set().has(kManagedTensor);
 }

@@ -49,7 +49,7 @@ def _gains_of(module: nn.Module) -> Iterator[nn.Parameter]:
     """Down to the next units: parameters that have no unit, or whose module is new."""
     record = vars(module).get(RECORD)
     for parameter in module.parameters(recurse=False):
-        if not _C.is_ignored(parameter) and not (record and _C.twins_of(parameter)):
+        if not _C.is_ignored(parameter) and not (record and _C.handle_and_shard(parameter)):
             yield parameter
     for child in module.children():
         below = vars(child).get(RECORD)
@@ -81,7 +81,7 @@ def _follow(shard: Shard, root: nn.Module, frozen: bool) -> None:
 
 
 def _take_gradients(parameters: list[nn.Parameter]) -> list[tuple[nn.Parameter, torch.Tensor]]:
-    taken = [(p, p.grad) for p in parameters if p.grad is not None and not _C.twins_of(p)]
+    taken = [(p, p.grad) for p in parameters if p.grad is not None and not _C.handle_and_shard(p)]
     for parameter, _ in taken:
         parameter.grad = None
     return taken

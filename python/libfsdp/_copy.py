@@ -42,8 +42,8 @@ class _Copier:
         ignored_params = [memo[id(p)] for p in root.parameters() if _C.is_ignored(p)]
         ignored = [m for m in root.modules() if (record := record_of(m)) and not record.unit]
         for unit, modules in _units_in(root, managed):
-            twins = [memo[id(module)] for module in modules]
-            self.shard(twins, unit, None, [memo[id(m)] for m in ignored], ignored_params)
+            copies = [memo[id(module)] for module in modules]
+            self.shard(copies, unit, None, [memo[id(m)] for m in ignored], ignored_params)
         return cast(nn.Module, memo[id(root)])
 
     def __reduce__(self) -> NoReturn:
@@ -52,11 +52,11 @@ class _Copier:
 
 def copy_parameter(parameter: torch.Tensor, memo: dict[int, Any], device: torch.device) -> None:
     """Puts one plain, whole copy in the memo for both shard and attribute."""
-    if (twins := _C.twins_of(parameter)) and id(parameter) not in memo:
-        whole, shard = twins
+    if (pair := _C.handle_and_shard(parameter)) and id(parameter) not in memo:
+        whole, shard = pair
         exact = _C.whole_parameter(shard.detach())
-        twin = nn.Parameter(exact.to(device, copy=True), whole.requires_grad)
-        memo[id(whole)] = memo[id(shard)] = twin
+        copied = nn.Parameter(exact.to(device, copy=True), whole.requires_grad)
+        memo[id(whole)] = memo[id(shard)] = copied
 
 
 def _units_in(root: nn.Module, managed: list[nn.Module]) -> list[tuple[Unit, list[nn.Module]]]:

@@ -100,5 +100,5 @@ def copy_extra_state(target: nn.Module, source: nn.Module) -> None:
     if type(source).get_extra_state is not nn.Module.get_extra_state:
         target.set_extra_state(copy.deepcopy(source.get_extra_state()))
     for name, child in source._modules.items():
-        if child is not None and (twin := target._modules.get(name)) is not None:
-            copy_extra_state(twin, child)
+        if child is not None and (copied := target._modules.get(name)) is not None:
+            copy_extra_state(copied, child)

@@ -60,9 +60,9 @@ def _manage(module: nn.Module) -> None:
 
 def _fill_table(table: ParameterTable, module: nn.Module) -> None:
     for name, parameter in list(module._parameters.items()):
-        twins = None if parameter is None else _C.twins_of(parameter)
-        if twins and type(twins[0]) is torch.Tensor:
-            _dress(*twins)
+        pair = None if parameter is None else _C.handle_and_shard(parameter)
+        if pair and type(pair[0]) is torch.Tensor:
+            _dress(*pair)
         table[name] = parameter
     has_hooks = any(map(_is_ours, module._state_dict_hooks.values()))
     if not has_hooks and any(parameter is not None for parameter in table.values()):

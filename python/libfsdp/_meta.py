@@ -18,14 +18,14 @@ def to_empty(
     recurse: bool = True,
 ) -> object:
     """Shards have their memory already. From here on they may be read, as after any `to_empty`."""
-    twins = [pair for p in self.parameters(recurse) if (pair := _C.twins_of(p))]
-    if not twins and record_of(self) is None:
+    pairs = [pair for p in self.parameters(recurse) if (pair := _C.handle_and_shard(p))]
+    if not pairs and record_of(self) is None:
         return original(self, device=device, recurse=recurse)
-    for whole, shard in twins:
+    for whole, shard in pairs:
         kinds = (whole.device.type, shard.device.type)
         if device is not None and torch.device(device).type not in kinds:
             raise refuse(f"to_empty can't move a sharded model from {shard.device} to {device}")
-    for _, shard in twins:
+    for _, shard in pairs:
         _C.note_values(shard)
 
     def emptied(tensor: torch.Tensor) -> torch.Tensor:

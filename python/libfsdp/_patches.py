@@ -62,7 +62,7 @@ def _full_tensor(self: torch.Tensor) -> torch.Tensor:
 
 
 def _set_data(self: nn.Parameter, value: torch.Tensor) -> None:
-    if isinstance(value, torch.Tensor) and (twins := _C.twins_of(self)) and twins[1] is self:
+    if isinstance(value, torch.Tensor) and (pair := _C.handle_and_shard(self)) and pair[1] is self:
         _C.assign(self, value)
     else:
         _DATA.__set__(self, value)
@@ -118,8 +118,8 @@ def _copy_parameter(
 
 def _data_ptr(original: Callable[..., object], self: nn.Parameter) -> object:
     """Adapter libraries compare those of frozen weights to find ties. A kernel only reads them."""
-    twins = _C.twins_of(self)
-    if not twins or (self is twins[1] and self.requires_grad):
+    pair = _C.handle_and_shard(self)
+    if not pair or (self is pair[1] and self.requires_grad):
         return original(self)
     whole = _C.whole_parameter(self.detach())
     with contextlib.suppress(RuntimeError):  # Its unit is held already.

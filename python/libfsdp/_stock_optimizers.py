@@ -38,15 +38,15 @@ def rebind_optimizer(optimizer: Optimizer) -> None:
     ignored.
     """
     parameters = [p for group in optimizer.param_groups for p in group["params"]]
-    twins = {p: pair for p in parameters if (pair := _C.twins_of(p))}
-    _refuse_strays([p for p in parameters if p not in twins], beside_shards=bool(twins))
-    if twins and isinstance(optimizer, torch.optim.SparseAdam):
+    pairs = {p: pair for p in parameters if (pair := _C.handle_and_shard(p))}
+    _refuse_strays([p for p in parameters if p not in pairs], beside_shards=bool(pairs))
+    if pairs and isinstance(optimizer, torch.optim.SparseAdam):
         raise refuse("SparseAdam needs sparse gradients, and reduced ones are dense. Use Adam.")
-    for parameter, (_, shard) in twins.items():
+    for parameter, (_, shard) in pairs.items():
         if parameter in optimizer.state:
             optimizer.state[shard] = _rows_of(optimizer.state.pop(parameter), shard)
     for group in optimizer.param_groups:
-        group["params"][:] = [twins[p][1] if p in twins else p for p in group["params"]]
+        group["params"][:] = [pairs[p][1] if p in pairs else p for p in group["params"]]
 
 
 def _rows_of(state: dict[str, Any], shard: torch.Tensor) -> dict[str, Any]:

@@ -56,7 +56,7 @@ def _show_whole(module: nn.Module, state: dict[str, Any], prefix: str, _metadata
     for name, shard in module.named_parameters(recurse=False, remove_duplicate=False):
         entry = state.get(prefix + name)
         # With keep_vars it is the shard itself, as in `parameters()`.
-        if isinstance(entry, torch.Tensor) and entry is not shard and _C.twins_of(shard):
+        if isinstance(entry, torch.Tensor) and entry is not shard and _C.handle_and_shard(shard):
             whole = _C.whole_parameter(entry)
             if whole is not entry:
                 state[prefix + name] = torch.Tensor._make_subclass(WholeTensor, whole)
@@ -73,8 +73,8 @@ def _load_rows(
     errors: list[str],
 ) -> None:
     for name, shard in module.named_parameters(recurse=False, remove_duplicate=False):
-        entry, twins = state.get(prefix + name), _C.twins_of(shard)
-        if twins is None or not isinstance(entry, torch.Tensor):
+        entry, pair = state.get(prefix + name), _C.handle_and_shard(shard)
+        if pair is None or not isinstance(entry, torch.Tensor):
             continue
         if entry.dim() == 1 and shard.dim() == 0:
             entry = entry.squeeze(0)  # As PyTorch does, for old files.

@@ -29,8 +29,8 @@ class ParameterTable(dict[str, Any]):
         return dict.__getitem__(self, name)
 
     def __setitem__(self, name: str, value: torch.Tensor | None) -> None:
-        twins = _C.twins_of(value) if isinstance(value, nn.Parameter) else None
-        self.handles[name], shard = twins or (value, value)
+        pair = _C.handle_and_shard(value) if isinstance(value, nn.Parameter) else None
+        self.handles[name], shard = pair or (value, value)
         super().__setitem__(name, shard)
         if self.is_shown:
             self.show()

@@ -135,7 +135,7 @@ def first_misread_key(module: nn.Module) -> str | None:
     """A key that `transformers` would convert or move, if it were stored as the model has it."""
     stored = {}
     for key, tensor in state_tensors(module).items():
-        twins = _C.twins_of(tensor)
-        stored[key] = torch.empty((twins[0] if twins else tensor).shape, device="meta")
+        pair = _C.handle_and_shard(tensor)
+        stored[key] = torch.empty((pair[0] if pair else tensor).shape, device="meta")
     plan = Plan(module, stored)
     return next((key for key in stored if plan.renamed.get(key) != key), None)

@@ -24,13 +24,13 @@ struct Speller : nn::Module {
   nn::Linear head;
 };
 
-struct Forecasted {
+struct Estimated {
   MemoryUse estimate;
   MemoryReport measured;
 };
 
-Forecasted estimate_and_measure(int depth, ShardOptions options, bool through_call,
-                                bool frozen = false) {
+Estimated estimate_and_measure(int depth, ShardOptions options, bool through_call,
+                               bool frozen = false) {
   collectives::barrier(world());
   Speller model = deferred_init([&] { return Speller(depth); });
   model.stack->layers[1]->weight.set_requires_grad(!frozen);

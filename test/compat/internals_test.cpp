@@ -11,8 +11,8 @@
 #include "compat/module.h"
 #include "compat/observer.h"
 #include "compat/storage.h"
-#include "runtime/op_traits.h"
-#include "runtime/trap.h"
+#include "dispatch/call/op_traits.h"
+#include "dispatch/trap.h"
 #include "support/models.h"
 
 namespace fsdp::test {

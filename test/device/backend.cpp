@@ -12,11 +12,11 @@
 #include <thread>
 #include <utility>
 
+#include "comm/health/address.h"
 #include "compat/dispatch.h"
 #include "device/allocator.h"
 #include "device/checker.h"
 #include "device/runtime.h"
-#include "watch/address.h"
 
 namespace fsdp::sim {
 namespace {

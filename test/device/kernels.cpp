@@ -19,8 +19,8 @@
 #include "device/checker.h"
 #include "device/generator.h"
 #include "device/runtime.h"
-#include "runtime/op_traits.h"
-#include "runtime/trapped_call.h"
+#include "dispatch/call/op_traits.h"
+#include "dispatch/call/trapped_call.h"
 
 namespace fsdp::sim {
 namespace {

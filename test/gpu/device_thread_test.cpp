@@ -2,7 +2,7 @@
 
 #include <ATen/SequenceNumber.h>
 
-#include "runtime/precision.h"
+#include "dispatch/handle_ops/precision.h"
 #include "support/models.h"
 
 namespace fsdp::test {

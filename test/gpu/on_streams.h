@@ -10,7 +10,7 @@
 #include <future>
 
 #include "device/device.h"
-#include "runtime/thread_rule.h"
+#include "engine/local/thread_rule.h"
 #include "support/models.h"
 
 namespace fsdp::test {

@@ -17,11 +17,11 @@ import pytest
 ROOT = Path(__file__).parents[2]
 BUILD = Path(os.environ["FSDP_BUILD_DIR"])
 WAIT = re.compile(
-    r"(\.|->)((?:wait(?:_on_host)?|(?<=order\.)(?:enter|leave|before_free|finish_uploads))"
+    r"(\.|->)((?:wait(?:_on_host)?|before_free|(?<=streams\(\)\.)(?:enter|leave|finish_uploads))"
     r"\((?:[^()]|\(\))*\));"
 )
 # Its waits are the host's, for CPU tensors.
-NOT_ON_STREAMS = {"csrc/comm/control.cpp"}
+NOT_ON_STREAMS = {"csrc/comm/transport/control.cpp"}
 SWITCH = """
 #include <cstdlib>
 namespace mutant {

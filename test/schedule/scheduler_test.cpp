@@ -33,14 +33,14 @@ class Job {
     }
   }
 
-  // Each rank goes through its trace and then to a meeting, which may release all.
-  Cost run(const std::vector<Trace>& traces, bool release = true) {
+  // Each rank goes through its log and then to a meeting, which may release all.
+  Cost run(const std::vector<EventLog>& logs, bool release = true) {
     Cost cost;
     std::vector<std::size_t> done(ranks_.size());
     for (bool met = false; !met; ++cost.votes) {
       std::vector<Ballot> ballots(ranks_.size());
       for (std::size_t r = 0; r < ranks_.size(); ++r) {
-        ballots[r] = advance(ranks_[r], traces[r], done[r]);
+        ballots[r] = advance(ranks_[r], logs[r], done[r]);
       }
       met = vote(ballots);
     }
@@ -59,7 +59,7 @@ class Job {
     return cost;
   }
 
-  Cost run_alike(const Trace& trace) { return run(std::vector(ranks_.size(), trace)); }
+  Cost run_alike(const EventLog& log) { return run(std::vector(ranks_.size(), log)); }
 
   std::int64_t peak_bytes = 0;  // Of the units that reshard after forward.
 
@@ -92,9 +92,9 @@ class Job {
     }
   }
 
-  Ballot advance(Rank& rank, const Trace& trace, std::size_t& done) {
-    for (; done < trace.size(); ++done) {
-      const Event event = trace[done];
+  Ballot advance(Rank& rank, const EventLog& log, std::size_t& done) {
+    for (; done < log.size(); ++done) {
+      const Event event = log[done];
       Actions actions;
       const bool served = rank.scheduler.request(event, actions);
       perform(rank, actions);
@@ -116,19 +116,19 @@ class Job {
   }
 
   bool vote(const std::vector<Ballot>& ballots) {
-    std::vector<Trace> traces;
+    std::vector<EventLog> logs;
     for (const Rank& rank : ranks_) {
       expect(rank.log == ranks_[0].log, "two ranks came to a vote by different actions");
       // A dry run on a copy collects what the rank would send.
-      Scheduler(rank.scheduler).tally(ballots, [&](const Trace& own) {
-        traces.push_back(own);
-        return std::vector<Trace>();
+      Scheduler(rank.scheduler).tally(ballots, [&](const EventLog& own) {
+        logs.push_back(own);
+        return std::vector<EventLog>();
       });
     }
-    expect(traces.empty() || traces.size() == ranks_.size(), "only some ranks exchange traces");
+    expect(logs.empty() || logs.size() == ranks_.size(), "only some ranks exchange logs");
     bool met = true;
     for (Rank& rank : ranks_) {
-      met = rank.scheduler.tally(ballots, [&](const Trace&) { return traces; });
+      met = rank.scheduler.tally(ballots, [&](const EventLog&) { return logs; });
     }
     return met;
   }
@@ -137,20 +137,20 @@ class Job {
   std::vector<UnitPlan> plans_;
 };
 
-Trace uses(Need need, const Path& path) {
-  Trace trace;
+EventLog uses(Need need, const Path& path) {
+  EventLog log;
   for (const UnitId unit : path) {
-    trace.push_back({need, unit});
+    log.push_back({need, unit});
   }
-  return trace;
+  return log;
 }
 
-Trace training_step(const Path& path) {
-  Trace trace = uses(Need::Forward, path);
+EventLog training_step(const Path& path) {
+  EventLog log = uses(Need::Forward, path);
   for (const UnitId unit : std::views::reverse(path)) {
-    trace.insert(trace.end(), {{Need::Backward, unit}, {Need::Reduce, unit}});
+    log.insert(log.end(), {{Need::Backward, unit}, {Need::Reduce, unit}});
   }
-  return trace;
+  return log;
 }
 
 Path straight(int units, int laps = 1) {
@@ -161,15 +161,15 @@ Path straight(int units, int laps = 1) {
   return path;
 }
 
-Trace random_trace(std::mt19937& random, std::size_t units) {
+EventLog random_log(std::mt19937& random, std::size_t units) {
   Path path(random() % 12);
   std::ranges::generate(path, [&] { return static_cast<UnitId>(random() % units); });
   const auto style = random() % 4;
-  Trace trace = style == 0 ? uses(Need::Infer, path) : training_step(path);
-  for (Event& event : trace) {
+  EventLog log = style == 0 ? uses(Need::Infer, path) : training_step(path);
+  for (Event& event : log) {
     event.need = style == 1 ? static_cast<Need>(random() % 6) : event.need;
   }
-  return trace;
+  return log;
 }
 
 TEST_CASE("random programs give every rank the same actions, within the budget", "[random]") {
@@ -181,32 +181,32 @@ TEST_CASE("random programs give every rank the same actions, within the budget",
     plan = {.bytes = static_cast<std::int64_t>(random() % 100),
             .reshard_after_forward = random() % 5 != 0};
   }
-  std::vector<Trace> traces(seed % 30 == 0 ? 64 : 1 + (random() % (seed % 10 == 0 ? 64 : 6)));
-  Job job(traces.size(), plans);
+  std::vector<EventLog> logs(seed % 30 == 0 ? 64 : 1 + (random() % (seed % 10 == 0 ? 64 : 6)));
+  Job job(logs.size(), plans);
   for (int step = 0; step < 12; ++step) {
-    const Trace common = random_trace(random, plans.size());
-    for (Trace& trace : traces) {
+    const EventLog common = random_log(random, plans.size());
+    for (EventLog& log : logs) {
       const auto change = random() % 4;
-      trace = change == 0 ? random_trace(random, plans.size()) : trace;
-      trace = change == 1 ? common : trace;
+      log = change == 0 ? random_log(random, plans.size()) : log;
+      log = change == 1 ? common : log;
     }
-    job.run(traces, /*release=*/random() % 4 != 0);
+    job.run(logs, /*release=*/random() % 4 != 0);
   }
   REQUIRE(job.peak_bytes <= std::ranges::max(plans, {}, &UnitPlan::bytes).bytes * 9 / 4);
 }
 
 TEST_CASE("ranks that repeat their own paths need two votes from the second step on") {
   std::mt19937 random(GENERATE(range(0, 50)));
-  std::vector<Trace> traces(1 + (random() % 8));
-  Job job(traces.size(), std::vector<UnitPlan>(9, {.bytes = 1}));
+  std::vector<EventLog> logs(1 + (random() % 8));
+  Job job(logs.size(), std::vector<UnitPlan>(9, {.bytes = 1}));
   for (int change = 0; change < 3; ++change) {
-    for (Trace& trace : traces) {
+    for (EventLog& log : logs) {
       Path path(1 + (random() % 10));
       std::ranges::generate(path, [&] { return static_cast<UnitId>(random() % 9); });
-      trace = training_step(path);
+      log = training_step(path);
     }
-    job.run(traces);
-    REQUIRE(job.run(traces).votes == 2);
+    job.run(logs);
+    REQUIRE(job.run(logs).votes == 2);
   }
 }
 
@@ -214,15 +214,15 @@ TEST_CASE("a unit that is used between all others stays, as the one that is need
   std::vector<UnitPlan> plans(7, {.bytes = 100});
   plans[6].bytes = 10;
   Job job(2, plans);
-  const Trace trace = uses(Need::Forward, {6, 0, 6, 1, 6, 2, 6, 3, 6, 4, 6, 5});
-  job.run_alike(trace);
-  REQUIRE(job.run_alike(trace).gathers == 7);
+  const EventLog log = uses(Need::Forward, {6, 0, 6, 1, 6, 2, 6, 3, 6, 4, 6, 5});
+  job.run_alike(log);
+  REQUIRE(job.run_alike(log).gathers == 7);
 }
 
 TEST_CASE("steps that alternate are each predicted") {
   Job job(3, std::vector<UnitPlan>(8, {.bytes = 1}));
-  const Trace first = training_step({0, 1, 2, 3});
-  const Trace second = training_step({0, 4, 5, 6, 7});
+  const EventLog first = training_step({0, 1, 2, 3});
+  const EventLog second = training_step({0, 4, 5, 6, 7});
   for (int warm_up = 0; warm_up < 2; ++warm_up) {
     job.run_alike(first);
     job.run_alike(second);
@@ -235,27 +235,27 @@ TEST_CASE("paths that keep changing get a route that holds them all, until they 
   constexpr int kLayers = 4;
   constexpr int kExperts = 4;
   std::mt19937 random(GENERATE(range(0, 5)));
-  std::vector<Trace> traces(3);
-  Job job(traces.size(), std::vector<UnitPlan>(1 + (kLayers * kExperts), {.bytes = 1}));
+  std::vector<EventLog> logs(3);
+  Job job(logs.size(), std::vector<UnitPlan>(1 + (kLayers * kExperts), {.bytes = 1}));
   int late_votes = 0;
   for (int step = 0; step < 30; ++step) {
-    for (Trace& trace : traces) {
+    for (EventLog& log : logs) {
       Path path{0};
       for (int layer = 0; layer < kLayers; ++layer) {
         path.push_back(1 + (layer * kExperts) + static_cast<int>(random() % kExperts));
       }
-      trace = training_step(path);
+      log = training_step(path);
     }
-    const int votes = job.run(traces).votes;
+    const int votes = job.run(logs).votes;
     late_votes += step < 20 ? 0 : votes;
   }
   REQUIRE(late_votes == 10 * 2);
 
-  std::ranges::fill(traces, traces[0]);
+  std::ranges::fill(logs, logs[0]);
   for (int step = 0; step < 4; ++step) {
-    job.run(traces);
+    job.run(logs);
   }
-  const Job::Cost settled = job.run(traces);
+  const Job::Cost settled = job.run(logs);
   REQUIRE(settled.votes == 2);
   REQUIRE(settled.reductions == 1 + kLayers);
 }
@@ -269,16 +269,16 @@ TEST_CASE("a long inference loop takes a vote a lap and no reductions") {
   REQUIRE(cost.votes <= 3000 + 8);
 }
 
-TEST_CASE("a loop that outgrows the trace is not learned") {
+TEST_CASE("a loop that outgrows the log is not learned") {
   Job job(1, std::vector<UnitPlan>(2, {.bytes = 1}));
-  job.run_alike(uses(Need::Forward, straight(2, Scheduler::kMaxTrace)));
+  job.run_alike(uses(Need::Forward, straight(2, Scheduler::kMaxEvents)));
   REQUIRE(job.run_alike(uses(Need::Forward, {0})).gathers == 1);
 }
 
-TEST_CASE("merged traces share what they have in common") {
-  const std::vector traces{uses(Need::Forward, {0, 1, 3, 4}), uses(Need::Forward, {0, 2, 3, 5, 4}),
-                           uses(Need::Forward, {2, 4})};
-  REQUIRE(merge_traces(traces) == uses(Need::Forward, {0, 1, 2, 3, 5, 4}));
+TEST_CASE("merged logs share what they have in common") {
+  const std::vector logs{uses(Need::Forward, {0, 1, 3, 4}), uses(Need::Forward, {0, 2, 3, 5, 4}),
+                         uses(Need::Forward, {2, 4})};
+  REQUIRE(merge_logs(logs) == uses(Need::Forward, {0, 1, 2, 3, 5, 4}));
 }
 
 }  // namespace

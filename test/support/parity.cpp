@@ -4,7 +4,7 @@
 
 #include <unordered_set>
 
-#include "runtime/shard_ops/rows.h"
+#include "dispatch/shard_ops/row_access.h"
 
 namespace fsdp::test {
 namespace {

@@ -10,6 +10,7 @@
 #include <algorithm>
 #include <numeric>
 
+#include "comm/transport/backend_traits.h"
 #include "compat/gpus.h"
 #include "device/device.h"
 
@@ -86,7 +87,7 @@ InitOptions own_groups() {
 
 InitOptions own_groups(const std::string& name, const std::vector<int>& members) {
   InitOptions options{.device = device(), .group = device_group(name, members)};
-  if (compat::is_nccl(options.group)) {
+  if (detail::traits_of(options.group).runs_on_device) {
     options.control_group = compat::create_gloo(spec_of(name + "-votes", members), "127.0.0.1");
   }
   return options;

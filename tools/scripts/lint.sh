@@ -24,12 +24,15 @@ lint() {
     ((${#cpp[@]} == 0)) || "$bin/clang-format" -i "${cpp[@]}"
     "$bin/ruff" format --quiet
     "$bin/ruff" check --quiet --fix
+    "$bin/python" tools/scripts/reference.py
     return
   fi
 
   ((${#cpp[@]} == 0)) || "$bin/clang-format" --dry-run --Werror "${cpp[@]}"
   "$bin/ruff" format --check --quiet
   "$bin/ruff" check --quiet
+  "$bin/python" tools/scripts/layers.py
+  "$bin/python" tools/scripts/reference.py --check
   need_python
   provide_python_packages
   PYTHONPATH=$cache/python-$flavor "$bin/mypy" --python-executable "$python" --cache-dir "$build_dir/mypy"

@@ -4,7 +4,7 @@
 #include <unordered_map>
 
 #include "compat/module.h"
-#include "runtime/records.h"
+#include "module/records.h"
 #include "state/archive/archive_file.h"
 #include "state/dict_argument.h"
 #include "state/gather.h"
@@ -42,7 +42,7 @@ void export_archive(ModuleRef module, const std::filesystem::path& file) {
   const std::vector<detail::Item> dense = detail::without_sparse(model.items);
   const detail::Tensors wholes =
       detail::gather_whole(session, dense, {.rank0_only = true, .cpu_offload = true});
-  session.team().together([&] {
+  session.peers().together([&] {
     if (session.rank() != 0) {
       return;
     }
@@ -76,7 +76,7 @@ LoadReport import_archive(ModuleRef module, const std::filesystem::path& file,
   StateDict state;
   {
     detail::Session session(model.engine, "calling import_archive" + model.description);
-    session.team().together([&] {
+    session.peers().together([&] {
       if (session.rank() == 0) {
         detail::read_archive(file, "a module", [&](auto& all) { list_archive(all, "", 0, state); });
       }

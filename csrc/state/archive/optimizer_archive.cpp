@@ -87,7 +87,7 @@ void export_archive(torch::optim::Optimizer& optimizer, const std::filesystem::p
   const auto items = detail::collect_optimizer(session, optimizer, {{"", &model}});
   const detail::Tensors wholes =
       detail::gather_whole(session, items.tensors, {.rank0_only = true, .cpu_offload = true});
-  session.team().together([&] {
+  session.peers().together([&] {
     if (session.rank() != 0) {
       return;
     }
@@ -114,7 +114,7 @@ void import_archive(torch::optim::Optimizer& optimizer, const std::filesystem::p
   {
     detail::Session session(model.engine,
                             "calling import_archive for an optimizer" + model.description);
-    session.team().together([&] {
+    session.peers().together([&] {
       if (session.rank() == 0) {
         const detail::OptimizerView view(optimizer, {{"", &model}});
         detail::read_archive(file, fmt::format("a {} with these groups", view.adapter().type),

@@ -8,7 +8,7 @@
 #include <set>
 #include <utility>
 
-#include "state/team.h"
+#include "state/peers.h"
 #include "support/fail.h"
 
 namespace fsdp {
@@ -92,11 +92,11 @@ void wait_for_background() {
   }
 }
 
-void report_failed_saves(Team& team) {
+void report_failed_saves(Peers& peers) {
   std::unique_lock lock(background().mutex);
   const auto saves = background().unheard;
   lock.unlock();
-  team.together([&] {
+  peers.together([&] {
     for (const auto& save : saves) {
       try {
         mark_as_heard(save);

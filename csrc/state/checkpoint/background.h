@@ -8,7 +8,7 @@
 
 namespace fsdp::detail {
 
-class Team;
+class Peers;
 
 /// An exit with status 0 waits for the work, and fails if that did and nobody was told.
 PendingSave run_in_background(std::function<void()> work);
@@ -17,6 +17,6 @@ PendingSave run_in_background(std::function<void()> work);
 void wait_for_background();
 
 /// Throws on every rank if an earlier save has failed, and some rank has not been told.
-void report_failed_saves(Team& team);
+void report_failed_saves(Peers& peers);
 
 }  // namespace fsdp::detail

@@ -31,8 +31,8 @@ class CheckpointLoad {
   CheckpointLoad(Session& session, const fs::path& path, const Subjects& subjects,
                  const TrainingState& state)
       : session_(&session), folder_(session, path) {
-    Team& team = session.team();
-    team.together([&] {
+    Peers& peers = session.peers();
+    peers.together([&] {
       for (const auto& [name, model] : subjects.models) {
         sources_.push_back(folder_.model(name));
         add_report(models_.emplace_back(model, *sources_.back()).report(), name);
@@ -48,8 +48,8 @@ class CheckpointLoad {
       plan_samplers(state, Json::object());
       return;
     }
-    team.together([&] {
-      folder_.store().check_files(team.rank(), team.size());
+    peers.together([&] {
+      folder_.store().check_files(peers.rank(), peers.size());
       with_details([&](const Json& details) {
         read_values(details);
         plan_samplers(state, details);
@@ -103,7 +103,7 @@ class CheckpointLoad {
   void plan_optimizer(const std::string& name, torch::optim::Optimizer& optimizer,
                       const Subjects& subjects) {
     std::optional<OptimizerOutline> outline;
-    session_->team().together([&] {
+    session_->peers().together([&] {
       sources_.push_back(folder_.optimizer(name));
       if (!folder_.is_foreign()) {
         with_details([&](const Json& all) { outline = outline_in(all.at("optimizers").at(name)); });
@@ -128,7 +128,7 @@ class CheckpointLoad {
     result_.step = folder_.manifest().step;
     result_.saved_ranks = static_cast<int>(ranks.size());
     result_.values = values_in(details.at("values"), value_tensor_name);
-    if (result_.saved_ranks == session_->team().size()) {
+    if (result_.saved_ranks == session_->peers().size()) {
       result_.rank_values = values_in(ranks[rank].at("values"), [&](const std::string& key) {
         return rank_value_tensor_name(rank, key);
       });
@@ -164,9 +164,9 @@ class CheckpointLoad {
   // alike now. Any other gets a seed from its present and its saved state. So ranks that drew alike
   // still do, those that differed still differ, and none repeats its draws.
   void plan_generator(const std::string& name, const at::Generator& generator) {
-    Team& team = session_->team();
+    Peers& peers = session_->peers();
     const std::string present(bytes_in(compat::generator_state(generator)));
-    const bool alike_now = team.agree_on(present);
+    const bool alike_now = peers.agree_on(present);
     const auto plan = [&](const Json& details) {
       const Json& saved = details.at("generators");
       if (!saved.contains(name)) {
@@ -175,17 +175,17 @@ class CheckpointLoad {
         }
         return;
       }
-      const bool same_ranks = result_.saved_ranks == team.size();
-      const at::Tensor state = fetch(generator_tensor_name(same_ranks ? team.rank() : 0, name));
+      const bool same_ranks = result_.saved_ranks == peers.size();
+      const at::Tensor state = fetch(generator_tensor_name(same_ranks ? peers.rank() : 0, name));
       at::Generator trial = generator.clone();
       const bool was_alike = saved.at(name).at("same_on_all_ranks").get<bool>();
       if (!(same_ranks || (alike_now && was_alike)) || !takes_state(trial, state)) {
-        const std::string own = was_alike ? "" : std::to_string(team.rank());
+        const std::string own = was_alike ? "" : std::to_string(peers.rank());
         trial.set_current_seed(digest_of(own + present + std::string(bytes_in(state))));
       }
       generators_.emplace_back(generator, trial.get_state());
     };
-    team.together([&] { with_details(plan); });
+    peers.together([&] { with_details(plan); });
   }
 
   Session* session_;
@@ -209,9 +209,9 @@ LoadedCheckpoint load_reviewed(const fs::path& folder, const TrainingState& stat
   wait_for_background();
   Session session(subjects.engine, fmt::format("calling load_checkpoint\nstrict = {}{}",
                                                options.strict, subjects.description));
-  report_failed_saves(session.team());
+  report_failed_saves(session.peers());
   CheckpointLoad load(session, folder, subjects, state);
-  session.team().together([&] {
+  session.peers().together([&] {
     review(load.result(), load.version());
     if (options.strict) {
       require_complete(load.result(), fmt::format("can't load '{}'", folder.string()));

@@ -41,13 +41,13 @@ LoadReport detail::load_converted(const std::filesystem::path& path, ModuleRef m
   }
   wait_for_background();
   Session session(model.engine, purpose + model.description);
-  report_failed_saves(session.team());
+  report_failed_saves(session.peers());
   SavedFolder folder(session, path);
   std::unique_ptr<Source> stored;
   Conversion conversion;
   std::unique_ptr<ModelLoad> load;
   LoadReport report;
-  session.team().together([&] {
+  session.peers().together([&] {
     stored = folder.model("");
     try {
       conversion = folder.is_foreign() ? convert(*stored) : Conversion();
@@ -91,9 +91,9 @@ void save_pretrained(const std::filesystem::path& folder, ModuleRef module,
   }
   detail::wait_for_background();
   detail::Session session(model.engine, purpose + model.description);
-  detail::report_failed_saves(session.team());
+  detail::report_failed_saves(session.peers());
   std::unique_ptr<detail::ModelFolderWriter> writer;
-  session.team().together([&] {
+  session.peers().together([&] {
     if (session.rank() == 0) {
       writer = std::make_unique<detail::ModelFolderWriter>(folder, entries, options.max_file_bytes);
     }
@@ -102,7 +102,7 @@ void save_pretrained(const std::filesystem::path& folder, ModuleRef module,
                        [&](std::size_t item, std::int64_t /*first_row*/, const at::Tensor& rows) {
                          writer->append(item, rows);
                        });
-  session.team().together([&] {
+  session.peers().together([&] {
     if (writer) {
       writer->commit();
     }

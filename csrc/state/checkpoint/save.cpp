@@ -26,17 +26,17 @@ PendingSave save(const std::filesystem::path& folder, const TrainingState& state
       subjects.engine,
       fmt::format("calling {}\nthe folder '{}'\nthe step {}{}", caller, folder.string(),
                   options.step ? std::to_string(*options.step) : "unset", subjects.description));
-  detail::report_failed_saves(session.team());
+  detail::report_failed_saves(session.peers());
   auto job = std::make_shared<detail::SaveJob>(session, folder, subjects, state, options);
   if (!in_background) {
-    job->run(session.team());
+    job->run(session.peers());
     return {};
   }
-  session.team().together([&] { job->take_snapshot(); });
+  session.peers().together([&] { job->take_snapshot(); });
   return detail::run_in_background(
-      [job = std::move(job), team = session.background_team()]() mutable {
+      [job = std::move(job), peers = session.background_team()]() mutable {
         const compat::PlainScope plain;
-        job->run(team);
+        job->run(peers);
       });
 }
 

@@ -23,7 +23,7 @@ at::Tensor checked_value(const std::string& key, const at::Tensor& tensor) {
       find_by_storage(tensor) != nullptr) {
     fail("can't save value '{}': expected a dense tensor that is no part of a sharded model", key);
   }
-  await_if_deferred(tensor);
+  wait_for_values(tensor);
   return tensor.detach();
 }
 
@@ -42,14 +42,14 @@ Json add_values(const Values& values,
   return {{"plain", encode_values(plain)}, {"tensors", std::move(tensors)}};
 }
 
-Json positions_of(Team& team, const TrainingState& state) {
+Json positions_of(Peers& peers, const TrainingState& state) {
   Json positions = Json::object();
   for (const auto& [name, sampler] : state.samplers) {
     SamplerPosition at;
-    team.together([&] { at = sampler.get().position(); });
+    peers.together([&] { at = sampler.get().position(); });
     positions[name] = {
         {"size", at.size}, {"seed", at.seed}, {"epoch", at.epoch}, {"samples", at.samples}};
-    if (const auto texts = team.distinct(positions[name].dump()); texts.size() > 1) {
+    if (const auto texts = peers.distinct(positions[name].dump()); texts.size() > 1) {
       fail(
           "sampler '{}' is at {} on rank 0, but at {} on rank {}. Every rank must take the same "
           "batches.",
@@ -67,7 +67,7 @@ SaveJob::SaveJob(Session& session, const fs::path& folder, const Subjects& subje
       keep_last_(options.keep_last),
       report_{{"tensors", Json::object()}},
       manifest_{.catalog = {}, .step = options.step} {
-  Team& team = session.team();
+  Peers& peers = session.peers();
   std::map<std::string, OptimizerItems> optimizers;
   for (const auto& [name, optimizer] : state.optimizers) {
     optimizers[name] = collect_optimizer(session, optimizer, subjects.for_optimizers());
@@ -76,13 +76,13 @@ SaveJob::SaveJob(Session& session, const fs::path& folder, const Subjects& subje
   Json shared = Json::object();
   for (const auto& [name, generator] : generators_of(state, session.device())) {
     random[name] = compat::generator_state(generator);
-    shared[name] = {{"same_on_all_ranks", team.agree_on(std::string(bytes_in(random[name])))}};
+    shared[name] = {{"same_on_all_ranks", peers.agree_on(std::string(bytes_in(random[name])))}};
   }
   manifest_.details = {{"optimizers", Json::object()},
                        {"generators", shared},
-                       {"samplers", positions_of(team, state)}};
+                       {"samplers", positions_of(peers, state)}};
 
-  team.together([&] {
+  peers.together([&] {
     for (const auto& [name, model] : subjects.models) {
       // A tied tensor goes in under each name, all of which PyTorch's reader looks for.
       std::vector<std::string>& keys = manifest_.models[name];
@@ -109,7 +109,7 @@ SaveJob::SaveJob(Session& session, const fs::path& folder, const Subjects& subje
       folder_ = fs::absolute(folder);  // The working directory may change during the save.
     }
   });
-  staging_folder_ = team.exchange(staging_ ? staging_->path() : "").front();
+  staging_folder_ = peers.exchange(staging_ ? staging_->path() : "").front();
 }
 
 // The copies of a mesh take turns, so that all ranks write alike.
@@ -167,9 +167,9 @@ void SaveJob::take_snapshot() {
   }
 }
 
-void SaveJob::run(Team& team) {
+void SaveJob::run(Peers& peers) {
   std::string report;
-  team.together([&] {
+  peers.together([&] {
     if (!is_present(staging_folder_)) {
       fail<CheckpointError>(
           "can't find '{}', which rank 0 has just made. All ranks must share the file system.",
@@ -184,8 +184,8 @@ void SaveJob::run(Team& team) {
     report_.update({{"bytes", seal.bytes}, {"header_checksum", seal.header_checksum}});
     report = report_.dump();
   });
-  const std::vector<std::string> reports = team.exchange(report);
-  team.together([&] {
+  const std::vector<std::string> reports = peers.exchange(report);
+  peers.together([&] {
     if (rank_ == 0) {
       commit(reports);
     }

@@ -10,7 +10,7 @@
 
 namespace fsdp::detail {
 
-/// One rank's part in a save. The constructor needs the meeting, and `run` only a team.
+/// One rank's part in a save. The constructor needs the meeting, and `run` only the peers.
 class SaveJob {
  public:
   /// Agrees on the contents, and makes the staging folder.
@@ -21,7 +21,7 @@ class SaveJob {
   void take_snapshot();
 
   /// Writes this rank's file. When all have, rank 0 adds the manifest and commits.
-  void run(Team& team);
+  void run(Peers& peers);
 
  private:
   void add(const std::string& name, const Item& item);

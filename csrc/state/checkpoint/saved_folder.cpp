@@ -32,8 +32,9 @@ KeyNames listed_names(const Manifest::Keys& objects, const char* kind, const std
     for (const auto& [other, keys] : objects) {
       known.push_back(other);
     }
-    fail("'{}' holds no {} named '{}', but '{}'. Pass the name in a TrainingState.", path.string(),
-         kind, name, fmt::join(known, "', '"));
+    fail("'{}' holds no {} named '{}', but '{}'. Pass {}.", path.string(), kind, name,
+         fmt::join(known, "', '"),
+         by_language("the name in a TrainingState", "a dict with that name"));
   }
   KeyNames names;
   for (const std::string& key : found->second) {
@@ -55,9 +56,9 @@ KeyNames names_under(const Catalog& catalog, const std::string& prefix) {
 }  // namespace
 
 SavedFolder::SavedFolder(Session& session, const fs::path& path) : path_(path) {
-  session.team().together([&] { manifest_ = read_any(path); });
-  const bool same = session.team().agree_on(fingerprint_of(manifest_));
-  session.team().together([&] {
+  session.peers().together([&] { manifest_ = read_any(path); });
+  const bool same = session.peers().agree_on(fingerprint_of(manifest_));
+  session.peers().together([&] {
     if (!same) {
       fail<CheckpointError>("the ranks don't all find the same checkpoint as this one does in '{}'",
                             path.string());

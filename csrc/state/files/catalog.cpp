@@ -5,8 +5,7 @@
 #include <algorithm>
 
 #include "state/files/checksum.h"
-#include "state/files/folder_weights.h"
-#include "state/files/pickled/pickled_file.h"
+#include "state/files/pickled_file.h"
 
 namespace fsdp::detail {
 namespace {
@@ -117,24 +116,6 @@ std::optional<fs::path> first_incomplete(const fs::path& folder,
     }
   }
   return std::nullopt;
-}
-
-std::string numbered_file(std::size_t number, std::size_t count) {
-  return fmt::format("model-{:05}-of-{:05}{}", number, count, kSafetensors);
-}
-
-bool is_numbered_file(const std::string& name) {
-  return std::ranges::equal(name, numbered_file(0, 0), [](char letter, char pattern) {
-    return pattern == '0' ? letter >= '0' && letter <= '9' : letter == pattern;
-  });
-}
-
-void check_file_name(const std::string& name) {
-  const fs::path path(name);
-  if (name.empty() || name.find('\0') != std::string::npos || path.is_absolute() ||
-      std::ranges::any_of(path, [](const fs::path& part) { return part == ".."; })) {
-    throw Malformed("the file '{}' is not inside the folder", name.c_str());
-  }
 }
 
 Index read_index(const fs::path& path) {

@@ -7,6 +7,7 @@
 #include <string>
 #include <vector>
 
+#include "state/files/folder_weights.h"
 #include "state/files/safetensors.h"
 
 namespace fsdp::detail {
@@ -52,17 +53,6 @@ void check_tiling(const Catalog& catalog, Catalog::Tensor& tensor);
 /// The first of the sealed files that is absent from the folder, or has another size.
 std::optional<fs::path> first_incomplete(const fs::path& folder,
                                          const std::vector<Catalog::Listing>& files);
-
-/// Throws Malformed if the name would lead out of the folder. Links are followed, since Hugging
-/// Face's cache is made of them.
-void check_file_name(const std::string& name);
-
-// Hugging Face's names.
-inline constexpr std::string_view kSafetensors = ".safetensors";
-inline constexpr std::string_view kSingleFile = "model.safetensors";
-inline constexpr std::string_view kIndexFile = "model.safetensors.index.json";
-std::string numbered_file(std::size_t number, std::size_t count);
-bool is_numbered_file(const std::string& name);
 
 /// Among the metadata of an index that we wrote. It tells our files from others of their names.
 inline constexpr std::string_view kHeaderChecksumsKey = "libfsdp_header_checksums";

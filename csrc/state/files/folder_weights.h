@@ -10,6 +10,16 @@
 
 namespace fsdp::detail {
 
+/// Throws Malformed if the name would lead out of the folder. Links are followed, since Hugging
+/// Face's cache is made of them.
+void check_file_name(const std::string& name);
+
+// Hugging Face's names.
+inline constexpr std::string_view kSafetensors = ".safetensors";
+inline constexpr std::string_view kSingleFile = "model.safetensors";
+inline constexpr std::string_view kIndexFile = "model.safetensors.index.json";
+std::string numbered_file(std::size_t number, std::size_t count);
+bool is_numbered_file(const std::string& name);
 inline constexpr std::string_view kConfigFile = "config.json";
 inline constexpr std::string_view kAdapterConfigFile = "adapter_config.json";
 

@@ -6,7 +6,7 @@
 #include <algorithm>
 
 #include "state/files/checksum.h"
-#include "state/files/pickled/pickled_file.h"
+#include "state/files/pickled_file.h"
 
 namespace fsdp::detail {
 namespace {

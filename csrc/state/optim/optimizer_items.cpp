@@ -6,7 +6,7 @@
 #include <cstring>
 #include <limits>
 
-#include "runtime/shard_ops/rows.h"
+#include "param/rows.h"
 
 namespace fsdp::detail {
 namespace {
@@ -61,7 +61,7 @@ OwnState look_at(const OptimizerView& view) {
   for (const auto& [name, group] : view.held()) {
     for (const auto& [field, slot] : view.state(name)) {
       if (const at::Tensor tensor = tensor_of_field(slot); tensor.defined()) {
-        await_if_deferred(tensor);
+        wait_for_values(tensor);
         add_field(own, fmt::format("{}.{}", name, field), tensor,
                   !std::holds_alternative<at::Tensor*>(slot), *view.parameter(name),
                   view.adapter().is_stock);
@@ -71,14 +71,14 @@ OwnState look_at(const OptimizerView& view) {
   return own;
 }
 
-std::map<std::string, FieldForm> merge_forms(Team& team,
+std::map<std::string, FieldForm> merge_forms(Peers& peers,
                                              const std::map<std::string, FieldForm>& own) {
   Json json = Json::object();
   for (const auto& [key, form] : own) {
     json[key] = {form.kind, static_cast<int>(form.type.dtype), form.type.sizes};
   }
   std::map<std::string, FieldForm> merged;
-  for (const auto& [rank, text] : team.distinct(json.dump())) {
+  for (const auto& [rank, text] : peers.distinct(json.dump())) {
     const Json theirs = Json::parse(text);
     for (const auto& [key, entry] : object_in(theirs)) {
       const FieldForm form{.kind = entry[0].get<FieldForm::Kind>(),
@@ -148,13 +148,13 @@ OptimizerItems collect_optimizer(Session& session, torch::optim::Optimizer& opti
   std::unique_ptr<OptimizerView> view;
   OwnState own;
   OptimizerItems result;
-  session.team().together([&] {
+  session.peers().together([&] {
     view = std::make_unique<OptimizerView>(optimizer, models);
     result.outline = view->outline();
     own = look_at(*view);
   });
-  result.outline = merge_outlines(session.team(), result.outline);
-  for (const auto& [key, form] : merge_forms(session.team(), own.forms)) {
+  result.outline = merge_outlines(session.peers(), result.outline);
+  for (const auto& [key, form] : merge_forms(session.peers(), own.forms)) {
     const auto [name, field] = split_key(key);
     const Item& parameter = *view->parameter(name);
     const bool is_scalar = form.kind == FieldForm::Kind::Scalar;

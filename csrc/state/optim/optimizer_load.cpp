@@ -98,7 +98,7 @@ OptimizerLoad::OptimizerLoad(Session& session, torch::optim::Optimizer& optimize
                              std::optional<OptimizerOutline> saved, Source& source)
     : saved_(std::move(saved)), source_(&source) {
   OptimizerOutline current;
-  session.team().together([&] {
+  session.peers().together([&] {
     view_ = std::make_unique<OptimizerView>(optimizer, models);
     current = view_->outline();
   });
@@ -106,16 +106,16 @@ OptimizerLoad::OptimizerLoad(Session& session, torch::optim::Optimizer& optimize
     // They are about to be replaced, so the ranks' may differ.
     present_options_.push_back(std::exchange(group.options, {}));
   }
-  current = merge_outlines(session.team(), current);
-  session.team().together([&] {
+  current = merge_outlines(session.peers(), current);
+  session.peers().together([&] {
     match_groups(current);
     match_state();
   });
   // Reading may communicate, so the ranks must have come to one plan.
-  if (!session.team().agree_on(fmt::to_string(fmt::join(report_.missing, "\n")))) {
+  if (!session.peers().agree_on(fmt::to_string(fmt::join(report_.missing, "\n")))) {
     fail("the ranks' optimizers have different options, and the saved state suits only some");
   }
-  session.team().together([&] { read_numbers(); });
+  session.peers().together([&] { read_numbers(); });
 }
 
 void OptimizerLoad::match_groups(const OptimizerOutline& current) {

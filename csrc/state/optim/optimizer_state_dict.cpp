@@ -76,9 +76,9 @@ LoadReport detail::load_optimizer_dict(const ModelState& model, torch::optim::Op
                   fmt::format("calling {}{}{}", origin.caller, model.description, keys));
 
   std::string own;
-  session.team().together(
+  session.peers().together(
       [&] { own = options.rank0_only && session.rank() != 0 ? "" : json_of(state).dump(); });
-  const auto outlines = session.team().distinct(own);
+  const auto outlines = session.peers().distinct(own);
   if (!options.rank0_only && outlines.size() > 1) {
     fail("{}: rank {} passed other groups or options than rank 0", origin.caller,
          outlines[1].first);
@@ -89,7 +89,7 @@ LoadReport detail::load_optimizer_dict(const ModelState& model, torch::optim::Op
   if (options.strict) {
     require_complete(load.report(), origin.caller);
   }
-  session.team().together([&] { explain_partial_load([&] { load.apply(); }); });
+  session.peers().together([&] { explain_partial_load([&] { load.apply(); }); });
   return load.report();
 }
 

@@ -22,9 +22,10 @@ namespace {
   }
   fail(
       "group {} of the optimizer holds {}, which is no parameter of the model. Pass every model "
-      "that it trains, in a TrainingState.",
+      "that it trains, in a {}.",
       group,
-      managed != nullptr ? "'" + managed->name() + "'" : "a " + TensorType::of(tensor).text());
+      managed != nullptr ? "'" + managed->name() + "'" : "a " + TensorType::of(tensor).text(),
+      by_language("TrainingState", "dict"));
 }
 
 c10::IValue value_of_option(const std::string& name, const Field& field) {
@@ -161,8 +162,8 @@ OptimizerOutline outline_in(const Json& json) {
   return outline;
 }
 
-OptimizerOutline merge_outlines(Team& team, const OptimizerOutline& own) {
-  const auto texts = team.distinct(json_of(own).dump());
+OptimizerOutline merge_outlines(Peers& peers, const OptimizerOutline& own) {
+  const auto texts = peers.distinct(json_of(own).dump());
   OptimizerOutline merged = outline_in(Json::parse(texts.front().second));
   std::map<std::string, std::size_t> group_of;
   for (OptimizerOutline::Group& group : merged.param_groups) {

@@ -8,7 +8,7 @@
 #include <vector>
 
 #include "state/model_state.h"
-#include "state/team.h"
+#include "state/peers.h"
 
 namespace fsdp::detail {
 
@@ -56,6 +56,6 @@ OptimizerOutline outline_in(const Json& json);
 
 /// Every rank's groups as one, since a rank may leave out its empty shards. Throws on every rank if
 /// they contradict each other.
-OptimizerOutline merge_outlines(Team& team, const OptimizerOutline& own);
+OptimizerOutline merge_outlines(Peers& peers, const OptimizerOutline& own);
 
 }  // namespace fsdp::detail

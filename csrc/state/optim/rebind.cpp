@@ -2,7 +2,7 @@
 
 #include <utility>
 
-#include "runtime/shard_ops/rows.h"
+#include "param/rows.h"
 #include "state/optim/adapters.h"
 #include "support/fail.h"
 

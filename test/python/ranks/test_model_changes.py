@@ -23,7 +23,7 @@ from torch.nn.utils import parametrizations, parametrize, prune
 
 
 def assert_sharded(run, model):
-    assert not run.sharded or all(libfsdp._C.twins_of(p) for p in model.parameters())
+    assert not run.sharded or all(libfsdp._C.handle_and_shard(p) for p in model.parameters())
     return model
 
 

@@ -1,0 +1,163 @@
+#include "dispatch/shard_ops/combine.h"
+
+#include <ATen/autocast_mode.h>
+#include <ATen/ops/cat.h>
+#include <ATen/ops/empty.h>
+#include <ATen/ops/linalg_vector_norm.h>
+#include <ATen/ops/stack.h>
+
+#include <algorithm>
+
+#include "dispatch/shard_ops/element_wise.h"
+#include "dispatch/shard_ops/formula.h"
+#include "dispatch/shard_ops/purpose.h"
+#include "engine/meeting.h"
+
+namespace fsdp::detail {
+namespace {
+
+// One process would round only the total.
+bool is_widened(const TrappedCall& call, const at::Tensor& tensor) {
+  return c10::isReducedFloatingType(tensor.scalar_type()) && call.argument("dtype").isNone();
+}
+
+// The maximum of nothing throws.
+at::Tensor rows_to_reduce(const TrappedCall& call, const at::Tensor& tensor) {
+  const at::Tensor rows = rows_of(tensor);
+  return (rows.numel() > 0 ? rows : rows.new_zeros({1}))
+      .to(is_widened(call, tensor) ? at::kFloat : rows.scalar_type());
+}
+
+at::Tensor apply_to(const TrappedCall& call, const at::Tensor& tensor) {
+  torch::jit::Stack stack(call.arguments().begin(), call.arguments().end());
+  stack.front() = tensor;
+  call.op().callBoxed(stack);
+  return stack.front().toTensor();
+}
+
+// One line for each rank.
+at::Tensor exchange(Meeting& meeting, const Managed& managed, const at::Tensor& own) {
+  Transport& ranks = *managed.unit->groups().shards;
+  const at::Tensor piece = own.to(managed.engine->device()).view({-1});
+  const at::Tensor all = at::empty({ranks.size(), piece.size(0)}, piece.options());
+  meeting.all_gather(ranks, {all.view({-1}).view(at::kByte)}, {piece.view(at::kByte)});
+  return all;
+}
+
+void combine_one(const TrappedCall& call, Meeting& meeting) {
+  const Operand& operand = call.operands().front();
+  const Managed& managed = *operand.managed;
+  const c10::IValue order = call.argument(call.name() == "aten::norm" ? "p" : "ord");
+  const bool counts = order.isScalar() && order.toScalar().toDouble() == 0;
+  const Combine combine = counts ? Combine::Sum : call.traits().combine;
+
+  at::Tensor own = apply_to(call, rows_to_reduce(call, operand.tensor));
+  if (combine == Combine::Mean) {
+    own = own.mul(static_cast<double>(managed.parameter().own_rows) /
+                  static_cast<double>(managed.parameter().extent().rows));
+  }
+  const at::Tensor all = exchange(meeting, managed, own);
+  Tensors held;
+  for (int rank = 0; rank < all.size(0); ++rank) {
+    if (managed.unit->layout().rows(managed.index, rank).count > 0) {
+      held.push_back(all[rank]);
+    }
+  }
+  const at::Tensor results = at::cat(held).to(own.device());
+  const at::Tensor total = combine == Combine::Again ? apply_to(call, results) : results.sum();
+  const bool narrows = is_widened(call, operand.tensor) && total.is_floating_point() &&
+                       !at::autocast::is_autocast_enabled(total.device().type());
+  call.finish_with(narrows ? total.to(operand.tensor.scalar_type()) : total);
+}
+
+// A rank with no rows contributes a zero.
+void combine_norms(TrappedCall& call, Meeting& meeting) {
+  const Operands operands = call.operands();
+  const Managed& first = first_sharded(call);
+  const c10::Scalar order = call.argument("ord").toScalar();
+  std::vector<std::pair<int, std::optional<at::ScalarType>>> places;
+  for (std::size_t i = 0; i < operands.size(); ++i) {
+    if (const at::Tensor& tensor = operands[i].tensor; operands[i].is_sharded()) {
+      places.emplace_back(operands[i].position, is_widened(call, tensor)
+                                                    ? std::optional(tensor.scalar_type())
+                                                    : std::nullopt);
+      call.replace(i, rows_to_reduce(call, tensor));
+    }
+  }
+  call.redispatch();
+  const c10::List<at::Tensor> norms = call.results()[0].toTensorList();
+  Tensors split;
+  for (const auto& [position, dtype] : places) {
+    split.push_back(norms.get(position));
+  }
+  const at::Tensor all = exchange(meeting, first, at::stack(split).to(at::kDouble));
+  const Tensors totals = at::linalg_vector_norm(all, order, {0}).unbind();
+  for (std::size_t i = 0; i < split.size(); ++i) {
+    const auto [position, dtype] = places[i];
+    norms.set(position, totals[i].to(split[i].device(), dtype.value_or(split[i].scalar_type())));
+  }
+}
+
+// Every rank skips the step if any finds an overflow in its rows.
+bool try_to_combine_overflow(TrappedCall& call) {
+  const std::shared_ptr<Engine> engine = first_sharded(call).engine;
+  const at::Tensor found = call.argument("found_inf").toTensor();
+  if (!try_on_rows(call)) {
+    return false;
+  }
+  const at::Tensor travelling = found.to(engine->device()).view({1});
+  Meeting(*engine, "checking gradients for overflow").all_reduce(travelling, c10d::ReduceOp::MAX);
+  found.copy_(travelling.view(found.sizes()));
+  return true;
+}
+
+bool can_combine(const TrappedCall& call) {
+  const Managed& first = first_sharded(call);
+  const auto suits = [&](const Operand& operand) {
+    if (!operand.is_sharded()) {
+      return !compat::is_keyed(operand.tensor);
+    }
+    return operand.is_split() &&
+           operand.managed->unit->groups().shards == first.unit->groups().shards &&
+           operand.tensor.numel() > 0 && covers_storage(operand.tensor, *operand.managed);
+  };
+  if (call.traits().writes || !std::ranges::all_of(call.operands(), suits)) {
+    return false;
+  }
+  if (call.traits().combine == Combine::Norms) {
+    return call.argument("ord").toScalar().toDouble() > 0;
+  }
+  // A shard's own is part of a forward as often as not, and a meeting would end the prefetch.
+  const c10::IValue dim = call.argument("dim");
+  return call.operands().size() == 1 && first.role != Role::Shard &&
+         (dim.isNone() || (dim.isList() && dim.toListRef().empty())) &&
+         call.argument("keepdim") != c10::IValue(true);
+}
+
+}  // namespace
+
+bool try_to_combine(TrappedCall& call) {
+  const Combine combine = call.traits().combine;
+  if (combine == Combine::Overflow) {
+    return try_to_combine_overflow(call);
+  }
+  if (combine == Combine::Never || !can_combine(call)) {
+    return false;
+  }
+  const Operands operands = call.operands();  // They outlive the stack's.
+  RowAccess access;
+  for (const Operand& operand : operands) {
+    if (operand.is_sharded()) {
+      access.open(operand.tensor, *operand.managed, Touch::Read, call.name());
+    }
+  }
+  const Managed& first = first_sharded(call);
+  Meeting meeting(*first.engine,
+                  Proposal{.purpose = purpose_of(call), .is_optional = follows_from_shards(first)});
+  if (meeting.is_unanimous()) {
+    combine == Combine::Norms ? combine_norms(call, meeting) : combine_one(call, meeting);
+  }
+  return meeting.is_unanimous();
+}
+
+}  // namespace fsdp::detail

@@ -1,0 +1,211 @@
+#include "engine/agreement/coordinator.h"
+
+#include <algorithm>
+#include <map>
+#include <ranges>
+#include <set>
+#include <utility>
+
+#include "support/hash.h"
+
+namespace fsdp::detail {
+namespace {
+
+// A ballot's words. The dropped units follow, and then the meeting's payload.
+enum Word : std::uint8_t {
+  kWant,
+  kLogHash,
+  kMode,
+  kPurpose,
+  kKind,
+  kWrites,
+  kFactors,
+  kDroppedWords,
+  kHeaderWords
+};
+
+constexpr std::int64_t kNoWant = -1;
+
+MeetingKind kind_in(const Message& ballot) {
+  return static_cast<MeetingKind>(ballot[kKind]);
+}
+
+}  // namespace
+
+struct Coordinator::Vote {
+  bool all_meet = true;
+  bool purposes_agree = true;
+  std::set<MeetingKind> kinds;
+  bool declined = false;
+  std::optional<Disagreement> other_writes;
+  std::set<UnitId> removed;
+  std::vector<Message> payloads;
+};
+
+void Coordinator::perform() {
+  for (const Action action : std::exchange(actions_, {})) {
+    units_->perform(action);
+  }
+}
+
+std::optional<Disagreement> Coordinator::require(Event event) {
+  while (!scheduler_.request(event, actions_)) {
+    perform();
+    if (Vote result = vote(event, 0, {}, MeetingKind::Other);
+        result.other_writes || result.removed.contains(event.unit)) {
+      return std::move(result.other_writes);
+    }
+  }
+  perform();
+  return std::nullopt;
+}
+
+Coordinator::Outcome Coordinator::meet(const std::string& purpose, const Message& payload,
+                                       MeetingKind kind) {
+  while (true) {
+    scheduler_.play_out(actions_);
+    perform();
+    Vote result = vote(std::nullopt, stable_hash(purpose), payload, kind);
+    if (result.other_writes || result.declined) {
+      return {.disagreement = std::move(result.other_writes), .declined = result.declined};
+    }
+    if (!result.all_meet) {
+      continue;
+    }
+    if (result.purposes_agree) {
+      return {.payloads = std::move(result.payloads)};
+    }
+    if (result.kinds.contains(MeetingKind::Joined)) {
+      return {.needs_joined_ranks = true};
+    }
+    const std::vector<std::string> purposes = channel_.exchange_text(purpose);
+    const std::vector<std::string> places =
+        channel_.exchange_text(context_->progress().describe_with_unit());
+    const bool some_finish =
+        result.kinds.contains(MeetingKind::FinishBackward) && result.kinds.size() > 1;
+    return {.disagreement = Disagreement{
+                some_finish ? Disagreement::Kind::Backwards : Disagreement::Kind::Purposes,
+                describe_disagreement(purposes, places)}};
+  }
+}
+
+void Coordinator::release_all(bool end_of_backward) {
+  residency().release_all(actions_, end_of_backward);
+  perform();
+  may_hold_copies_ = !residency().empty();
+}
+
+// The smallest camp is the likeliest to have made a call of its own, and the others may then find
+// that it comes to theirs. But ranks that all ask for rows may just do so in different orders, as
+// when they save an optimizer, and then none must get ahead.
+bool Coordinator::decline(const std::vector<Message>& messages, const Vote& vote) {
+  std::map<std::int64_t, std::pair<int, int>> camps;  // By purpose: their size and first rank.
+  bool all_ask = true;
+  for (int rank = 0; rank < std::ssize(messages); ++rank) {
+    const bool proposes = kind_in(messages[rank]) == MeetingKind::Proposal;
+    all_ask &= proposes && !vote.payloads[rank].empty();
+    if (proposes) {
+      ++camps.try_emplace(messages[rank][kPurpose], 0, rank).first->second.first;
+    }
+  }
+  const std::pair<int, int> smallest = std::ranges::min(std::views::values(camps));
+  const Message& own = messages[channel_.rank()];
+  bool is_declined = false;
+  for (const auto& [purpose, camp] : camps) {
+    const bool is_own = kind_in(own) == MeetingKind::Proposal && own[kPurpose] == purpose;
+    if (const Message& request = vote.payloads[camp.second]; all_ask || camp == smallest) {
+      is_declined |= is_own;
+      if (!request.empty()) {
+        rows_->serve(RowRequest::decode(request), is_own);
+      }
+    }
+  }
+  return is_declined;
+}
+
+Coordinator::Vote Coordinator::vote(std::optional<Event> want, std::uint64_t purpose,
+                                    const Message& payload, MeetingKind kind) {
+  ++votes_;
+  if (!may_hold_copies_) {
+    writes_->note_no_copies();
+  }
+  const auto [writes, factors] = writes_->log().digests(/*meets=*/!want);
+  const Message dropped = units_->take_dropped();
+  Message own{want ? want->encode() : kNoWant,
+              static_cast<std::int64_t>(scheduler_.ballot(want).log_hash),
+              static_cast<std::int64_t>(units_->reduction_mode()),
+              static_cast<std::int64_t>(purpose),
+              static_cast<std::int64_t>(kind),
+              static_cast<std::int64_t>(writes),
+              static_cast<std::int64_t>(factors),
+              std::ssize(dropped)};
+  own.insert(own.end(), dropped.begin(), dropped.end());
+  own.insert(own.end(), payload.begin(), payload.end());
+
+  Vote result;
+  std::vector<Ballot> ballots;
+  const std::vector<Message> messages = [&] {
+    const Tracer::Span span(context_->tracer(), Tracer::Activity::Vote);
+    return channel_.exchange(own);
+  }();
+  for (const Message& message : messages) {
+    const bool wants = message[kWant] != kNoWant;
+    ballots.push_back({.want = wants ? std::optional(Event::decode(message[kWant])) : std::nullopt,
+                       .log_hash = static_cast<std::uint64_t>(message[kLogHash]),
+                       .mode = static_cast<std::uint64_t>(message[kMode])});
+    result.all_meet &= !wants;
+    result.purposes_agree &= message[kPurpose] == own[kPurpose];
+    result.kinds.insert(kind_in(message));
+    const auto end_of_dropped = message.begin() + kHeaderWords + message[kDroppedWords];
+    for (auto unit = message.begin() + kHeaderWords; unit != end_of_dropped; ++unit) {
+      if (units_->count_drop(static_cast<UnitId>(*unit))) {
+        result.removed.insert(static_cast<UnitId>(*unit));
+      }
+    }
+    result.payloads.emplace_back(end_of_dropped, message.end());
+  }
+
+  for (const UnitId unit : result.removed) {
+    scheduler_.remove_unit(unit, actions_);
+    perform();
+    units_->remove(unit);
+  }
+  const auto differs_in = [&](Word word) {
+    return std::ranges::any_of(messages, [&](const Message& m) { return m[word] != own[word]; });
+  };
+  // The others may have gone on to their optimizer's step, so this is no time to compare writes.
+  if (result.kinds.contains(MeetingKind::Proposal) && differs_in(kPurpose)) {
+    result.all_meet = false;
+    result.declined = decline(messages, result);
+    return result;
+  }
+  // Ranks that meet for different purposes are told of that instead.
+  const bool differ = differs_in(kWrites) || (result.all_meet && differs_in(kFactors));
+  if (const bool compares = !result.all_meet || result.purposes_agree; compares && differ) {
+    ControlChannel channel = context_->channel();
+    result.other_writes = {Disagreement::Kind::Writes,
+                           writes_->describe_difference(*units_, channel, result.all_meet)};
+  } else if (compares) {
+    writes_->log().clear(result.all_meet);
+  }
+  for (Ballot& ballot : ballots) {
+    if (ballot.want && (result.other_writes || result.removed.contains(ballot.want->unit))) {
+      ballot.want.reset();
+    }
+  }
+  may_hold_copies_ |=
+      !scheduler_.tally(ballots, [this](const EventLog& t) { return exchange_logs(t); });
+  return result;
+}
+
+std::vector<EventLog> Coordinator::exchange_logs(const EventLog& own) {
+  Message words(own.size());
+  std::ranges::transform(own, words.begin(), &Event::encode);
+  std::vector<EventLog> logs;
+  for (const Message& message : channel_.exchange(words)) {
+    std::ranges::transform(message, logs.emplace_back(message.size()).begin(), &Event::decode);
+  }
+  return logs;
+}
+
+}  // namespace fsdp::detail

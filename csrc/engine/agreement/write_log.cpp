@@ -1,0 +1,77 @@
+#include "engine/agreement/write_log.h"
+
+#include <map>
+
+#include "support/hash.h"
+
+namespace fsdp::detail {
+
+void WriteLog::note(ParameterId parameter, std::uint64_t digest) {
+  const std::scoped_lock lock(mutex_);
+  if (writes_.empty() || writes_.back().first != parameter) {
+    writes_.emplace_back(parameter, 0);
+  }
+  writes_.back().second += digest | 1U;
+}
+
+void WriteLog::note_factors(ParameterId parameter, const History::Factors& factors) {
+  for (const auto& factor : factors) {
+    const std::scoped_lock lock(mutex_);
+    pending_.emplace_back(parameter, factor);
+  }
+}
+
+// Sums, since the order of writes to different parameters doesn't matter.
+std::pair<std::uint64_t, std::uint64_t> WriteLog::digests(bool meets) {
+  const std::scoped_lock lock(mutex_);
+  if (meets) {
+    for (const auto& [place, factor] : std::exchange(pending_, {})) {
+      factors_.emplace_back(place, factor->get());
+    }
+  }
+  const auto sum = [](const Entries& entries) {
+    std::uint64_t total = 0;
+    for (const auto& [place, digest] : entries) {
+      total += hash_together(place.first, place.second) * digest;
+    }
+    return total;
+  };
+  return {sum(writes_), sum(factors_)};
+}
+
+std::pair<ParameterId, int> WriteLog::first_difference(ControlChannel& channel, bool all_meet) {
+  const std::scoped_lock lock(mutex_);
+  Message own;
+  for (const Entries& entries : {writes_, all_meet ? factors_ : Entries()}) {
+    for (const auto& [place, digest] : entries) {
+      own.insert(own.end(), {place.first, static_cast<std::int64_t>(place.second),
+                             static_cast<std::int64_t>(digest)});
+    }
+  }
+  const std::vector<Message> all = channel.exchange(own);
+  std::map<ParameterId, std::vector<std::uint64_t>> sums;
+  for (std::size_t rank = 0; rank < all.size(); ++rank) {
+    for (std::size_t i = 0; i < all[rank].size(); i += 3) {
+      const ParameterId place(all[rank][i], all[rank][i + 1]);
+      sums.try_emplace(place, all.size()).first->second[rank] += all[rank][i + 2];
+    }
+  }
+  for (const auto& [place, by_rank] : sums) {
+    for (int rank = 1; rank < std::ssize(by_rank); ++rank) {
+      if (by_rank[rank] != by_rank[0]) {
+        return {place, rank};
+      }
+    }
+  }
+  TORCH_INTERNAL_ASSERT(false, "equal writes have different digests");
+}
+
+void WriteLog::clear(bool all_meet) {
+  const std::scoped_lock lock(mutex_);
+  writes_.clear();
+  if (all_meet) {
+    factors_.clear();
+  }
+}
+
+}  // namespace fsdp::detail

@@ -1,0 +1,45 @@
+#pragma once
+
+// The histories of the shards that this rank has written. They ride on the next vote, so that ranks
+// which update their rows differently are stopped.
+
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <mutex>
+#include <utility>
+#include <vector>
+
+#include "comm/transport/control.h"
+#include "param/history.h"
+#include "param/unit.h"
+
+namespace fsdp::detail {
+
+/// What this rank has written since the ranks last compared. Any thread may call.
+class WriteLog {
+ public:
+  void note(ParameterId parameter, std::uint64_t digest);
+
+  /// Only a meeting waits for these, since the host should run ahead of the device between two.
+  void note_factors(ParameterId parameter, const History::Factors& factors);
+
+  /// For a vote: a digest of the writes, and for a meeting, one of the factors.
+  [[nodiscard]] std::pair<std::uint64_t, std::uint64_t> digests(bool meets);
+
+  /// For ranks whose digests differ: the first parameter that they differ in, and a rank that has
+  /// written it otherwise than rank 0.
+  std::pair<ParameterId, int> first_difference(ControlChannel& channel, bool all_meet);
+
+  void clear(bool all_meet);
+
+ private:
+  using Entries = std::vector<std::pair<ParameterId, std::uint64_t>>;
+
+  std::mutex mutex_;
+  Entries writes_;
+  Entries factors_;
+  std::vector<std::pair<ParameterId, std::shared_ptr<const PendingDigest>>> pending_;
+};
+
+}  // namespace fsdp::detail

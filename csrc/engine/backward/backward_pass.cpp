@@ -1,0 +1,224 @@
+#include "engine/backward/backward_pass.h"
+
+#include <c10/core/GradMode.h>
+
+#include <algorithm>
+#include <utility>
+
+#include "collectives/async_result.h"
+#include "compat/autograd.h"
+#include "compat/leaves.h"
+#include "engine/backward/strays.h"
+#include "param/rows.h"
+#include "support/fail.h"
+#include "support/hash.h"
+
+namespace fsdp::detail {
+namespace {
+
+std::size_t count_trained(const UnitRegistry& units) {
+  std::size_t count = 0;
+  for (const auto& [id, unit] : units.all()) {
+    for (std::size_t index = 0; index < unit->size() && unit->drops == 0; ++index) {
+      const at::Tensor handle = (*unit)[index].handle.lock();
+      count += handle.defined() && handle.requires_grad() ? 1 : 0;
+    }
+  }
+  return count;
+}
+
+}  // namespace
+
+BackwardPass::BackwardPass(Context& context, UnitRegistry& units, Agreement& agreement)
+    : context_(&context), units_(&units), agreement_(&agreement) {
+  agreement.listen({.met = [this] { graphs_.forget_uses(); }, .restart = [this] { discard(); }});
+}
+
+// Hooks on parameters run in the task of a pass that has finished, and start no other.
+Need BackwardPass::kind_of_use() const {
+  if (const int task = compat::graph_task_id(); task != compat::kNoGraphTask) {
+    return task == finished_task_ ? Need::Infer : Need::Backward;
+  }
+  return c10::GradMode::is_enabled() ? Need::Forward : Need::Infer;
+}
+
+void BackwardPass::note_recorded_use(const Managed& handle) {
+  const std::scoped_lock lock(context_->mutex());
+  graphs_.note_use(handle.unit->primary()[handle.index]);
+}
+
+void BackwardPass::begin() {
+  const Entry entry(*this);
+  start_once();
+}
+
+void BackwardPass::take_gradient(Unit& unit, std::size_t index, const at::Tensor& gradient) {
+  const Entry entry(*this);
+  start_once();
+  graphs_.note_graph();
+  check_attached(unit, index, context_->rank());
+  wait_for_values(gradient);
+  if (gradient.requires_grad()) {
+    fail_on(context_->rank(),
+            "backward with create_graph reached parameter '{}', but a reduced gradient is not "
+            "differentiable. Use torch::autograd::grad on the module's member tensors.",
+            unit.name_of(index));
+  }
+  const bool is_last =
+      units_->reducer().of(unit).take(index, gradient, agreement_->join().divisor_of(unit));
+  if (const std::optional<Need> reduction = unit.reduction(); is_last && reduction) {
+    agreement_->require(unit, *reduction);
+  }
+}
+
+void BackwardPass::start_once() {
+  if (!token_) {
+    start(/*has_batch=*/true);
+    auto token = std::make_shared<int>();
+    token_ = token;
+    compat::at_end_of_backward([this, alive = context_->engine(), token = std::move(token)] {
+      const ThreadRule::Guest guest;  // Autograd calls this on whichever thread finishes last.
+      run_hooks(finish_own(token));
+    });
+  }
+}
+
+// Under `fsdp::join` the ranks count those with a batch, before any gradient is divided.
+void BackwardPass::start(bool has_batch) {
+  context_->progress().begin_step();
+  if (JoinScope& join = agreement_->join(); join.is_open()) {
+    const std::vector<Message> ranks =
+        agreement_->meet("starting backward", {has_batch ? 1 : 0}, MeetingKind::StartBackward);
+    join.start_backward(static_cast<int>(std::ranges::count(ranks, Message{1})));
+  }
+  units_->reducer().begin_pass();
+}
+
+Reducer::Hooked BackwardPass::finish_own(const std::shared_ptr<int>& token) {
+  const Context::Lock lock(*context_);
+  if (!token_ || token_->lock() != token) {
+    fail_on(context_->rank(),
+            "this backward's gradients were discarded, because the model was used outside it while "
+            "it ran. Only one thread at a time may use a sharded model.");
+  }
+  graphs_.note_graph();
+  finished_task_ = compat::graph_task_id();
+  return finish();
+}
+
+Reducer::Hooked BackwardPass::finish() {
+  Reducer& reducer = units_->reducer();
+  for (const UnitId id : reducer.unreduced()) {
+    if (const std::shared_ptr<Unit> unit = units_->find(id)) {
+      agreement_->require(*unit, unit->reduction().value_or(Need::Reduce));
+    }
+  }
+  Message own = reducer.arrivals();
+  own.push_back(agreement_->join().is_open() ? 0 : graphs_.skipped_backwards([&] {
+    return count_trained(*units_);
+  }));
+  std::vector<Message> arrivals = agreement_->meet(
+      fmt::format("finishing backward\nno_sync and all-reduce settings with the digest {:x}",
+                  units_->reduction_mode()),
+      own, MeetingKind::FinishBackward);
+  check_skipped_backwards(arrivals);
+  if (const Tensors leaves = graphs_.finish(); context_->size() > 1) {
+    watch_strays(context_->engine(), leaves);
+  }
+  token_.reset();
+  context_->progress().end_pass();
+  context_->tracer().flush();
+  agreement_->join().finish_backward();
+  auto hooked = context_->communicate([&] { return reducer.publish(arrivals); });
+  agreement_->release_copies(Agreement::Occasion::EndOfBackward);
+  return hooked;
+}
+
+// Each rank's count is the last word of its message, and is taken off.
+void BackwardPass::check_skipped_backwards(std::vector<Message>& arrivals) {
+  const auto skipped = [](const Message& message) { return message.back(); };
+  if (const auto [least, most] = std::ranges::minmax_element(arrivals, {}, skipped);
+      least->back() != most->back()) {
+    agreement_->restart(fmt::format(
+        "rank {} has run a forward with gradients and skipped its backward, and rank {} has not, "
+        "so they are a step apart. To leave a batch out, call backward on a loss of zero, or use "
+        "fsdp::join. Turn gradients off around a forward that needs none.",
+        most - arrivals.begin(), least - arrivals.begin()));
+  }
+  std::ranges::for_each(arrivals, &Message::pop_back);
+}
+
+// A hook may read gradients or weights on one rank alone, so the others keep theirs until it ends.
+void BackwardPass::run_hooks(const Reducer::Hooked& hooked) {
+  for (const HookedGradient& gradient : hooked.gradients) {
+    deliver(gradient);
+  }
+  if (hooked.on_any_rank) {
+    const Context::Lock lock(*context_);
+    agreement_->meet("waiting for the hooks on parameters to end");
+  }
+}
+
+void BackwardPass::deliver(const HookedGradient& hooked) {
+  const auto& [shard, gradient, pass] = hooked;
+  if (!gradient.defined()) {
+    fail_on(
+        context_->rank(),
+        "a hook on parameter '{}' needs the reduced gradient of each backward, and no_sync puts "
+        "the reduction off. Leave gradient sync and the all-reduce on, or remove the hook.",
+        find_parameter(shard)->name());
+  }
+  const c10::NoGradGuard no_grad;
+  if (const at::Tensor result = compat::run_hooks(shard, gradient); !result.is_same(gradient)) {
+    gradient.copy_(result);
+  }
+  at::Tensor& grad = shard.mutable_grad();
+  if (!grad.defined()) {
+    grad = gradient;
+  } else if (find_sharded(gradient)->contents.history.digest == hash_together(0, pass) &&
+             lie_alike(grad, gradient)) {
+    // The hooks have only looked, so it counts as on a rank that has none.
+    const Context::Lock lock(*context_);
+    rows_of(grad).add_(rows_of(gradient));
+    extend_history(grad, pass);
+    context_->leave_stream();
+  } else {
+    grad.add_(gradient);
+  }
+  compat::run_hooks_after_accumulation(shard);
+}
+
+void BackwardPass::forget_unreduced(const Unit& unit, std::size_t index) {
+  const Entry entry(*this);
+  if (!unit.is_dropped) {
+    units_->reducer().of(unit).forget_unreduced(index);
+  }
+}
+
+void BackwardPass::set_sync(Unit& unit, bool ReduceSettings::* setting, bool value) {
+  const std::scoped_lock lock(context_->mutex());
+  context_->refuse_in_backward("changing how gradients are reduced");
+  unit.settings.*setting = value;
+}
+
+void BackwardPass::recover_if_failed() {
+  if (token_ && (token_->expired() || compat::graph_task_id() == compat::kNoGraphTask)) {
+    recover();
+  }
+}
+
+void BackwardPass::recover() {
+  token_.reset();
+  units_->reducer().stop_pass();  // The meeting finishes the reductions that are under way.
+  agreement_->meet("recovering from a backward that threw", {}, MeetingKind::Recover);
+  discard();
+  agreement_->release_copies(Agreement::Occasion::Reset);
+}
+
+void BackwardPass::discard() {
+  token_.reset();
+  units_->reducer().abandon_pass();
+  graphs_.finish();
+}
+
+}  // namespace fsdp::detail

@@ -1,0 +1,112 @@
+#include "memory/memory.h"
+
+#include <ATen/ops/empty.h>
+
+#include <algorithm>
+#include <bit>
+#include <utility>
+
+#include "compat/dispatch.h"
+
+namespace fsdp::detail {
+
+Buffer::Buffer(std::shared_ptr<MemoryState> state, at::Tensor bytes, const Request& request)
+    : state_(std::move(state)),
+      allocated_on_(state_->streams.current()),
+      bytes_(std::move(bytes)),
+      counted_(state_->counters, request) {}
+
+// Pinned memory needs no wait: its allocator follows the copies.
+Buffer::~Buffer() {
+  try {
+    if (counted_.request().place == Place::Device) {
+      state_->streams.before_free(allocated_on_);
+    }
+  } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch)
+    // The device has failed or shut down, so nothing will reuse the memory.
+  }
+}
+
+void* Buffer::at(std::int64_t offset) const {
+  return static_cast<char*>(bytes_.data_ptr()) + offset;
+}
+
+at::Tensor Buffer::view(std::int64_t offset, at::ScalarType dtype, at::IntArrayRef sizes) const {
+  return compat::tensor_over(bytes_.storage(), offset, dtype, sizes);
+}
+
+Memory::Memory(const Connection& connection)
+    : device_(connection.device), has_pool_(device_.is_cpu()) {
+  if (const BackendTraits& backend = traits_of(connection.group); backend.shares_memory) {
+    shared_with_ = connection.group;
+    is_forked_ = backend.make_fork_test();
+  }
+}
+
+Memory::Memory(bool has_pool) : device_(at::kMeta), has_pool_(has_pool) {}
+
+std::unique_ptr<Buffer> Memory::make(const Request& request, c10d::Backend* shared_with) {
+  auto options = at::TensorOptions(device_).dtype(at::kByte);
+  if (request.place != Place::Device && !device_.is_meta()) {
+    options =
+        options.device(at::kCPU).pinned_memory(request.place == Place::Pinned && !device_.is_cpu());
+  }
+  at::Tensor bytes = shared_with != nullptr && request.place == Place::Device
+                         ? shared_with->allocateTensor(request.bytes, options)
+                         : at::empty({request.bytes}, options);
+  ++state_->counters.allocations;
+  return std::make_unique<Buffer>(state_, std::move(bytes), request);
+}
+
+std::shared_ptr<Buffer> Memory::allocate(std::int64_t bytes, Use use, Place place) {
+  return make({bytes, use, place}, shared_with_.get());
+}
+
+std::shared_ptr<Buffer> Memory::allocate_private(const Request& request) {
+  return make(request, nullptr);
+}
+
+Lease Memory::adopt(const at::Tensor& gradient) {
+  return std::make_shared<Buffer>(state_, gradient,
+                                  Request{static_cast<std::int64_t>(gradient.nbytes())});
+}
+
+// Sizes between two powers of two share buffers, which grow to the largest of them. So the pool
+// settles after a step or two, and a small unit never occupies a large buffer.
+std::unique_ptr<Buffer> Memory::take_idle(const Request& request) {
+  const auto alike = [&](const std::unique_ptr<Buffer>& buffer) {
+    const Request& idle = buffer->counted().request();
+    return idle.place == request.place &&
+           std::bit_width(static_cast<std::uint64_t>(idle.bytes)) ==
+               std::bit_width(static_cast<std::uint64_t>(request.bytes));
+  };
+  const auto fits = [&](const std::unique_ptr<Buffer>& buffer) {
+    return alike(buffer) && buffer->size() >= request.bytes;
+  };
+  std::unique_ptr<Buffer> buffer;
+  if (const auto found = std::ranges::find_if(idle_, fits); found != idle_.end()) {
+    buffer = std::move(*found);
+    idle_.erase(found);
+    buffer->counted().move_to(request.use);
+  } else if (const auto small = std::ranges::find_if(idle_, alike); small != idle_.end()) {
+    idle_.erase(small);
+  }
+  return buffer;
+}
+
+Lease Memory::lease(std::int64_t bytes, Use use, Place place) {
+  if (!has_pool_) {
+    return allocate(bytes, use, place);
+  }
+  const Request request{bytes, use, place};
+  std::unique_ptr<Buffer> buffer = take_idle(request);
+  if (!buffer) {
+    buffer = make(request, shared_with_.get());
+  }
+  return {buffer.release(), [this](Buffer* returned) {
+            returned->counted().move_to(Use::Pool);
+            idle_.emplace_back(returned);
+          }};
+}
+
+}  // namespace fsdp::detail

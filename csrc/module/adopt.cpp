@@ -1,0 +1,303 @@
+#include "module/adopt.h"
+
+#include <fsdp/annotations.h>
+
+#include <algorithm>
+#include <limits>
+#include <unordered_map>
+#include <unordered_set>
+#include <utility>
+
+#include "compat/leaves.h"
+#include "compat/storage.h"
+#include "dispatch/rebinding.h"
+#include "dispatch/trap.h"
+#include "engine/meeting.h"
+#include "engine/relayout.h"
+#include "module/records.h"
+#include "support/align.h"
+#include "support/fail.h"
+#include "tape/tape.h"
+
+namespace fsdp::detail {
+namespace {
+
+using Found = ModuleScan::Found;
+
+// Moves a buffer to the device and gives it rank 0's values.
+void replicate(Meeting& meeting, const at::Tensor& tensor) {
+  if (tensor.is_meta()) {  // `to_empty` will replace it.
+    return;
+  }
+  wait_for_values(tensor);
+  const at::Tensor moved = tensor.to(meeting.memory().device());
+  if (moved.layout() == at::kStrided) {
+    const at::Tensor dense = moved.contiguous();
+    meeting.broadcast(dense);
+    tensor.set_data(dense);
+  } else {
+    tensor.set_data(moved);
+  }
+}
+
+// Backward frees each weight's gradient at once. glibc would hand that memory back, and the next
+// would fault it in again. But it keeps twice the largest block that it has seen freed, up to a
+// limit, unless the program has chosen otherwise. The block is never touched.
+void let_the_heap_keep(std::int64_t bytes) {
+  constexpr std::int64_t kLargestThatCounts = 31'000'000;
+  void* const volatile block = ::operator new(std::min(bytes, kLargestThatCounts));
+  ::operator delete(block);
+}
+
+// Those that have values travel together, so that a unit takes one collective.
+void broadcast_values(Meeting& meeting, const Unit& unit, const std::vector<Found>& parameters) {
+  std::vector<std::pair<std::size_t, std::int64_t>> offsets;
+  std::int64_t bytes = 0;
+  for (std::size_t index = 0; index < unit.size(); ++index) {
+    if (!unit[index].lacks_values) {
+      offsets.emplace_back(index, bytes);
+      bytes += round_up(unit[index].whole_bytes(), kAlignment);
+    }
+  }
+  const std::shared_ptr<Buffer> all = meeting.memory().allocate(bytes);
+  all->bytes().zero_();
+  for (const auto& [index, offset] : offsets) {
+    all->view(offset, unit[index].dtype, unit[index].sizes).copy_(parameters[index].tensor());
+  }
+  if (bytes > 0) {
+    meeting.broadcast(all->bytes());
+  }
+  for (const auto& [index, offset] : offsets) {
+    const std::int64_t skipped = unit.rows(index).first * unit[index].extent().row_bytes;
+    unit.stored()
+        .shard_in(*unit.flat_shard, index)
+        .copy_(all->view(offset + skipped, unit[index].dtype, unit[index].own_sizes));
+  }
+}
+
+// A parameter with no values gets NaN, for whatever reads it without an operator.
+void fill_shard(Meeting& meeting, Unit& unit, const std::vector<Found>& parameters) {
+  const Form& form = unit.stored();
+  unit.flat_shard =
+      meeting.memory().allocate(form.layout().shard_bytes(), Use::Shards, unit.place());
+  unit.exact().flat_shard = unit.flat_shard;
+  unit.flat_shard->bytes().zero_();
+  for (std::size_t index = 0; index < unit.size(); ++index) {
+    if (unit[index].lacks_values && c10::isFloatingType(unit[index].dtype)) {
+      form.shard_in(*unit.flat_shard, index).fill_(std::numeric_limits<double>::quiet_NaN());
+    }
+  }
+  broadcast_values(meeting, unit, parameters);
+}
+
+// A view or `detach()` from before would keep the old values for ever, where in one process it
+// follows the training. Make it throw instead.
+void revoke_aliases(const c10::Storage& old, const Parameter& parameter) {
+  if (std::cmp_equal(old.nbytes(), parameter.whole_bytes()) && old.resizable() &&
+      !old.device().is_meta()) {
+    Tape::forget(old);
+    compat::revoke(
+        *old.unsafeGetStorageImpl(),
+        fmt::format("libfsdp: this tensor shared its memory with parameter '{}' before "
+                    "fully_shard, and no longer follows it. Take the view afterwards, or "
+                    "clone() it if you want a copy.",
+                    parameter.name));
+  }
+}
+
+std::shared_ptr<const void> together(const std::shared_ptr<const void>& owner,
+                                     const at::Tensor& tensor) {
+  return std::make_shared<const std::pair<std::shared_ptr<const void>, at::Tensor>>(owner, tensor);
+}
+
+[[noreturn]] void refuse_misuse(compat::LeafMisuse misuse, const std::string& name, int rank) {
+  if (misuse == compat::LeafMisuse::GradOfHandle) {
+    fail_on(rank,
+            "the gradient of '{}' is on its shard in parameters(), not on the module's member "
+            "tensor. If an optimizer asked for it, build the optimizer after fully_shard from "
+            "entries of parameters(), or call fsdp::rebind_optimizer.",
+            name);
+  }
+  fail_on(rank,
+          "torch::autograd::grad was given the shard of '{}'. Call fsdp::grad for the mean over "
+          "ranks, or pass fsdp::whole_parameter(p) for the gradient of this rank's batch alone.",
+          name);
+}
+
+at::Tensor make_exact_handle(Managed managed, const at::Tensor& original) {
+  managed.unit = managed.unit->exact_unit;
+  at::Tensor exact = new_handle(managed);
+  compat::share_version(exact, original);
+  (*managed.unit)[managed.index].handle = WeakTensor(exact);
+  return exact;
+}
+
+void take_gradient(const Managed& handle, const at::Tensor& gradient) {
+  handle.engine->backward().take_gradient(*handle.unit, handle.index, gradient);
+}
+
+// The original tensor becomes the handle if a member may hold it, and else the shard.
+void hook(Managed managed, const Found& found) {
+  Unit& unit = *managed.unit;
+  Parameter& parameter = unit[managed.index];
+  const at::Tensor original = found.tensor();   // NOLINT(performance-*): the entry is overwritten.
+  const c10::Storage old = original.storage();  // NOLINT(performance-*): `set_data` replaces it.
+  at::Tensor handle = new_handle(managed);
+  const auto take_over = [&](at::Tensor& data) {
+    compat::rebind(original, data);
+    data = original;
+  };
+  if (found.has_member) {
+    take_over(handle);
+  }
+
+  Managed as_shard = managed;
+  as_shard.role = Role::Shard;
+  as_shard.keep_alive = together(managed.keep_alive, handle);
+  if (unit.exact_unit) {
+    as_shard.keep_alive = together(as_shard.keep_alive, make_exact_handle(managed, original));
+  }
+  at::Tensor shard =
+      sharded_over(std::move(as_shard), unit.flat_shard, unit.rows(managed.index).shard_offset);
+  if (found.has_member) {
+    shard = compat::with_own_set_data(shard, &assign);
+  } else {
+    take_over(shard);
+  }
+  compat::share_version(found.has_member ? shard : handle, original);
+  revoke_aliases(old, parameter);
+  parameter.handle = WeakTensor(handle);
+  parameter.shard = unit.exact()[managed.index].shard = WeakTensor(shard);
+
+  compat::link_leaves(
+      handle, shard, original,
+      [unit = managed.unit, index = managed.index, rank = managed.engine->rank()](
+          compat::LeafMisuse misuse) { refuse_misuse(misuse, unit->name_of(index), rank); },
+      [managed](const at::Tensor& gradient) { take_gradient(managed, gradient); });
+  for (at::Tensor* const entry : found.entries) {
+    *entry = shard;
+  }
+  watch_gradient(handle, std::move(managed), &take_gradient);
+}
+
+// A tie to an earlier unit gets that unit's shard, and the units below learn their names.
+void link_earlier_units(const std::vector<Found>& taken) {
+  std::unordered_map<Unit*, std::vector<std::string>> names;
+  for (const Found& found : taken) {
+    const Managed managed = *find_parameter(found.tensor());
+    const at::Tensor shard = managed.parameter().shard.lock();
+    std::vector<std::string>& unit_names = names[managed.unit.get()];
+    unit_names.resize(managed.unit->size());
+    unit_names[managed.index] = found.name;
+    for (at::Tensor* const entry : found.entries) {
+      *entry = shard.defined() ? shard : *entry;
+    }
+  }
+  // NOLINTNEXTLINE(bugprone-nondeterministic-pointer-iteration-order): any order gives the same.
+  for (auto& [unit, unit_names] : names) {
+    if (std::ranges::none_of(unit_names,
+                             &std::string::empty)) {  // Else it is only tied to from here.
+      unit->rename(unit_names);
+    }
+  }
+}
+
+std::shared_ptr<UnitOwner> make_unit(Meeting& meeting, const std::shared_ptr<Engine>& engine,
+                                     std::string type, const std::vector<Found>& found,
+                                     const UnitOptions& options) {
+  std::vector<Parameter> parameters;
+  for (const Found& fresh : found) {
+    Parameter& parameter = parameters.emplace_back(Parameter{fresh.outline(), fresh.name});
+    parameter.recipe = Tape::recipe_of(fresh.tensor());
+    parameter.lacks_values = parameter.recipe || fresh.tensor().is_meta();
+  }
+  const auto unit = meeting.add_unit(std::move(type), std::move(parameters), options);
+  auto owner = std::make_shared<UnitOwner>(engine, unit);
+  unit->owner = unit->exact().owner = owner;
+  fill_shard(meeting, *unit, found);
+  if (engine->device().is_cpu()) {
+    let_the_heap_keep(unit->layout().full_bytes());
+  }
+  for (std::size_t index = 0; index < unit->size(); ++index) {
+    hook({.engine = engine, .unit = unit, .index = index, .keep_alive = owner}, found[index]);
+  }
+  unit->explain_absence();
+  return owner;
+}
+
+void mark(torch::nn::Module& module, const std::string& path) {
+  annotations::set_mark(module, annotations::kManagedModule);
+  annotations::set_mark(module, annotations::kUseOrigParams);
+  const auto record = make_record(module);
+  record->path = path;
+  record->boundary.clear();
+  if (const auto owner = record->own_unit.lock()) {
+    owner->unit().set_path(path);
+    owner->unit().explain_absence();
+  }
+  std::unordered_set<const UnitOwner*> seen{nullptr};
+  const auto include = [&](const std::weak_ptr<UnitOwner>& unit) {
+    if (seen.insert(unit.lock().get()).second) {
+      record->boundary.push_back(unit);
+    }
+  };
+  for (const at::Tensor& parameter : module.parameters(/*recurse=*/false)) {
+    if (const Managed* const managed = find_parameter(parameter)) {
+      include(managed->unit->owner);
+    }
+  }
+  for (const auto& child : module.children()) {
+    if (const auto below = find_record(*child); below && !below->is_root) {
+      std::ranges::for_each(below->boundary, include);
+    }
+  }
+}
+
+}  // namespace
+
+void adopt(const std::shared_ptr<Engine>& engine, const Roots& roots, UnitOptions options) {
+  install_trap();
+  // A second call on a module takes what it has gained, and leaves its old buffers as they are.
+  const torch::nn::Module& first = *roots.front().module;
+  const bool is_again = annotations::is_managed(first);
+  const auto earlier = is_again ? find_record(first)->own_unit.lock() : nullptr;
+  Ignored settled;
+  for_each_module(is_again ? roots : Roots(), {}, [&](const auto& module, const auto& /*path*/) {
+    for (const at::Tensor& buffer : module.buffers(/*recurse=*/false)) {
+      if (annotations::is_managed(module)) {
+        settled.insert(buffer.unsafeGetTensorImpl());
+      }
+    }
+  });
+  if (earlier) {
+    remove_dead_parameters(*earlier);
+  }
+  const ModuleScan found = scan_modules(roots, settled, engine->rank());
+  Meeting meeting(*engine, "calling fully_shard" + found.description + options.describe());
+  for (const at::Tensor& buffer : found.buffers) {
+    replicate(meeting, buffer);
+  }
+  link_earlier_units(found.taken);
+  options.has_inner_units = !found.taken.empty() && !earlier;
+  std::string type;
+  for (const Root& root : roots) {
+    type += (type.empty() ? "" : " + ") + root.module->name();
+  }
+  const auto owner =
+      found.fresh.empty() ? nullptr : make_unit(meeting, engine, type, found.fresh, options);
+  if (owner && earlier) {
+    owner->unit().settings.divide_factor = earlier->unit().settings.divide_factor;
+    owner->unit().settings.hook = earlier->unit().settings.hook;
+    owner->unit().set_path(roots.front().path);
+  }
+  for_each_module(roots, {}, mark);
+  for (const Root& root : roots) {
+    const auto record = make_record(*root.module);
+    record->own_unit = earlier ? earlier : owner;
+    if (!std::exchange(record->is_root, true)) {
+      record->precision = options.precision;
+    }
+  }
+}
+
+}  // namespace fsdp::detail

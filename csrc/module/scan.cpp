@@ -1,0 +1,167 @@
+#include "module/scan.h"
+
+#include <fmt/ranges.h>
+#include <fsdp/annotations.h>
+
+#include <algorithm>
+#include <bit>
+#include <tuple>
+#include <unordered_map>
+#include <unordered_set>
+
+#include "compat/autograd.h"
+#include "compat/module.h"
+#include "module/records.h"
+#include "support/fail.h"
+#include "tape/tape.h"
+
+namespace fsdp::detail {
+namespace {
+
+using Found = ModuleScan::Found;
+
+const char* obstacle(const at::Tensor& tensor) {
+  if (tensor.layout() != at::kStrided || tensor.is_quantized() || tensor.is_nested()) {
+    return "it is not a dense tensor";
+  }
+
+  if (tensor.is_inference()) {
+    return "it was made in inference mode";
+  }
+  if (!tensor.is_leaf()) {
+    return "it is the result of an operator that autograd recorded. Register it detached";
+  }
+  if (tensor.grad().defined()) {
+    return "it has a gradient already. Call zero_grad() first";
+  }
+  if (compat::gradient_hook(tensor) != nullptr) {
+    return "it has a post-accumulate hook, which would see unreduced gradients";
+  }
+  return nullptr;
+}
+
+// Two tensors over the same elements train as one, which separate shards would not.
+void check_disjoint(const std::vector<Found>& parameters, int rank) {
+  // The first is null for real memory, and else a storage that has none.
+  std::vector<std::tuple<const void*, std::uintptr_t, std::uintptr_t, const Found*>> spans;
+  for (const Found& found : parameters) {
+    const at::Tensor& tensor = found.tensor();
+    if (tensor.numel() > 0) {
+      std::int64_t last = 0;
+      for (std::int64_t dim = 0; dim < tensor.dim(); ++dim) {
+        last += (tensor.size(dim) - 1) * tensor.stride(dim);
+      }
+      const bool has_memory = !tensor.is_meta() && !Tape::is_withheld(tensor);
+      // This read also throws for an alias of a parameter that an earlier call took.
+      const auto begin = has_memory ? std::bit_cast<std::uintptr_t>(tensor.const_data_ptr())
+                                    : tensor.storage_offset() * tensor.element_size();
+      spans.emplace_back(has_memory ? nullptr : tensor.storage().unsafeGetStorageImpl(), begin,
+                         begin + ((last + 1) * tensor.element_size()), &found);
+    }
+  }
+  std::ranges::sort(spans);
+  for (std::size_t i = 1; i < spans.size(); ++i) {
+    if (std::get<0>(spans[i]) == std::get<0>(spans[i - 1]) &&
+        std::get<1>(spans[i]) < std::get<2>(spans[i - 1])) {
+      fail_on(
+          rank,
+          "parameters '{}' and '{}' are two tensors over the same memory. To tie them, register "
+          "the same tensor in both places.",
+          std::get<3>(spans[i - 1])->name, std::get<3>(spans[i])->name);
+    }
+  }
+}
+
+// NOLINTNEXTLINE(misc-no-recursion): as deep as the module tree.
+void walk(torch::nn::Module& module, const std::string& path, Ignored& skip,
+          const std::function<void(torch::nn::Module&, const std::string&)>& visit) {
+  if (!skip.insert(&module).second || annotations::has_mark(module, kIgnoredModule)) {
+    return;
+  }
+  for (const auto& child : module.named_children()) {
+    walk(*child.value(), join_path(path, child.key()), skip, visit);
+  }
+  visit(module, path);
+}
+
+// Lists the distinct parameters and buffers.
+struct Collector {
+  void operator()(torch::nn::Module& module, const std::string& path) {
+    const bool has_members = module.as<ModuleWithoutMembers>() == nullptr;
+    for (auto& entry : compat::parameter_table(module)) {
+      if (entry->defined() && !skip.contains(entry->unsafeGetTensorImpl()) && !is_ignored(*entry)) {
+        add(entry.value(), join_path(path, entry.key())).has_member = has_members;
+      }
+    }
+    for (const auto& buffer : module.named_buffers(/*recurse=*/false)) {
+      if (skip.insert(buffer->unsafeGetTensorImpl()).second) {
+        result->buffers.push_back(buffer.value());
+        result->description += describe_tensor("buffer", join_path(path, buffer.key()),
+                                               buffer->scalar_type(), buffer->sizes());
+        result->description += buffer->is_meta() ? ", on the meta device" : "";
+      }
+    }
+  }
+
+  Found& add(at::Tensor& entry, const std::string& name) {
+    const auto [position, first] =
+        positions.emplace(entry.unsafeGetTensorImpl(), parameters.size());
+    Found& found = first ? parameters.emplace_back() : parameters[position->second];
+    if (first) {
+      found.name = name;
+    } else {
+      result->description += fmt::format("\n'{}' tied to '{}'", name, found.name);
+    }
+    found.entries.push_back(&entry);
+    return found;
+  }
+
+  ModuleScan* result;
+  Ignored skip;
+  std::vector<Found> parameters{};
+  std::unordered_map<const c10::TensorImpl*, std::size_t> positions{};
+};
+
+}  // namespace
+
+void for_each_module(const Roots& roots, const Ignored& ignored,
+                     const std::function<void(torch::nn::Module&, const std::string&)>& visit) {
+  Ignored skip = ignored;
+  for (const Root& root : roots) {
+    walk(*root.module, root.path, skip, visit);
+  }
+}
+
+ModuleScan scan_modules(const Roots& roots, const Ignored& ignored, int rank) {
+  ModuleScan result;
+  Collector collector{.result = &result, .skip = ignored};
+  for_each_module(roots, ignored, std::ref(collector));
+  for (Found& found : collector.parameters) {
+    const at::Tensor& tensor = found.tensor();
+    if (const Managed* const managed = find_parameter(tensor)) {
+      const Parameter& parameter = managed->parameter();
+      if (!tensor.is_same(parameter.shard.lock()) && !tensor.is_same(parameter.handle.lock())) {
+        fail_on(
+            rank,
+            "parameter '{}' is another tensor over the memory of '{}', which is sharded. To tie "
+            "them, register the same tensor in both places.",
+            found.name, managed->name());
+      }
+      result.taken.push_back(std::move(found));
+      continue;
+    }
+    if (const char* const reason = obstacle(tensor)) {
+      fail_on(rank, "can't shard parameter '{}': {}.", found.name, reason);
+    }
+    result.description +=
+        describe_tensor("parameter", found.name, tensor.scalar_type(), tensor.sizes());
+    result.description += tensor.requires_grad() ? "" : ", frozen";
+    result.description += tensor.is_meta() ? ", on the meta device" : "";
+    result.description += Tape::is_withheld(tensor) ? ", deferred" : "";
+    result.fresh.push_back(std::move(found));
+  }
+  check_disjoint(result.fresh, rank);
+  return result;
+}
+
+}  // namespace fsdp::detail

@@ -1,0 +1,200 @@
+#pragma once
+
+// A *unit* is the parameters that one `fully_shard` call took. Each has a *handle*, which the model
+// computes with and which is gathered for that, and a *shard*, which the optimizer updates and
+// which keeps only this rank's rows. Both have the whole shape.
+//
+// Under a `param_dtype`, the handles are rounded. Whatever reads or writes a parameter as a whole,
+// outside the model's own computation, then goes to the unit's *exact unit*: a second unit over the
+// same shards, which gathers them as they are and has no gradients.
+
+#include <ATen/core/Tensor.h>
+#include <fsdp/comm_hook.h>
+
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <mutex>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "comm/transport/groups.h"
+#include "param/form.h"
+#include "schedule/residency.h"
+
+namespace fsdp::detail {
+
+class Recipe;
+class UnitOwner;
+
+/// The model owns its tensors, and they own the unit. So the unit refers to them weakly.
+class WeakTensor {
+ public:
+  WeakTensor() = default;
+  explicit WeakTensor(const at::Tensor& tensor) : impl_(tensor.getIntrusivePtr()) {}
+
+  /// Undefined if the tensor is gone.
+  [[nodiscard]] at::Tensor lock() const { return at::Tensor(impl_.lock()); }
+
+ private:
+  c10::weak_intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl> impl_{
+      c10::intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl>()};
+};
+
+/// A unit, and the index of a parameter in it.
+using ParameterId = std::pair<UnitId, std::size_t>;
+
+struct Parameter : Outline {
+  std::string name{};
+
+  /// It was deferred or on the meta device, and has been neither initialized nor loaded since.
+  bool lacks_values = false;
+  std::shared_ptr<const Recipe> recipe{};  ///< For those values, if it was deferred.
+
+  bool syncs_batch_norm = false;
+
+  /// The backward before which autograd last recorded arithmetic on its rounded values alone.
+  std::int64_t rounded_before_pass = -1;
+
+  // Set by the unit: this rank's rows and their shape, and a digest of every rank's count.
+  std::int64_t own_rows = 0;
+  std::vector<std::int64_t> own_sizes{};
+  std::uint64_t cut = 0;
+
+  WeakTensor handle{};
+  WeakTensor shard{};
+  /// Views and saved tensors can keep it after the handle is gone.
+  c10::weak_intrusive_ptr<c10::StorageImpl> handle_storage{c10::intrusive_ptr<c10::StorageImpl>()};
+
+  /// The shard's `.grad` while part of its sum is still to be reduced.
+  std::optional<WeakTensor> unreduced_gradient{};
+
+  void note_values() {
+    lacks_values = false;
+    recipe.reset();
+  }
+};
+
+struct UnitOptions {
+  MeshShape mesh;
+  bool reshard_after_forward = true;
+  MixedPrecisionPolicy precision{};
+  Place place = Place::Device;  ///< Of the shards and their gradients.
+  bool has_inner_units = false;
+
+  /// A line for a meeting's purpose.
+  [[nodiscard]] std::string describe() const;
+
+  /// What the scheduler starts from, for a unit of that many bytes when gathered.
+  [[nodiscard]] UnitPlan plan(std::int64_t bytes) const {
+    return {.bytes = bytes,
+            .has_inner_units = has_inner_units,
+            .reshard_after_forward = reshard_after_forward};
+  }
+};
+
+/// How a unit's gradients are reduced.
+struct ReduceSettings {
+  bool sync = true;
+  bool all_reduce = true;
+  std::optional<double> divide_factor{};  ///< By default the number of ranks.
+  CommHook hook{};
+};
+
+class Unit {
+ public:
+  Unit(UnitId id, std::string type, std::vector<Parameter> parameters, const UnitGroups& groups,
+       c10::Device device, const UnitOptions& options);
+
+  /// Makes `exact_unit`.
+  void add_exact_unit(UnitId id);
+
+  /// Gives the parameters, and the exact unit's, other shapes or dtypes. The caller moves their
+  /// values.
+  void lay_out(const std::vector<Outline>& outlines);
+
+  /// The exact unit if there is one, or else this.
+  [[nodiscard]] Unit& exact() { return exact_unit ? *exact_unit : *this; }
+  /// For an exact unit, the unit that it belongs to. Only while the model lives.
+  [[nodiscard]] Unit& primary() { return primary_ != nullptr ? *primary_ : *this; }
+  [[nodiscard]] bool is_exact() const { return primary_ != nullptr; }
+
+  [[nodiscard]] UnitId id() const { return id_; }
+  [[nodiscard]] const Form& stored() const { return forms_.stored; }
+  [[nodiscard]] const Form& gathered() const { return forms_.gathered; }
+  [[nodiscard]] const Form& reduced() const { return forms_.reduced; }
+  [[nodiscard]] const Layout& layout() const { return stored().layout(); }
+  [[nodiscard]] std::optional<at::ScalarType> param_dtype() const { return precision_.param_dtype; }
+  /// Where the unit is gathered and computes.
+  [[nodiscard]] c10::Device device() const { return device_; }
+  [[nodiscard]] Place place() const { return place_; }
+  [[nodiscard]] bool is_offloaded() const { return place_ != Place::Device; }
+  [[nodiscard]] const UnitGroups& groups() const { return groups_; }
+  [[nodiscard]] std::size_t size() const { return parameters_.size(); }
+  [[nodiscard]] const Parameter& operator[](std::size_t index) const { return parameters_[index]; }
+  [[nodiscard]] Parameter& operator[](std::size_t index) { return parameters_[index]; }
+
+  /// For messages. Names grow as `fully_shard` reaches the unit's ancestors.
+  [[nodiscard]] const std::string& label() const { return label_; }
+  [[nodiscard]] const std::string& name_of(std::size_t index) const {
+    return parameters_[index].name;
+  }
+  [[nodiscard]] const std::string& path() const { return path_; }
+  [[nodiscard]] const std::string& type() const { return type_; }
+  void rename(const std::vector<std::string>& names);
+  void set_path(const std::string& path);
+
+  /// Sets what the handles throw when their memory is read while there is none.
+  void explain_absence() const;
+
+  /// This rank's rows of a parameter.
+  [[nodiscard]] Rows rows(std::size_t index) const { return stored().rows(index); }
+
+  /// Throws if the parameter has no values yet.
+  void require_values(std::size_t index) const;
+
+  /// Points the handles into a buffer in the full layout, or at nothing.
+  void bind(const Buffer* full) const;
+  /// Counts those who may use all the handles' raw pointers.
+  void add_users(int count) const;
+
+  /// What backward asks of the scheduler when the unit's gradients are in: nothing under `no_sync`.
+  [[nodiscard]] std::optional<Need> reduction() const;
+
+  /// The storages of the sharded tensors that exist, oldest first. Another rank may ask for this
+  /// one's rows of them, and they follow when the unit is laid out again.
+  struct Holdings {
+    std::mutex mutex;
+    std::vector<std::vector<c10::weak_intrusive_ptr<c10::StorageImpl>>> by_parameter;
+  };
+  std::shared_ptr<Holdings> holdings = std::make_shared<Holdings>();
+
+  ReduceSettings settings;
+  std::weak_ptr<UnitOwner> owner;
+  std::shared_ptr<Unit> exact_unit;
+
+  std::shared_ptr<Buffer> flat_shard;
+
+  /// This rank's model is gone. It keeps its rows for the others, on the host, until theirs are.
+  bool is_dropped = false;
+  /// How many ranks have said so at a vote.
+  int drops = 0;
+
+ private:
+  void note_rows();
+
+  UnitId id_;
+  std::string type_;
+  std::string path_;
+  std::string label_;
+  std::vector<Parameter> parameters_;
+  UnitGroups groups_;
+  c10::Device device_;
+  Forms forms_;
+  MixedPrecisionPolicy precision_;
+  Place place_;
+  Unit* primary_ = nullptr;
+};
+
+}  // namespace fsdp::detail
