@@ -108,11 +108,11 @@ OpKind kind_of(const c10::OperatorHandle& op, std::string_view aten_name) {
 }
 
 Combine combine_of(std::string_view name) {
-  if (among(name, {"sum", "nansum", "prod", "max", "min", "amax", "amin", "all", "any", "norm",
+  if (among(name, {"sum", "prod", "max", "min", "amax", "amin", "all", "any", "norm",
                    "linalg_vector_norm"})) {
     return Combine::Again;
   }
-  if (name == "count_nonzero") {
+  if (name == "count_nonzero" || name == "nansum") {  // A rank's own sum may be NaN.
     return Combine::Sum;
   }
   if (name == "_foreach_norm") {

@@ -27,7 +27,7 @@ enum class Access : std::uint8_t { None, Read, Write };
 /// How a reduction over all elements follows from the ranks' results on their own.
 enum class Combine : std::uint8_t {
   Never,
-  Again,
+  Again,  ///< The same operator, on the ranks' results.
   Sum,
   Mean,
   Norms,     ///< One for each tensor in a list.

@@ -64,7 +64,8 @@ void combine_one(const TrappedCall& call, Meeting& meeting) {
     }
   }
   const at::Tensor results = at::cat(held).to(own.device());
-  const at::Tensor total = combine == Combine::Again ? apply_to(call, results) : results.sum();
+  const at::Tensor total =
+      combine == Combine::Again ? apply_to(call, results) : results.sum(results.scalar_type());
   const bool narrows = is_widened(call, operand.tensor) && total.is_floating_point() &&
                        !at::autocast::is_autocast_enabled(total.device().type());
   call.finish_with(narrows ? total.to(operand.tensor.scalar_type()) : total);
@@ -111,6 +112,13 @@ bool try_to_combine_overflow(TrappedCall& call) {
   return true;
 }
 
+// To most operators an empty list of dimensions means all, but to `any` and `all` it means none.
+bool reduces_all_dims(const TrappedCall& call) {
+  const c10::IValue dim = call.argument("dim");
+  return dim.isNone() || (dim.isList() && dim.toListRef().empty() && call.name() != "aten::any" &&
+                          call.name() != "aten::all");
+}
+
 bool can_combine(const TrappedCall& call) {
   const Managed& first = first_sharded(call);
   const auto suits = [&](const Operand& operand) {
@@ -128,9 +136,7 @@ bool can_combine(const TrappedCall& call) {
     return call.argument("ord").toScalar().toDouble() > 0;
   }
   // A shard's own is part of a forward as often as not, and a meeting would end the prefetch.
-  const c10::IValue dim = call.argument("dim");
-  return call.operands().size() == 1 && first.role != Role::Shard &&
-         (dim.isNone() || (dim.isList() && dim.toListRef().empty())) &&
+  return call.operands().size() == 1 && first.role != Role::Shard && reduces_all_dims(call) &&
          call.argument("keepdim") != c10::IValue(true);
 }
 

@@ -98,6 +98,24 @@ TEST_CASE("all gradients as one vector, and a zero-dim parameter as a number", "
   });
 }
 
+TEST_CASE("reductions that can't be applied twice, or that reduce nothing", "[reading]") {
+  check_parity([](Run& run) {
+    Stack model(1);
+    run.shard(model);
+    run.mean([&](int r) { return model.loss(r, 0); }).backward();
+    const Tensor grad = model.parameters()[0].grad();
+    const at::IntArrayRef no_dims;
+    run.observe("any", at::any(grad > 0, at::OptionalIntArrayRef(no_dims)).to(at::kDouble));
+    run.observe("all", at::all(grad > 0, at::OptionalIntArrayRef(no_dims)).to(at::kDouble));
+    REQUIRE((grad > 0).nansum(std::nullopt, false, at::kInt).dtype() == at::kInt);
+    grad[0][0].fill_(std::numeric_limits<double>::quiet_NaN());
+    run.observe("without the NaN", grad.nansum());
+    grad[0][1].fill_(std::numeric_limits<double>::infinity());
+    grad[0][2].fill_(-std::numeric_limits<double>::infinity());
+    REQUIRE(grad.nansum().isnan().item<bool>());
+  });
+}
+
 TEST_CASE("a norm sends one number a rank, and one rank may take it alone", "[reading]") {
   Stack model(2, 64);
   shard_children(model);
