@@ -68,7 +68,8 @@ class UnitGradients {
 
   [[nodiscard]] bool has_hooks(std::size_t index) const;
 
-  /// At the end of backward, on every rank, for a parameter that has a gradient on any.
+  // At the end of backward, on every rank, for a parameter that has a gradient on any.
+  void note_arrival(std::size_t index) { (*unit_)[index].has_had_gradient = true; }
   void publish(std::size_t index, bool is_hooked, std::vector<HookedGradient>& hooked);
   void end_pass();
 

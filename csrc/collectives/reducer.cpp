@@ -95,8 +95,8 @@ void Reducer::begin_pass() {
   in_backward_ = true;
 }
 
-Reducer::Hooked Reducer::publish(const std::vector<Message>& arrivals) {
-  Hooked hooked;
+void Reducer::note_arrivals(const std::vector<Message>& arrivals) {
+  arrivals_.clear();
   std::map<std::int64_t, std::pair<std::uint64_t, std::uint64_t>> anywhere;
   for (const Message& message : arrivals) {
     for (std::size_t i = 0; i < message.size(); i += 3) {
@@ -106,13 +106,23 @@ Reducer::Hooked Reducer::publish(const std::vector<Message>& arrivals) {
   }
   for (const auto& [group, words] : anywhere) {
     const auto [bits, hooks] = words;
-    hooked.on_any_rank |= (bits & hooks) != 0;
     const auto unit = units_.find(static_cast<UnitId>(group / kGroupsPerUnit));
     for (std::size_t bit = 0; bit < kWordBits && unit != units_.end(); ++bit) {
       if (((bits >> bit) & 1U) != 0) {
         const auto index = (static_cast<std::size_t>(group % kGroupsPerUnit) * kWordBits) + bit;
-        unit->second.publish(index, ((hooks >> bit) & 1U) != 0, hooked.gradients);
+        unit->second.note_arrival(index);
+        arrivals_.push_back({unit->first, index, ((hooks >> bit) & 1U) != 0});
       }
+    }
+  }
+}
+
+Reducer::Hooked Reducer::publish() {
+  Hooked hooked;
+  for (const Arrival& arrival : arrivals_) {
+    if (const auto unit = units_.find(arrival.unit); unit != units_.end()) {
+      hooked.on_any_rank |= arrival.is_hooked;
+      unit->second.publish(arrival.index, arrival.is_hooked, hooked.gradients);
     }
   }
   stop_pass();

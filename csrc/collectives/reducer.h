@@ -32,7 +32,7 @@ class Reducer {
   /// The units whose settings ask for a reduction that has not been issued, last first.
   [[nodiscard]] std::vector<UnitId> unreduced() const;
 
-  /// Which parameters have a gradient on this rank, and which have hooks.
+  /// A message that says which parameters have got a gradient on this rank, and which have hooks.
   [[nodiscard]] Message arrivals() const;
 
   void begin_pass();
@@ -42,8 +42,10 @@ class Reducer {
     bool on_any_rank = false;
   };
 
-  /// Ends a backward pass, given every rank's arrivals. Returns what is left to deliver.
-  Hooked publish(const std::vector<Message>& arrivals);
+  /// At the end of a backward pass, with every rank's `arrivals`.
+  void note_arrivals(const std::vector<Message>& arrivals);
+  /// Then gives each of those parameters its `.grad`. Returns what is left for hooks.
+  Hooked publish();
 
   /// From here on, results are not added to a `.grad`.
   void stop_pass() { in_backward_ = false; }
@@ -58,6 +60,12 @@ class Reducer {
   [[nodiscard]] std::int64_t count() const { return count_; }
 
  private:
+  struct Arrival {
+    UnitId unit = 0;
+    std::size_t index = 0;
+    bool is_hooked = false;
+  };
+
   void advance();
   [[nodiscard]] bool is_in_flight(const Unit& unit, bool only_partial = false) const;
 
@@ -66,6 +74,7 @@ class Reducer {
   std::function<void(const Unit&)> working_on_;
   std::map<UnitId, UnitGradients> units_;
   std::list<Reduction> in_flight_;  // One in each stage at most, which bounds the memory.
+  std::vector<Arrival> arrivals_;
   bool in_backward_ = false;
   std::int64_t count_ = 0;
 };

@@ -13,8 +13,8 @@
 
 namespace fsdp::detail {
 
-/// One rank's runtime for one world. It owns the parts below, each of which uses only those before
-/// it, and it has no logic of its own but for leaving the job.
+/// One rank's runtime for one world. It owns the parts below, each of which is built on those
+/// before it. By itself it only reports figures, and leaves the job.
 class Engine final : public std::enable_shared_from_this<Engine> {
  public:
   explicit Engine(const Connection& connection);

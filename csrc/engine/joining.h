@@ -7,7 +7,8 @@
 // in any other by running its step callback. Inside the scope the start of a backward and the first
 // write to a weight after it are meetings too, so that it misses neither.
 //
-// An all-reduce is the callback's if that is due, after a backward, and begins with the same call.
+// An all-reduce may belong to the others' loop or to their step. After a backward this rank starts
+// its callback to find out: if the callback makes the same all-reduce, that is the answer.
 
 #include <cstdint>
 #include <functional>
@@ -23,7 +24,8 @@ void serve_active_ranks(Engine& engine, const std::function<void()>& step);
 
 void leave_join(Engine& engine) noexcept;
 
-/// Before an operator gives a sharded tensor that history. Outside the scope it does nothing.
+/// Before a write to a sharded tensor, with the digest of its new `History`. Outside the scope it
+/// does nothing.
 void note_write_in_join(const Managed& managed, bool zeroes, std::uint64_t history);
 
 }  // namespace fsdp::detail

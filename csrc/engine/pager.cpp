@@ -91,9 +91,10 @@ void Pager::hand_out(const at::Tensor& rows) {
   context_->communicate([&] { context_->memory().streams().finish_uploads(); });
 }
 
-// A kernel that writes through the raw pointer leaves no sign. But every rank must run it, while
-// one may read alone.
-// NOLINTNEXTLINE(misc-no-recursion): each write is told of once.
+// After a write through a local tensor, the gathered copies are out of date. A write through its
+// raw pointer can't be seen, but every rank must make it. So if all ranks have taken a local
+// tensor, we assume a write, and if only some have, a read. NOLINTNEXTLINE(misc-no-recursion): each
+// write is told of once.
 void Pager::follow_local_writes() {
   using LocalWrite = ShardWrites::LocalWrite;
   if (!agreement_->coordinator().may_hold_copies() || !lent_.empty()) {

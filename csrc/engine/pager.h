@@ -1,7 +1,7 @@
 #pragma once
 
 // What an operator needs before it touches a parameter: the gathered unit behind a handle, or a
-// shard that no other rank is still gathering. Every method takes the engine's lock.
+// shard that no other rank is still gathering. The caller need not hold the engine's lock.
 
 #include <set>
 

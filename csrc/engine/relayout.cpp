@@ -22,17 +22,19 @@ void replace_rows(const Managed& managed, at::Tensor rows) {
   managed.contents.rows = std::move(rows);
 }
 
+// A parameter's *holdings* are the sharded tensors that belong to it, such as its gradient and its
+// optimizer state. The ranks begin by exchanging a list of theirs.
 class Relayout {
  public:
   Relayout(const UnitOwner& owner, const std::string& purpose)
       : engine_(&owner.engine()),
         unit_(owner.shared_unit()),
         holdings_(all_holdings(*unit_)),
-        meeting_(*engine_, fmt::format("{}\nunit {}", purpose, unit_->id()), census()) {
+        meeting_(*engine_, fmt::format("{}\nunit {}", purpose, unit_->id()), listing()) {
     meeting_.plan(*unit_);  // It refuses during backward.
     for (std::size_t index = 0; index < unit_->size(); ++index) {
       outlines_.push_back((*unit_)[index]);
-      const auto is_dead = [&](const Message& census) { return census[index] < 0; };
+      const auto is_dead = [&](const Message& listing) { return listing[index] < 0; };
       if (std::ranges::all_of(meeting_.payloads(), is_dead)) {
         is_needed_ |= outlines_.back().whole_bytes() > 0;
         outlines_.back().sizes = {0};
@@ -63,7 +65,8 @@ class Relayout {
     meeting_.require_reduced(*unit_, "changing a unit's parameters");
     meeting_.release_copies();
     const Lease before = meeting_.gather(unit_->exact());
-    // What can't follow stays right under the old cuts.
+    // A sharded tensor that not every rank has can't be cut again. It goes to this copy of the
+    // unit, which keeps the old layout.
     const auto old = std::make_shared<Unit>(*unit_);
     old->exact_unit = nullptr;
     old->flat_shard = nullptr;
@@ -90,7 +93,7 @@ class Relayout {
   }
 
   // The number of each parameter's holdings, or -1 if it is gone. Then the identities of all.
-  [[nodiscard]] Message census() const {
+  [[nodiscard]] Message listing() const {
     Message counts;
     Message identities;
     for (std::size_t index = 0; index < unit_->size(); ++index) {
@@ -104,12 +107,12 @@ class Relayout {
     return counts;
   }
 
-  [[nodiscard]] Message identities_in(const Message& census, std::size_t index) const {
-    auto first = census.begin() + std::ssize(holdings_);
+  [[nodiscard]] Message identities_in(const Message& listing, std::size_t index) const {
+    auto first = listing.begin() + std::ssize(holdings_);
     for (std::size_t earlier = 0; earlier < index; ++earlier) {
-      first += std::max<std::int64_t>(census[earlier], 0);
+      first += std::max<std::int64_t>(listing[earlier], 0);
     }
-    return {first, first + std::max<std::int64_t>(census[index], 0)};
+    return {first, first + std::max<std::int64_t>(listing[index], 0)};
   }
 
   void store(std::size_t index, const at::Tensor& whole) const {
@@ -124,7 +127,8 @@ class Relayout {
     }
   }
 
-  // Those follow that every rank has, in the order of rank 0's.
+  // Cuts again the gradients and optimizer state that every rank has. Each takes a collective, so
+  // all ranks go in rank 0's order.
   void move_holdings(std::size_t index, const std::shared_ptr<Unit>& old) {
     for (const at::Tensor& holding : holdings_[index]) {
       transfer(holding, old);
@@ -133,8 +137,8 @@ class Relayout {
       return;
     }
     std::vector<Message> by_rank;
-    for (const Message& census : meeting_.payloads()) {
-      by_rank.push_back(identities_in(census, index));
+    for (const Message& listing : meeting_.payloads()) {
+      by_rank.push_back(identities_in(listing, index));
     }
     Message own = by_rank[engine_->rank()];
     for (const std::int64_t identity : by_rank.front()) {
@@ -143,7 +147,7 @@ class Relayout {
       };
       if (std::ranges::all_of(by_rank, has_as_many)) {
         const auto place = std::ranges::find(own, identity);
-        *place = 0;  // No identity is.
+        *place = 0;  // Marks it as taken, since 0 is never an identity.
         cut_again(holdings_[index][place - own.begin()], index, *old);
       }
     }

@@ -199,7 +199,8 @@ class DryRun {
     vote(std::nullopt);
     perform(std::exchange(actions, {}));
     reducer_.finish_all();
-    reducer_.publish({reducer_.arrivals()});
+    reducer_.note_arrivals({reducer_.arrivals()});
+    reducer_.publish();
     scheduler_.residency().release_all(actions, /*end_of_backward=*/true);
     perform(actions);
     for (const auto& unit : units_) {

@@ -63,11 +63,11 @@ void check_disjoint(const std::vector<Found>& parameters, int rank) {
   for (std::size_t i = 1; i < spans.size(); ++i) {
     if (std::get<0>(spans[i]) == std::get<0>(spans[i - 1]) &&
         std::get<1>(spans[i]) < std::get<2>(spans[i - 1])) {
-      fail_on(
-          rank,
-          "parameters '{}' and '{}' are two tensors over the same memory. To tie them, register "
-          "the same tensor in both places.",
-          std::get<3>(spans[i - 1])->name, std::get<3>(spans[i])->name);
+      fail_on(rank,
+              "parameters '{}' and '{}' are two tensors over the same memory. To tie them, use one "
+              "tensor in both places, as in {}.",
+              std::get<3>(spans[i - 1])->name, std::get<3>(spans[i])->name,
+              by_language("head->weight = embedding->weight", "head.weight = embedding.weight"));
     }
   }
 }
@@ -144,7 +144,7 @@ ModuleScan scan_modules(const Roots& roots, const Ignored& ignored, int rank) {
         fail_on(
             rank,
             "parameter '{}' is another tensor over the memory of '{}', which is sharded. To tie "
-            "them, register the same tensor in both places.",
+            "them, use one tensor in both places.",
             found.name, managed->name());
       }
       result.taken.push_back(std::move(found));

@@ -53,6 +53,7 @@ struct Parameter : Outline {
   std::shared_ptr<const Recipe> recipe{};  ///< For those values, if it was deferred.
 
   bool syncs_batch_norm = false;
+  bool has_had_gradient = false;  ///< On any rank, in any backward.
 
   /// The backward before which autograd last recorded arithmetic on its rounded values alone.
   std::int64_t rounded_before_pass = -1;

@@ -8,7 +8,8 @@
 namespace fsdp::detail {
 namespace {
 
-// How many coming uses of other units a use looks at for something to prefetch.
+// How many coming uses of other units a use looks at for something to prefetch. How many it does
+// prefetch depends on the room: see `Residency::room`.
 constexpr int kLookahead = 2;
 
 // A unit is small beside one of this many times its size.

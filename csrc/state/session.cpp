@@ -9,7 +9,7 @@ Session::Session(std::shared_ptr<Engine> engine, const std::string& purpose)
       meeting_(engine_ ? std::make_unique<Meeting>(*engine_, purpose) : nullptr),
       peers_(engine_ ? meeting_->channel(kControlTag) : ControlChannel(nullptr)) {}
 
-Peers Session::background_team() const {
+Peers Session::background_peers() const {
   return Peers(meeting_->channel(kBackgroundTag));
 }
 

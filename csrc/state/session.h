@@ -24,7 +24,7 @@ class Session {
   [[nodiscard]] Meeting& meeting() { return *meeting_; }
 
   /// The same for another thread, whose messages don't mix with this one's.
-  [[nodiscard]] Peers background_team() const;
+  [[nodiscard]] Peers background_peers() const;
 
   /// Runs work that changes parameters, together. It ends the meeting.
   void finish_by_writing(const std::function<void()>& work);

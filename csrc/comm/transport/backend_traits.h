@@ -1,7 +1,8 @@
 #pragma once
 
-// What each kind of c10d backend can do. c10d's own interface doesn't say, so this is the one place
-// that goes by a backend's name. The defaults suit one that we know nothing of.
+// What each kind of c10d backend can do. c10d's own interface doesn't say, so this table goes by a
+// backend's name, and the code that uses a group asks the table. The defaults suit one that we know
+// nothing of.
 
 #include <ATen/core/Tensor.h>
 

@@ -43,7 +43,7 @@ void Agreement::require(const Unit& unit, Need need) {
   if (const auto disagreement = context_->communicate(
           [&] { return coordinator_.require({.need = need, .unit = unit.id()}); })) {
     units_->finish_reductions();
-    restart(with_advice(*disagreement));
+    fail_together(with_advice(*disagreement));
   }
 }
 
@@ -75,7 +75,7 @@ Coordinator::Outcome Agreement::attend(const std::string& purpose, const Message
   auto outcome = context_->communicate([&] { return coordinator_.meet(purpose, payload, kind); });
   units_->finish_reductions();
   if (outcome.disagreement) {
-    restart(with_advice(*outcome.disagreement));
+    fail_together(with_advice(*outcome.disagreement));
   }
   if (!outcome.declined) {
     listener_.met();
@@ -91,7 +91,7 @@ std::string Agreement::with_advice(const Disagreement& disagreement) const {
                 ? " A rank at the end of fsdp::join has not made the same writes, or with another "
                   "learning rate."
                 : "\nA rank at the end of fsdp::join answers such calls by running the step "
-                  "callback, so all that the loop makes must be in that.");
+                  "callback, so the callback must make every such call that the loop makes.");
   }
   return disagreement.text +
          (disagreement.kind == Kind::Backwards
@@ -111,7 +111,7 @@ JoinStatus Agreement::exchange_join_status(MeetingKind kind, const std::string& 
                                            const Message& payload) {
   JoinScope::Exchange exchange = join_.exchange_status(kind, purpose, payload);
   if (exchange.error) {
-    restart(*exchange.error);
+    fail_together(*exchange.error);
   }
   return std::move(exchange.lead);
 }
@@ -126,9 +126,9 @@ void Agreement::answer_all_reduce(const JoinStatus& lead) {
   context_->all_reduce(context_->groups().world(), values, op);
 }
 
-// An all-reduce has started the step callback, whose first meeting this is. Those that the loop has
-// before that meeting are not the callback's.
-// NOLINTNEXTLINE(misc-no-recursion): the same.
+// An all-reduce of the active ranks may have started this rank's step callback, which has now come
+// to its first meeting. Until the active ranks come to the same one, their all-reduces belong to
+// their loop, and this rank answers them by itself. NOLINTNEXTLINE(misc-no-recursion): the same.
 void Agreement::answer_all_reduces_before(const std::string& purpose) {
   std::optional<JoinStatus> lead = join_.take_unanswered();
   while (lead && lead->kind == MeetingKind::AllReduce && lead->purpose != purpose) {
@@ -162,8 +162,8 @@ void Agreement::check_raw_writes(bool waits) {
   }
 }
 
-void Agreement::restart(const std::string& error) {
-  listener_.restart();
+void Agreement::fail_together(const std::string& error) {
+  listener_.failing();
   writes_.log().clear(/*all_meet=*/true);
   release_copies(Occasion::Reset);
   fail_on(context_->rank(), "{}", error);

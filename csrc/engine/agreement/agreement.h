@@ -23,7 +23,7 @@ class Agreement {
   /// What the backward pass, which is built on this class, must hear of.
   struct Listener {
     std::function<void()> met;      ///< All ranks are at the same point of the program.
-    std::function<void()> restart;  ///< All are about to throw.
+    std::function<void()> failing;  ///< All are about to throw.
   };
 
   Agreement(Context& context, UnitRegistry& units);
@@ -60,7 +60,7 @@ class Agreement {
   void check_raw_writes(bool waits);
 
   /// Every rank throws the error, with no backward under way and nothing gathered.
-  [[noreturn]] void restart(const std::string& error);
+  [[noreturn]] void fail_together(const std::string& error);
 
  private:
   Coordinator::Outcome attend(const std::string& purpose, const Message& payload, MeetingKind kind);

@@ -11,7 +11,8 @@
 namespace fsdp::detail {
 namespace {
 
-// A ballot's words. The dropped units follow, and then the meeting's payload.
+// A *ballot* is one rank's message in a vote, and these are its words. The dropped units follow,
+// and then the meeting's payload.
 enum Word : std::uint8_t {
   kWant,
   kLogHash,
@@ -95,25 +96,26 @@ void Coordinator::release_all(bool end_of_backward) {
   may_hold_copies_ = !residency().empty();
 }
 
-// The smallest camp is the likeliest to have made a call of its own, and the others may then find
-// that it comes to theirs. But ranks that all ask for rows may just do so in different orders, as
-// when they save an optimizer, and then none must get ahead.
+// The ranks have not all come to the same proposal. The smallest group of proposers is declined,
+// since it is the likeliest to have made an extra call, and may come to the others' meeting next.
+// But if all ranks ask for rows, they may just do so in different orders, as when they save an
+// optimizer. Then all are declined and served, so that none gets ahead.
 bool Coordinator::decline(const std::vector<Message>& messages, const Vote& vote) {
-  std::map<std::int64_t, std::pair<int, int>> camps;  // By purpose: their size and first rank.
+  std::map<std::int64_t, std::pair<int, int>> groups;  // By purpose: their size and first rank.
   bool all_ask = true;
   for (int rank = 0; rank < std::ssize(messages); ++rank) {
     const bool proposes = kind_in(messages[rank]) == MeetingKind::Proposal;
     all_ask &= proposes && !vote.payloads[rank].empty();
     if (proposes) {
-      ++camps.try_emplace(messages[rank][kPurpose], 0, rank).first->second.first;
+      ++groups.try_emplace(messages[rank][kPurpose], 0, rank).first->second.first;
     }
   }
-  const std::pair<int, int> smallest = std::ranges::min(std::views::values(camps));
+  const std::pair<int, int> smallest = std::ranges::min(std::views::values(groups));
   const Message& own = messages[channel_.rank()];
   bool is_declined = false;
-  for (const auto& [purpose, camp] : camps) {
+  for (const auto& [purpose, group] : groups) {
     const bool is_own = kind_in(own) == MeetingKind::Proposal && own[kPurpose] == purpose;
-    if (const Message& request = vote.payloads[camp.second]; all_ask || camp == smallest) {
+    if (const Message& request = vote.payloads[group.second]; all_ask || group == smallest) {
       is_declined |= is_own;
       if (!request.empty()) {
         rows_->serve(RowRequest::decode(request), is_own);

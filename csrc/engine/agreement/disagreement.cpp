@@ -42,21 +42,21 @@ std::string first_difference(const std::vector<std::string>& purposes) {
 
 std::string describe_disagreement(const std::vector<std::string>& purposes,
                                   const std::vector<std::string>& places) {
-  constexpr std::size_t kMaxCamps = 6;
+  constexpr std::size_t kMaxGroups = 6;
   std::map<std::string_view, std::vector<int>> by_purpose;
   for (int rank = 0; rank < std::ssize(purposes); ++rank) {
     by_purpose[purposes[rank]].push_back(rank);
   }
-  // The smallest camp is the likeliest to be at fault.
-  std::vector<std::pair<std::size_t, std::vector<int>>> camps;
-  camps.reserve(by_purpose.size());
+  // The smallest group is the likeliest to be at fault.
+  std::vector<std::pair<std::size_t, std::vector<int>>> groups;
+  groups.reserve(by_purpose.size());
   for (const auto& [purpose, ranks] : by_purpose) {
-    camps.emplace_back(ranks.size(), ranks);
+    groups.emplace_back(ranks.size(), ranks);
   }
-  std::ranges::sort(camps);
-  camps.resize(std::min(camps.size(), kMaxCamps));
+  std::ranges::sort(groups);
+  groups.resize(std::min(groups.size(), kMaxGroups));
   std::string text = first_difference(purposes);
-  for (const auto& [size, ranks] : camps) {
+  for (const auto& [size, ranks] : groups) {
     text += fmt::format("\n  {}: {}", describe_ranks(ranks), places[ranks.front()]);
   }
   return text;

@@ -168,7 +168,8 @@ JoinScope::Exchange JoinScope::exchange_status(MeetingKind kind, const std::stri
   if (state_.follows && kind == MeetingKind::Joined) {
     follow(lead);
   }
-  // So a callback that answers the wrong call stops before it writes.
+  // The callback's first write is then a meeting. If the others are not stepping, that meeting
+  // fails before any weight has changed.
   state_.is_step_due |= lead.kind == MeetingKind::Other;
   return {lead};
 }

@@ -39,7 +39,7 @@ class JoinScope {
   /// Whether no weight has been written since the last backward or callback.
   [[nodiscard]] bool is_step_due() const { return state_.is_step_due; }
   void note_step() { state_.is_step_due = false; }
-  /// Before an operator gives a sharded tensor that history.
+  /// Before a write to a sharded tensor, with the digest of its new `History`.
   void note_write(const Managed& managed, bool zeroes, std::uint64_t history);
 
   /// This rank has joined. Its loop has taken the step for its own last backward.

@@ -38,7 +38,7 @@ class ShardWrites {
   /// What has happened to such tensors since units were gathered. It tells of each write once.
   LocalWrite take_local_write();
 
-  /// Nothing is gathered, so whatever is from here on has the writes so far.
+  /// No unit is gathered, so no gathered copy can lack the writes made so far.
   void note_no_copies() { followed_version_ = local_version_.current_version(); }
 
   /// All ranks have released their gathered copies.

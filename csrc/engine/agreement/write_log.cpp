@@ -71,6 +71,7 @@ void WriteLog::clear(bool all_meet) {
   writes_.clear();
   if (all_meet) {
     factors_.clear();
+    pending_.clear();
   }
 }
 

@@ -16,22 +16,27 @@
 namespace fsdp::detail {
 namespace {
 
-std::size_t count_trained(const UnitRegistry& units) {
-  std::size_t count = 0;
+// A rank may well discard part of a forward. It has skipped a backward if it went on to look at
+// `.grad`, or if that part used every parameter that the ranks train.
+bool is_skipped_backward(const GraphLog::Discarded& discarded, const UnitRegistry& units) {
   for (const auto& [id, unit] : units.all()) {
     for (std::size_t index = 0; index < unit->size() && unit->drops == 0; ++index) {
-      const at::Tensor handle = (*unit)[index].handle.lock();
-      count += handle.defined() && handle.requires_grad() ? 1 : 0;
+      const Parameter& parameter = (*unit)[index];
+      const at::Tensor handle = parameter.handle.lock();
+      if (parameter.has_had_gradient && handle.defined() && handle.requires_grad() &&
+          !discarded.parameters.contains(&parameter)) {
+        return discarded.has_read_gradients;
+      }
     }
   }
-  return count;
+  return true;
 }
 
 }  // namespace
 
 BackwardPass::BackwardPass(Context& context, UnitRegistry& units, Agreement& agreement)
     : context_(&context), units_(&units), agreement_(&agreement) {
-  agreement.listen({.met = [this] { graphs_.forget_uses(); }, .restart = [this] { discard(); }});
+  agreement.listen({.met = [this] { graphs_.forget_uses(); }, .failing = [this] { discard(); }});
 }
 
 // Hooks on parameters run in the task of a pass that has finished, and start no other.
@@ -114,14 +119,20 @@ Reducer::Hooked BackwardPass::finish() {
     }
   }
   Message own = reducer.arrivals();
-  own.push_back(agreement_->join().is_open() ? 0 : graphs_.skipped_backwards([&] {
-    return count_trained(*units_);
-  }));
+  const GraphLog::Discarded discarded =
+      agreement_->join().is_open() ? GraphLog::Discarded() : graphs_.discarded();
+  own.push_back(discarded.forwards);
   std::vector<Message> arrivals = agreement_->meet(
       fmt::format("finishing backward\nno_sync and all-reduce settings with the digest {:x}",
                   units_->reduction_mode()),
       own, MeetingKind::FinishBackward);
-  check_skipped_backwards(arrivals);
+  const bool discard_alike = std::ranges::all_of(
+      arrivals, [&](const Message& message) { return message.back() == discarded.forwards; });
+  std::ranges::for_each(arrivals, &Message::pop_back);
+  reducer.note_arrivals(arrivals);
+  if (!discard_alike) {
+    check_skipped_backwards(discarded);
+  }
   if (const Tensors leaves = graphs_.finish(); context_->size() > 1) {
     watch_strays(context_->engine(), leaves);
   }
@@ -129,23 +140,22 @@ Reducer::Hooked BackwardPass::finish() {
   context_->progress().end_pass();
   context_->tracer().flush();
   agreement_->join().finish_backward();
-  auto hooked = context_->communicate([&] { return reducer.publish(arrivals); });
+  auto hooked = context_->communicate([&] { return reducer.publish(); });
   agreement_->release_copies(Agreement::Occasion::EndOfBackward);
   return hooked;
 }
 
-// Each rank's count is the last word of its message, and is taken off.
-void BackwardPass::check_skipped_backwards(std::vector<Message>& arrivals) {
-  const auto skipped = [](const Message& message) { return message.back(); };
-  if (const auto [least, most] = std::ranges::minmax_element(arrivals, {}, skipped);
-      least->back() != most->back()) {
-    agreement_->restart(fmt::format(
+void BackwardPass::check_skipped_backwards(const GraphLog::Discarded& discarded) {
+  const std::vector<Message> skipped =
+      agreement_->meet("counting skipped backwards",
+                       {is_skipped_backward(discarded, *units_) ? discarded.forwards : 0});
+  if (const auto [least, most] = std::ranges::minmax_element(skipped); *least != *most) {
+    agreement_->fail_together(fmt::format(
         "rank {} has run a forward with gradients and skipped its backward, and rank {} has not, "
         "so they are a step apart. To leave a batch out, call backward on a loss of zero, or use "
         "fsdp::join. Turn gradients off around a forward that needs none.",
-        most - arrivals.begin(), least - arrivals.begin()));
+        most - skipped.begin(), least - skipped.begin()));
   }
-  std::ranges::for_each(arrivals, &Message::pop_back);
 }
 
 // A hook may read gradients or weights on one rank alone, so the others keep theirs until it ends.
@@ -177,7 +187,7 @@ void BackwardPass::deliver(const HookedGradient& hooked) {
     grad = gradient;
   } else if (find_sharded(gradient)->contents.history.digest == hash_together(0, pass) &&
              lie_alike(grad, gradient)) {
-    // The hooks have only looked, so it counts as on a rank that has none.
+    // The hooks changed nothing, so `.grad` must get the same history as on a rank without hooks.
     const Context::Lock lock(*context_);
     rows_of(grad).add_(rows_of(gradient));
     extend_history(grad, pass);

@@ -71,7 +71,7 @@ class BackwardPass {
   void start_once();
   Reducer::Hooked finish_own(const std::shared_ptr<int>& token);
   void deliver(const HookedGradient& hooked);
-  void check_skipped_backwards(std::vector<Message>& arrivals);
+  void check_skipped_backwards(const GraphLog::Discarded& discarded);
   void recover_if_failed();
   void discard();
 

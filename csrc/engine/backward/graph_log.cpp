@@ -48,13 +48,19 @@ void GraphLog::note_graph() {
       });
 }
 
-std::int64_t GraphLog::skipped_backwards(c10::function_ref<std::size_t()> trained) const {
-  const auto is_discarded = [&](const auto& use) { return use.second < discarded_; };
-  const bool has_skipped =
-      discarded_ > 0 &&
-      (forwards_[discarded_].grad_reads != forwards_[0].grad_reads ||
-       std::cmp_greater_equal(std::ranges::count_if(first_forward_of_, is_discarded), trained()));
-  return has_skipped ? discarded_ : 0;
+GraphLog::Discarded GraphLog::discarded() const {
+  if (discarded_ == 0) {
+    return {};
+  }
+  Discarded result{
+      .forwards = discarded_,
+      .has_read_gradients = forwards_[discarded_].grad_reads != forwards_[0].grad_reads};
+  for (const auto& [parameter, forward] : first_forward_of_) {
+    if (forward < discarded_) {
+      result.parameters.insert(parameter);
+    }
+  }
+  return result;
 }
 
 std::vector<at::Tensor> GraphLog::finish() {

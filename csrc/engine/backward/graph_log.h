@@ -9,6 +9,7 @@
 #include <cstdint>
 #include <set>
 #include <unordered_map>
+#include <unordered_set>
 #include <vector>
 
 #include "compat/autograd.h"
@@ -28,9 +29,13 @@ class GraphLog {
   /// In each graph task of the backward, at least once.
   void note_graph();
 
-  /// A rank may well discard part of a forward. It has skipped a backward if that part used all the
-  /// parameters that train, or if it went on to look at `.grad`, as `zero_grad` and a step do.
-  [[nodiscard]] std::int64_t skipped_backwards(c10::function_ref<std::size_t()> trained) const;
+  /// The forwards with gradients that came before this backward's graph, and are no part of it.
+  struct Discarded {
+    std::int64_t forwards = 0;
+    bool has_read_gradients = false;  ///< As `zero_grad` and a step do, since the first of them.
+    std::unordered_set<const Parameter*> parameters{};
+  };
+  [[nodiscard]] Discarded discarded() const;
 
   /// Ends the backward, and returns its leaves that are in no unit.
   std::vector<at::Tensor> finish();

@@ -1,7 +1,7 @@
 #pragma once
 
 // What all parts of one engine share: this rank's groups, memory and tracer, the lock that guards
-// them, and the memory of a failure, after which the engine can't be used again.
+// them, and the first failure to communicate, after which the engine can't be used again.
 
 #include <exception>
 #include <functional>
@@ -52,7 +52,7 @@ class Context {
     return channel_.sibling(tag);
   }
 
-  /// For tensors and callbacks that must keep the engine alive. The parts never call it.
+  /// For tensors and callbacks that must keep the engine alive. The parts never call its methods.
   [[nodiscard]] std::shared_ptr<Engine> engine() const { return engine_->shared_from_this(); }
 
   /// One lock serves the owner's thread and autograd's. It is recursive, since freeing a tensor

@@ -6,7 +6,7 @@
 namespace fsdp::detail {
 namespace {
 
-// It need not follow a backward to a device's thread, where the graph task lets that pass.
+// Autograd's device threads don't inherit it. They need not, since `admit` lets any backward pass.
 thread_local int guests = 0;  // NOLINT(*-avoid-non-const-global-variables)
 
 // A static's destructor may still use a model, after the thread's own objects are gone.

@@ -49,7 +49,7 @@ void UnitRegistry::perform(Action action) {
     } else if (action.kind == Action::Kind::Release) {
       gatherer_.release(unit);
     } else {
-      // A route from before a hook was registered may still list the first half alone.
+      // A comm hook does the whole reduction, even if an older route lists only the reduce-scatter.
       reducer_.reduce(unit,
                       /*is_partial=*/action.kind == Action::Kind::Scatter && !unit.settings.hook);
     }

@@ -34,7 +34,7 @@ PendingSave save(const std::filesystem::path& folder, const TrainingState& state
   }
   session.peers().together([&] { job->take_snapshot(); });
   return detail::run_in_background(
-      [job = std::move(job), peers = session.background_team()]() mutable {
+      [job = std::move(job), peers = session.background_peers()]() mutable {
         const compat::PlainScope plain;
         job->run(peers);
       });

@@ -5,7 +5,7 @@
 #include <catch2/generators/catch_generators.hpp>
 #include <catch2/generators/catch_generators_range.hpp>
 
-#include "support/models.h"
+#include "support/saved.h"
 
 namespace fsdp::test {
 namespace {
@@ -42,6 +42,23 @@ TEST_CASE("ranks that update a parameter differently", "[drift]") {
         },
         {"have not updated parameter 'layer1.weight' alike"});
   }
+}
+
+TEST_CASE("ranks start afresh after a step with a factor that one of them took alone", "[drift]") {
+  Stack model(2);
+  shard_children(model);
+  const StateDict before = full_state_dict(model);
+  model.loss(rank(), 0).backward();
+  require_disagreement(
+      [&] {
+        if (const Tensor p = model.parameters()[2]; rank() == 0) {
+          p.data().sub_(p.grad() * torch::full({}, 0.5, device()));
+        }
+        model.loss(rank(), 1);
+      },
+      {"have not updated parameter 'layer1.weight' alike"});
+  load_state_dict(model, before);
+  require_same(full_state_dict(model), before);
 }
 
 TEST_CASE("a rank's own factor may scale what never reaches the weights", "[drift]") {
@@ -90,7 +107,8 @@ TEST_CASE("an input that is optimized, and a gradient that is averaged by hand",
 
 TEST_CASE("ranks that each skip one backward, at different steps", "[drift]") {
   Stack model(GENERATE(1, 3));
-  const bool has_idle_unit = GENERATE(false, true);  // Then only `zero_grad` shows a new step.
+  const bool has_idle_unit = GENERATE(false, true);
+  const bool zeroes_first = GENERATE(false, true);
   const nn::Linear idle(nn::LinearOptions(2, 2));
   shard_children(model);
   if (has_idle_unit) {
@@ -100,7 +118,7 @@ TEST_CASE("ranks that each skip one backward, at different steps", "[drift]") {
   require_disagreement(
       [&] {
         for (int step = 0; step <= ranks(); ++step) {
-          if (has_idle_unit) {
+          if (zeroes_first) {
             optimizer.zero_grad();
           }
           const Tensor loss = model.loss(rank(), step);

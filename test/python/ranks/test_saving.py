@@ -59,8 +59,10 @@ def test_a_refused_torch_save_leaves_the_file_whole(folder):
     model, file = sharded_net(), folder / str(RANK)
     torch.save([1], file)
     Run(sharded=True).loss(model).backward()
+    own = model.head.weight.grad * (1 + RANK)
+    model.zero_grad()  # So that no rank can work it out again by itself.
     with refused("calling torch.save"):
-        torch.save(model.head.weight.grad * (1 + RANK), file)
+        torch.save(own, file)
     assert torch.load(file) == [1]
 
 
