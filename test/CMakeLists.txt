@@ -82,7 +82,8 @@ if(FSDP_BUILD_PYTHON)
   endforeach()
   add_test(NAME python-meshes-4 COMMAND fsdp-run -n 4 ${pytest} --exitfirst -k "mesh or divergence"
            ${CMAKE_CURRENT_SOURCE_DIR}/python/ranks/test_controls.py
-           ${CMAKE_CURRENT_SOURCE_DIR}/python/ranks/test_divergence.py)
+           ${CMAKE_CURRENT_SOURCE_DIR}/python/ranks/test_divergence.py
+           ${CMAKE_CURRENT_SOURCE_DIR}/python/ranks/test_dtensor.py)
   add_test(NAME python-programs COMMAND ${pytest} ${CMAKE_CURRENT_SOURCE_DIR}/python
            --ignore ${CMAKE_CURRENT_SOURCE_DIR}/python/ranks
            -o pythonpath=${CMAKE_CURRENT_SOURCE_DIR}/programs)

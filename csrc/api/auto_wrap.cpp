@@ -192,6 +192,8 @@ UnitOptions resolve_options(const ShardOptions& options, const WorldOutline& wor
   check_precision(options.mp_policy, world.rank, where);
   UnitOptions resolved{.mesh = resolve_mesh(options.mesh, world, where),
                        .precision = options.mp_policy};
+  // Python code takes a shard for a DTensor, and works out from that which rows a rank has.
+  resolved.cuts = interpreter().is_python() ? Cuts::Chunks : Cuts::Flat;
   if (options.offload_policy) {
     resolved.place = options.offload_policy->pin_memory ? Place::Pinned : Place::Host;
   }

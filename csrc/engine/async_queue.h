@@ -22,10 +22,11 @@ class AsyncQueue {
   /// What the program gets for `view`, a part of the result's output.
   at::Tensor tensor_of(std::shared_ptr<AsyncResult> result, const at::Tensor& view);
 
+  /// Orders the result on the current stream.
+  void finish(AsyncResult& result);
   void finish_all() { finish_all_but(0); }
 
  private:
-  void finish(AsyncResult& result);
   void finish_all_but(std::size_t count);
 
   Context* context_;

@@ -106,9 +106,21 @@ std::vector<Packing> pack_dtype(std::span<const Extent> extents, const Members& 
   return {std::move(whole)};
 }
 
+std::vector<Packing> pack_chunks(std::span<const Extent> extents, const Members& members,
+                                 int ranks) {
+  std::vector<Packing> packings;
+  for (const std::size_t member : members) {
+    const Extent& extent = extents[member];
+    packings.push_back({.members = {member},
+                        .piece_bytes = divide_up(extent.rows, ranks) * extent.row_bytes,
+                        .offsets = {0}});
+  }
+  return packings;
+}
+
 }  // namespace
 
-Layout::Layout(std::span<const Extent> extents, int ranks) : ranks_(ranks) {
+Layout::Layout(std::span<const Extent> extents, int ranks, Cuts cuts) : ranks_(ranks) {
   std::map<int, Members> by_dtype;
   for (std::size_t index = 0; index < extents.size(); ++index) {
     slots_.push_back({.extent = extents[index]});
@@ -116,8 +128,9 @@ Layout::Layout(std::span<const Extent> extents, int ranks) : ranks_(ranks) {
       by_dtype[extents[index].dtype].push_back(index);
     }
   }
+  const auto pack_members = cuts == Cuts::Flat ? pack_dtype : pack_chunks;
   for (const auto& [dtype, members] : by_dtype) {
-    for (const Packing& packing : pack_dtype(extents, members, ranks)) {
+    for (const Packing& packing : pack_members(extents, members, ranks)) {
       for (std::size_t i = 0; i < packing.members.size(); ++i) {
         Slot& slot = slots_[packing.members[i]];
         slot.segment = segments_.size();
@@ -134,7 +147,7 @@ void Layout::place_segments() {
   for (Segment& segment : segments_) {
     segment.full_offset = full_bytes();
     segment.shard_offset = shard_bytes_;
-    shard_bytes_ += segment.piece_bytes;
+    shard_bytes_ += round_up(segment.piece_bytes, kAlignment);
   }
   std::map<std::int64_t, std::int64_t> taken{{full_bytes(), 0}};
   for (std::size_t parameter = 0; parameter < slots_.size(); ++parameter) {
@@ -178,8 +191,10 @@ std::int64_t Layout::full_offset(std::size_t parameter) const {
 
 Rows Layout::rows(std::size_t parameter, int rank) const {
   const Slot& slot = slots_[parameter];
-  if (slot.extent.bytes() == 0) {  // It lies in no segment; rank 0 owns its rows, if it has any.
-    return rank == 0 ? Rows{.count = slot.extent.rows} : Rows{.first = slot.extent.rows};
+  if (slot.extent.bytes() == 0) {  // It lies in no segment, but may have rows of no elements.
+    const std::int64_t chunk = divide_up(slot.extent.rows, ranks_);
+    const std::int64_t first = std::min(rank * chunk, slot.extent.rows);
+    return {.first = first, .count = std::min(chunk, slot.extent.rows - first)};
   }
   const Segment& segment = segments_[slot.segment];
   const std::int64_t piece_start = rank * segment.piece_bytes;

@@ -11,11 +11,19 @@
 #include <functional>
 #include <span>
 #include <vector>
+#include "support/align.h"
 
 namespace fsdp::detail {
 
-/// Every piece and every parameter starts on a multiple of this.
-inline constexpr std::int64_t kAlignment = 16;
+/// Where a unit is cut between the ranks.
+enum class Cuts : std::uint8_t {
+  /// Across the whole unit, with as few segments as pad little. A rank may have all rows of one
+  /// parameter and none of the next. Pieces start on `kAlignment` in the full buffer too.
+  Flat,
+  /// Each parameter is a segment, and is cut as `torch.chunk` would. So a rank has the rows that a
+  /// DTensor's `Shard(0)` gives it.
+  Chunks,
+};
 
 struct Extent {
   std::int64_t rows = 0;  ///< The size of dim 0; 1 for a zero-dim parameter.
@@ -48,7 +56,7 @@ struct Gap {
 /// Depends only on the extents and the number of ranks, so equal models get equal shards.
 class Layout {
  public:
-  Layout(std::span<const Extent> extents, int ranks);
+  Layout(std::span<const Extent> extents, int ranks, Cuts cuts = Cuts::Flat);
 
   /// The same rows on every rank, with each dtype's elements that many times as wide.
   [[nodiscard]] Layout widened(const std::function<std::int64_t(int dtype)>& factor) const;
@@ -62,6 +70,10 @@ class Layout {
 
   /// Where a parameter starts in the full buffer.
   [[nodiscard]] std::int64_t full_offset(std::size_t parameter) const;
+  /// Only for a parameter that has elements.
+  [[nodiscard]] std::size_t segment_of(std::size_t parameter) const {
+    return slots_[parameter].segment;
+  }
   [[nodiscard]] Rows rows(std::size_t parameter, int rank) const;
 
  private:

@@ -48,7 +48,8 @@ int fullest_rank(const std::vector<DryRunSpec::Member>& members) {
   std::vector<std::int64_t> bytes(static_cast<std::size_t>(mesh.copies) * mesh.shards);
   for (const DryRunSpec::Member& member : members) {
     const UnitOptions& options = member.options;
-    const Forms forms = make_forms(member.parameters, options.precision, options.mesh.shards, 0);
+    const Forms forms =
+        make_forms(member.parameters, options.precision, options.mesh.shards, 0, options.cuts);
     for (int rank = 0; rank < std::ssize(bytes); ++rank) {
       bytes[rank] += trained_bytes(member, forms.stored.layout(), rank);
     }

@@ -105,7 +105,7 @@ Tensors Form::pieces_in(const Buffer& flat_shard) const {
 
 // The cuts are made for the narrowest form, so that all three are aligned.
 Forms make_forms(std::span<const Outline> outlines, const MixedPrecisionPolicy& policy, int ranks,
-                 int rank) {
+                 int rank, Cuts cuts) {
   const auto reduce_dtype = policy.reduce_dtype ? policy.reduce_dtype : policy.param_dtype;
   const auto narrowest = [&](at::ScalarType stored) {
     return std::min({width_of(stored), width_of(cast_dtype(stored, policy.param_dtype)),
@@ -116,7 +116,7 @@ Forms make_forms(std::span<const Outline> outlines, const MixedPrecisionPolicy& 
     extents.emplace_back(outline.extent()).row_bytes /=
         width_of(outline.dtype) / narrowest(outline.dtype);
   }
-  const Layout narrow(extents, ranks);
+  const Layout narrow(extents, ranks, cuts);
   const auto form = [&](std::optional<at::ScalarType> cast) {
     const auto factor = [&](int dtype) {
       const auto stored = static_cast<at::ScalarType>(dtype);

@@ -78,7 +78,7 @@ struct Forms {
 };
 
 Forms make_forms(std::span<const Outline> outlines, const MixedPrecisionPolicy& policy, int ranks,
-                 int rank);
+                 int rank, Cuts cuts);
 
 /// Copies each tensor to its counterpart, in that one's dtype, and never makes the host wait.
 void copy_pieces(const Tensors& to, const Tensors& from);

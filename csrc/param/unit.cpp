@@ -48,9 +48,11 @@ Unit::Unit(UnitId id, std::string type, std::vector<Parameter> parameters, const
       groups_(groups),
       device_(device),
       forms_(make_forms(std::vector<Outline>(parameters_.begin(), parameters_.end()),
-                        options.precision, groups.shards->size(), groups.shards->rank())),
+                        options.precision, groups.shards->size(), groups.shards->rank(),
+                        options.cuts)),
       precision_(options.precision),
-      place_(options.place) {
+      place_(options.place),
+      cuts_(options.cuts) {
   note_rows();
   holdings->by_parameter.resize(size());
 }
@@ -74,7 +76,7 @@ void Unit::lay_out(const std::vector<Outline>& outlines) {
   for (std::size_t index = 0; index < size(); ++index) {
     static_cast<Outline&>(parameters_[index]) = outlines[index];
   }
-  forms_ = make_forms(outlines, precision_, groups_.shards->size(), groups_.shards->rank());
+  forms_ = make_forms(outlines, precision_, groups_.shards->size(), groups_.shards->rank(), cuts_);
   note_rows();
   if (exact_unit) {
     exact_unit->lay_out(outlines);

@@ -83,6 +83,7 @@ struct UnitOptions {
   MixedPrecisionPolicy precision{};
   Place place = Place::Device;  ///< Of the shards and their gradients.
   bool has_inner_units = false;
+  Cuts cuts = Cuts::Flat;
 
   /// A line for a meeting's purpose.
   [[nodiscard]] std::string describe() const;
@@ -171,6 +172,9 @@ class Unit {
   };
   std::shared_ptr<Holdings> holdings = std::make_shared<Holdings>();
 
+  /// From Python: the `DeviceMesh` and placements with which its sharded tensors pose as DTensors.
+  std::shared_ptr<void> distribution;
+
   ReduceSettings settings;
   std::weak_ptr<UnitOwner> owner;
   std::shared_ptr<Unit> exact_unit;
@@ -195,6 +199,7 @@ class Unit {
   Forms forms_;
   MixedPrecisionPolicy precision_;
   Place place_;
+  Cuts cuts_;
   Unit* primary_ = nullptr;
 };
 

@@ -76,6 +76,7 @@ void bind_world(py::module_& module);
 void bind_mirror(py::module_& module);
 void bind_sharding(py::module_& module);
 void bind_tensors(py::module_& module);
+void bind_dtensor(py::module_& module);
 void bind_communication(py::module_& module);
 void bind_optimizer(py::module_& module);
 void bind_pretrained(py::module_& module);

@@ -62,6 +62,16 @@ class PythonInterpreter final : public detail::Interpreter {
     return is_tracing_().cast<bool>() ? MemberGrad::Undefined : MemberGrad::TheShards;
   }
 
+  bool gather_dtensor(at::Tensor& tensor) const override {
+    const py::gil_scoped_acquire locked;
+    const py::object object = py::cast(tensor);
+    if (!py::isinstance(object, py::module_::import("torch.distributed.tensor").attr("DTensor"))) {
+      return false;
+    }
+    tensor = object.attr("full_tensor")().cast<at::Tensor>();
+    return true;
+  }
+
   [[nodiscard]] bool is_failing() const override { return failed || Interpreter::is_failing(); }
 
   std::atomic<bool> failed = false;

@@ -37,7 +37,7 @@ void bind_all(py::module_& module) {
     }
   });
   for (const auto bind : {bind_interpreter, bind_world, bind_mirror, bind_sharding, bind_tensors,
-                          bind_communication, bind_optimizer, bind_state}) {
+                          bind_dtensor, bind_communication, bind_optimizer, bind_state}) {
     bind(module);
   }
 }

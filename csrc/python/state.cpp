@@ -4,6 +4,7 @@
 #include <fsdp/ema.h>
 #include <fsdp/plain_copy.h>
 
+#include <fsdp/stream_weights.h>
 #include "python/optimizer.h"
 #include "python/values.h"
 #include "state/checkpoint/load.h"
@@ -53,6 +54,11 @@ auto without_interpreter(const Function& function) {
 }
 
 void bind_state_dicts(py::module_& module) {
+  py::class_<WeightStream>(module, "WeightStream")
+      .def(py::init([](const Node& node, std::optional<at::ScalarType> dtype) {
+        return without_interpreter([&] { return stream_weights(node.module, {dtype}); });
+      }))
+      .def("next", &WeightStream::next, Unlocked());
   module.def(
       "state_dict",
       [](const Node& node, bool full, bool rank0_only, bool cpu_offload) {

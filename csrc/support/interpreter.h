@@ -9,6 +9,10 @@
 #include <mutex>
 #include <string>
 
+namespace at {
+class Tensor;
+}  // namespace at
+
 namespace c10d {
 class Backend;
 class Work;
@@ -42,6 +46,9 @@ class Interpreter {
   /// Whether the program is in Python, where every unit is called through hooks that cast its
   /// inputs.
   [[nodiscard]] virtual bool is_python() const { return false; }
+
+  /// If the tensor is a DTensor of PyTorch's own, puts the whole in its place and returns true.
+  virtual bool gather_dtensor(at::Tensor& /*tensor*/) const { return false; }
 
   /// Whether an error is on its way out, and so nothing may wait for the other ranks.
   [[nodiscard]] virtual bool is_failing() const;

@@ -50,6 +50,7 @@
 #include <fsdp/state_dict.h>
 #include <fsdp/stats.h>
 #include <fsdp/stop_signal.h>
+#include <fsdp/stream_weights.h>
 #include <fsdp/values.h>
 #include <fsdp/world.h>
 #include <fsdp/wrap.h>

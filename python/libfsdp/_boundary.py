@@ -12,7 +12,7 @@ from typing import Any, cast
 import torch
 from torch import nn
 
-from . import _stock_state, _unwritten
+from . import _unwritten, _whole_tensor
 from ._engine import _C, never_compiled, refuse
 from ._policies import MixedPrecisionPolicy, cast_floats, cast_inputs, tensors_in
 from ._records import Record, Unit, controls_of, follow_changes, layers_of, record_of
@@ -57,6 +57,33 @@ def _call_within(
         _leave(module, args, result)
 
 
+class CastsOnly:
+    """What torch's own `register_fsdp_forward_method` calls around a method.
+
+    It would not end a call that raises, so this holds nothing. Operators gather by themselves.
+    """
+
+    def _pre_forward(
+        self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        return _cast_inputs(module, args, kwargs)
+
+    def _post_forward(self, module: nn.Module, args: object, output: object) -> object:
+        return _cast_output(module, args, output)
+
+
+@never_compiled
+def abandon_calls(module: nn.Module) -> None:
+    """After an interrupt, which may have come between any two lines of the hooks."""
+    if record := record_of(module):
+        for entered in reversed(record.calls.pop(threading.get_ident(), [])):
+            if entered:
+                entered[0].finish([])
+        for reference in record.tables:
+            if (table := reference()) is not None:
+                table.hide()
+
+
 def _policy_of(module: nn.Module) -> MixedPrecisionPolicy:
     return cast(Unit, cast(Record, record_of(module)).unit).mp_policy
 
@@ -86,7 +113,7 @@ def _enter(module: nn.Module, _args: object) -> None:
             "a sharded model can't be exported or traced. Fill a plain instance with "
             "libfsdp.refresh_copy, and use that."
         )
-    _stock_state.release_held()
+    _whole_tensor.release_held()
     _unwritten.release_loaded()
     # A forward without gradients may be one rank's alone, and plain parameters serve it as well.
     if record.tree and record.tree.has_changed and torch.is_grad_enabled():

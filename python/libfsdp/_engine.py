@@ -13,11 +13,11 @@ from . import _C as _C
 Function = TypeVar("Function", bound=Callable[..., object])
 
 
-def _is_tracing() -> bool:
+def is_tracing() -> bool:
     return CompileContext.try_get() is not None
 
 
-_before_exit = _C.register_interpreter(_is_tracing)
+_before_exit = _C.register_interpreter(is_tracing)
 atexit.register(lambda: _before_exit(hasattr(sys, "last_value")))
 
 

@@ -26,6 +26,7 @@ from ._checkpoint import (
     save_checkpoint,
     save_checkpoint_async,
 )
+from ._install import install
 from ._loops import StopSignal, join
 from ._memory import estimate_memory, memory_report
 from ._module import FSDPModule, UnshardHandle
@@ -57,6 +58,7 @@ from ._state import (
     load_state_dict,
     refresh_copy,
     sharded_state_dict,
+    stream_weights,
     update_ema,
 )
 from ._stock_optimizers import rebind_optimizer
@@ -97,6 +99,7 @@ __all__ = [
     "fully_shard",
     "grad",
     "init",
+    "install",
     "join",
     "keep_last_checkpoints",
     "latest_checkpoint",
@@ -119,6 +122,7 @@ __all__ = [
     "shard_tensor",
     "sharded_optimizer_state_dict",
     "sharded_state_dict",
+    "stream_weights",
     "update_ema",
     "whole_parameter",
     "wrap",

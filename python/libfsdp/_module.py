@@ -6,7 +6,9 @@ from typing import NoReturn, cast
 
 import torch
 from torch import nn
+from torch.distributed import fsdp
 
+from ._boundary import CastsOnly, abandon_calls
 from ._engine import _C, refuse, refuse_to_pickle
 from ._records import Record, controls_of, record_of
 
@@ -20,8 +22,8 @@ class UnshardHandle:
         """Does nothing, since the current stream already waits for the all-gather."""
 
 
-class FSDPModule:
-    """The methods that a module gains when it becomes a unit, as in FSDP2.
+class FSDPModule(fsdp.FSDPModule):
+    """The methods that a module gains when it becomes a unit. It derives from FSDP2's class.
 
     Every rank must call the setters with the same arguments, outside backward. With `recurse`, a
     setter also applies to the units of the submodules. The methods of FSDP2 that libfsdp doesn't
@@ -110,6 +112,9 @@ class FSDPModule:
             raise refuse(f"the comm hook is {hook!r}; expected a function of a GradBucket")
         _C.register_comm_hook(_controls(self), hook, recurse)
 
+    def _get_fsdp_state(self) -> CastsOnly:
+        return CastsOnly()
+
     def __reduce_ex__(self, _protocol: object) -> NoReturn:
         refuse_to_pickle()
 
@@ -146,6 +151,15 @@ class FSDPModule:
     del _name, _instead
 
 
+# Whatever else FSDP2's class has in this version of torch would look for its own state.
+for _name in vars(fsdp.FSDPModule).keys() - vars(FSDPModule).keys():
+    if _name.startswith(("set_", "get_")):
+        _refusal = functools.partialmethod(
+            FSDPModule._refused, _name, "libfsdp has no such setting"
+        )
+        setattr(FSDPModule, _name, _refusal)
+
+
 def _controls(module: FSDPModule) -> _C.Controls:
     return controls_of(cast(nn.Module, module))
 
@@ -161,7 +175,16 @@ def sharded_class(kind: type) -> type:
     """It keeps the class's names, which libraries look it up by and write to their files."""
     if issubclass(kind, FSDPModule):
         return kind
+
+    def call(self: nn.Module, /, *args: object, **kwargs: object) -> object:
+        try:
+            return kind.__call__(self, *args, **kwargs)
+        except KeyboardInterrupt:  # Torch runs no forward hook after it, not even `always_call`.
+            abandon_calls(self)
+            raise
+
     names = {
+        "__call__": call,
         "__module__": kind.__module__,
         "__qualname__": kind.__qualname__,
         "__new__": lambda _, *args, **kwargs: kind(*args, **kwargs),  # As a slice of a Sequential.

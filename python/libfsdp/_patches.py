@@ -1,7 +1,7 @@
 """What the first `fully_shard` or collective changes in torch.
 
-Each wrapper is at a place where torch reaches a tensor's memory without an operator, and leaves a
-plain tensor as it was.
+Each wrapper is at a place where torch reaches a tensor's memory without an operator, or looks for a
+DTensor. All leave a plain tensor as it was.
 """
 
 import contextlib
@@ -12,15 +12,19 @@ from typing import Any
 import torch
 from torch import nn
 from torch._dynamo.output_graph import OutputGraph
+from torch.distributed import _state_dict_utils
+from torch.distributed.checkpoint._state_dict_stager import StateDictStager
+from torch.distributed.tensor import DTensor
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from ._copy import copy_parameter
-from ._engine import _C
+from ._dtensor import as_real_dtensor, dtensor_attributes, from_real_dtensor, is_real_dtensor
+from ._engine import _C, is_tracing
 from ._meta import to_empty
 from ._parameters import local_tensor
 from ._records import note_change
 from ._stock_optimizers import before_step
-from ._stock_state import hold
+from ._whole_tensor import hold
 
 _DATA = vars(torch._C.TensorBase)["data"]
 
@@ -46,6 +50,40 @@ def patch_torch() -> None:
     for name in ("_enable_profiler", "_disable_profiler"):
         _wrap(torch.autograd.profiler, name, _switch_profiler)
     _C.follow_profiler(lambda: None)
+    _pose_as_dtensors()
+
+
+def _pose_as_dtensors() -> None:
+    _C.pose_as(DTensor, is_tracing)
+    for attribute in dtensor_attributes():
+        setattr(torch.Tensor, attribute.name, attribute)
+    setattr(nn.Parameter, "is_meta", property(_is_meta))  # noqa: B010
+    # These two gather, copy and stage a state dict by way of a DTensor's private fields.
+    _wrap(_state_dict_utils, "_iterate_state_dict", _iterate_state_dict)
+    _wrap(StateDictStager, "_offload_tensor", _offload_tensor)
+
+
+def _is_meta(self: nn.Parameter) -> bool:
+    """Under FSDP2 a parameter stays on the meta device until it is loaded or initialized."""
+    return self.device.type == "meta" or (_C.lacks_values(self) and not is_tracing())
+
+
+def _iterate_state_dict(
+    original: Callable[..., object], value: object, *args: object, **kwargs: object
+) -> object:
+    return original(as_real_dtensor(value), *args, **kwargs)
+
+
+def _offload_tensor(
+    original: Callable[..., object],
+    stager: StateDictStager,
+    tensor: torch.Tensor,
+    memo: dict[int, Any],
+    **options: object,
+) -> object:
+    stand_in = as_real_dtensor(tensor)
+    memo.setdefault(id(memo), []).append(stand_in)  # The memo knows it only by its address.
+    return original(stager, stand_in, memo, **options)
 
 
 def _as_method(function: Callable[[torch.Tensor], torch.Tensor]) -> Callable[..., torch.Tensor]:
@@ -63,7 +101,7 @@ def _full_tensor(self: torch.Tensor) -> torch.Tensor:
 
 def _set_data(self: nn.Parameter, value: torch.Tensor) -> None:
     if isinstance(value, torch.Tensor) and (pair := _C.handle_and_shard(self)) and pair[1] is self:
-        _C.assign(self, value)
+        _C.assign(self, from_real_dtensor(value, self) if is_real_dtensor(value) else value)
     else:
         _DATA.__set__(self, value)
 

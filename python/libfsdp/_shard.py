@@ -1,12 +1,13 @@
 """`fully_shard`: checks FSDP2's arguments, and hands the modules to the engine."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import torch
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, OffloadPolicy
+from torch.distributed.tensor import Shard
 
 from . import wrap
 from ._changes import refresh_controls, watch_tree
@@ -19,7 +20,7 @@ from ._patches import patch_torch
 from ._policies import checked_offload, checked_precision
 from ._records import Unit, record_of
 from ._stock_optimizers import watch_optimizers
-from ._world import Mesh, resolve_mesh
+from ._world import Mesh, distributions_of, resolve_mesh
 
 Modules = TypeVar("Modules", bound=nn.Module | Sequence[nn.Module])
 
@@ -29,7 +30,7 @@ def fully_shard(
     *,
     mesh: DeviceMesh | Mesh | None = None,
     reshard_after_forward: bool | int | None = None,
-    shard_placement_fn: None = None,
+    shard_placement_fn: Callable[[nn.Parameter], object] | None = None,
     mp_policy: MixedPrecisionPolicy | None = None,
     offload_policy: OffloadPolicy | None = None,
     ignored_params: Iterable[nn.Parameter] | None = None,
@@ -62,13 +63,14 @@ def fully_shard(
     - `sync_batch_norm`: whether every BatchNorm below the module trains on the statistics of all
       ranks' batches. All ranks must then call them in the same order.
     - `world`: the ranks to shard over. The default is those of the `DeviceMesh`, or else `init()`.
-    - `shard_placement_fn` and `dp_mesh_dims`: not supported. Anything but None raises `UsageError`.
+    - `shard_placement_fn`: it raises `UsageError` if it returns anything but None or `Shard(0)`.
+    - `dp_mesh_dims`: not supported. Anything but None raises `UsageError`.
     """
-    _refuse_unsupported(shard_placement_fn, dp_mesh_dims)
     world, mesh = resolve_mesh(mesh, world)
     policies = checked_precision(mp_policy), checked_offload(offload_policy)
     unit = Unit(world, mesh, checked_reshard(reshard_after_forward), *policies, sync_batch_norm)
     roots = list(module) if isinstance(module, list | tuple) else [module]
+    _refuse_unsupported(roots, shard_placement_fn, dp_mesh_dims)
     shard(roots, unit, auto_wrap, list(ignored_modules or ()), list(ignored_params or ()))
     return module
 
@@ -106,7 +108,11 @@ def shard(
     unit = _renumbered(unit)
     for module in take_over(mirror, picked, unit):
         allow_deepcopy(module, shard)
+    meshes = [each.mesh for each in (*picked.values(), unit)]
+    distributions = distributions_of(cast(_C.World, unit.world), meshes)
     for root in roots:
+        for parameter in root.parameters():
+            _C.set_distribution(parameter, distributions)
         mark_meta_buffers(root)
         watch_tree(root, shard)
         if is_again:
@@ -158,9 +164,21 @@ def checked_reshard(value: object) -> bool | int:
     return True if value is None else value
 
 
-def _refuse_unsupported(placement: object, mesh_dims: object) -> None:
-    if placement is not None:
-        raise refuse("shard_placement_fn is not supported: a shard is always some rows of dim 0")
+def _refuse_unsupported(
+    roots: list[Any], placement_of: Callable[[nn.Parameter], object] | None, mesh_dims: object
+) -> None:
+    for root in roots if placement_of else ():
+        for name, parameter in root.named_parameters():
+            is_new = not _C.handle_and_shard(parameter)
+            if (
+                placement_of
+                and is_new
+                and (found := placement_of(parameter)) not in (None, Shard(0))
+            ):
+                raise refuse(
+                    f"shard_placement_fn gives {found!r} for '{name}', which is not supported: a "
+                    "shard is always some rows of dim 0"
+                )
     if mesh_dims is not None:
         raise refuse("dp_mesh_dims is not supported: pass the data-parallel part as the mesh")
 

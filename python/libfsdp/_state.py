@@ -4,7 +4,7 @@ Except where noted, every rank makes these calls, and they raise on every rank o
 """
 
 import os
-from collections.abc import Container, Mapping
+from collections.abc import Container, Iterator, Mapping
 from copy import deepcopy
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -136,6 +136,19 @@ def load_state_dict(
     missing, unexpected = _C.load_state_dict(mirror, entries, strict, rank0_only)
     left = restore_extra_state(module, extra, strict=strict)
     return LoadReport(missing + absent, unexpected + left)
+
+
+def stream_weights(
+    model: nn.Module, *, dtype: torch.dtype | None = None
+) -> Iterator[tuple[str, torch.Tensor]]:
+    """Yields each name of `state_dict()` with its whole tensor, as for an inference engine.
+
+    Parameters come unit by unit, and the next unit is gathered while you work on one, so at most
+    two are in memory unless you keep them. This rank's own buffers come last. Each tensor is a
+    plain copy on the world's device. With `dtype`, floating-point tensors are cast before they are
+    sent. Every rank must call it, and take the same number of weights.
+    """
+    return iter(_C.WeightStream(mirror_of(model), dtype).next, None)
 
 
 def update_ema(average: nn.Module, model: nn.Module, decay: float) -> None:

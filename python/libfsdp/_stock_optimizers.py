@@ -7,6 +7,7 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
+from ._dtensor import from_real_dtensor, is_real_dtensor
 from ._engine import _C, never_compiled, refuse
 
 # Fields of stock optimizers that a zero-dim parameter's state could be mistaken for.
@@ -51,6 +52,8 @@ def rebind_optimizer(optimizer: Optimizer) -> None:
 
 def _rows_of(state: dict[str, Any], shard: torch.Tensor) -> dict[str, Any]:
     for field, value in state.items():
+        if is_real_dtensor(value):
+            value = state[field] = from_real_dtensor(value, shard)
         if (
             isinstance(value, torch.Tensor)
             and value.shape == shard.shape

@@ -1,49 +1,14 @@
 """Makes a module's own `state_dict()` and `load_state_dict()` work with whole tensors."""
 
 from collections import OrderedDict
-from typing import Any, SupportsIndex, cast
+from typing import Any, cast
 
 import torch
 from torch import nn
 
+from ._dtensor import from_real_dtensor, is_real_dtensor
 from ._engine import _C
-
-# Units that a raw pointer was taken from, until the next forward.
-_held: list[_C.Hold] = []
-
-
-def hold(whole: torch.Tensor) -> None:
-    _held.append(_C.hold_unit_of(whole))
-
-
-def release_held() -> None:
-    while _held:
-        _held.pop().release()
-
-
-class WholeTensor(torch.Tensor):
-    """An entry of `state_dict()`. As in one process, it is the parameter and no copy of it.
-
-    It is gathered when an operator needs it, or when a function that saves it asks for its memory.
-    """
-
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
-
-    def _gathered(self) -> torch.Tensor:
-        hold(self)
-        return super().detach()
-
-    def data_ptr(self) -> int:
-        return self._gathered().data_ptr()
-
-    def untyped_storage(self) -> torch.UntypedStorage:
-        return self._gathered().untyped_storage()
-
-    def detach(self) -> "WholeTensor":
-        return torch.Tensor._make_subclass(WholeTensor, self)
-
-    def __reduce_ex__(self, protocol: SupportsIndex) -> Any:  # noqa: ANN401
-        return self._gathered().__reduce_ex__(protocol)  # type: ignore[no-untyped-call]
+from ._whole_tensor import WholeTensor
 
 
 def add_hooks(module: nn.Module) -> None:
@@ -56,10 +21,13 @@ def _show_whole(module: nn.Module, state: dict[str, Any], prefix: str, _metadata
     for name, shard in module.named_parameters(recurse=False, remove_duplicate=False):
         entry = state.get(prefix + name)
         # With keep_vars it is the shard itself, as in `parameters()`.
-        if isinstance(entry, torch.Tensor) and entry is not shard and _C.handle_and_shard(shard):
-            whole = _C.whole_parameter(entry)
-            if whole is not entry:
-                state[prefix + name] = torch.Tensor._make_subclass(WholeTensor, whole)
+        if (
+            isinstance(entry, torch.Tensor)
+            and entry is not shard
+            and _C.views_parameter(entry)
+            and _C.is_sharded(entry)
+        ):
+            state[prefix + name] = WholeTensor.of(entry)
 
 
 def _load_rows(
@@ -76,6 +44,12 @@ def _load_rows(
         entry, pair = state.get(prefix + name), _C.handle_and_shard(shard)
         if pair is None or not isinstance(entry, torch.Tensor):
             continue
+        if entry is shard:
+            continue
+        if isinstance(entry, WholeTensor):
+            entry = entry.as_sharded()
+        elif is_real_dtensor(entry):
+            entry = from_real_dtensor(entry, shard)
         if entry.dim() == 1 and shard.dim() == 0:
             entry = entry.squeeze(0)  # As PyTorch does, for old files.
         if entry.shape == shard.shape:

@@ -4,11 +4,12 @@ import functools
 import os
 from dataclasses import dataclass
 from datetime import timedelta
-from typing import Any, overload
+from typing import Any, NamedTuple, overload
 
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import Placement, Replicate, Shard
 
 from ._engine import _C, refuse
 
@@ -145,7 +146,52 @@ def resolve_mesh(mesh: DeviceMesh | Mesh | None, world: _C.World | None) -> tupl
     own = init(group=group, device=mesh.device_type)
     if world not in (None, own):
         raise refuse("mesh is a DeviceMesh of another world than the one that was given")
-    return own, Mesh(shard=mesh.shape[-1])
+    return own, _GivenMesh(shard=mesh.shape[-1], device_mesh=mesh)
+
+
+@dataclass(frozen=True, kw_only=True)
+class _GivenMesh(Mesh):
+    device_mesh: DeviceMesh
+
+
+class Distribution(NamedTuple):
+    """How a unit's parameters are spread, in a DTensor's terms."""
+
+    device_mesh: DeviceMesh
+    placements: tuple[Placement, ...]
+
+
+def distributions_of(world: _C.World, meshes: list[Mesh]) -> dict[int, Distribution]:
+    """Those that FSDP2 would have, by their number of shards. Without a process group, none."""
+    group = next((group for group, each in _worlds.items() if each == world), None)
+    found = {}
+    for mesh in meshes if group is not None else ():
+        shards = mesh.shard or world.size() // (mesh.replicate or 1)
+        if isinstance(mesh, _GivenMesh):
+            copies = [Replicate()] * (mesh.device_mesh.ndim - 1)
+            found[shards] = Distribution(mesh.device_mesh, (*copies, Shard(0)))
+        elif shards not in found:
+            found[shards] = _distribution_on(group, shards)
+    return found
+
+
+@functools.cache
+def _distribution_on(group: dist.ProcessGroup, shards: int) -> Distribution:
+    """All ranks of the group make the first call together."""
+    kind = _worlds[group].device().type
+    if shards in (1, group.size()):
+        placement = Shard(0) if shards == group.size() else Replicate()
+        return Distribution(DeviceMesh.from_group(group, kind), (placement,))
+    ranks = torch.tensor(dist.get_process_group_ranks(group), device="cpu").view(-1, shards)
+    row, column = divmod(group.rank(), shards)
+    groups = [
+        dist.new_group(
+            each.tolist(), backend=dist.get_backend(group), use_local_synchronization=True
+        )
+        for each in (ranks[:, column], ranks[row])
+    ]
+    device_mesh = DeviceMesh.from_group(groups, kind, ranks, mesh_dim_names=("replicate", "shard"))
+    return Distribution(device_mesh, (Replicate(), Shard(0)))
 
 
 def seed_ranks(seed: int | None = None, *, world: _C.World | None = None) -> int:

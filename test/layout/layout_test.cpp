@@ -52,6 +52,27 @@ bool rows_line_up(const Layout& layout, const Extent& extent, std::size_t index)
   return next == extent.rows;
 }
 
+TEST_CASE("chunks give each rank the rows that torch.chunk would") {
+  const int seed = GENERATE(range(0, 200));
+  std::mt19937 random(seed);
+  const int ranks = static_cast<int>(1 + (random() % (seed % 2 == 0 ? 8 : 300)));
+  const std::vector<Extent> extents = random_extents(random);
+  CAPTURE(seed, ranks);
+  const Layout layout(extents, ranks, Cuts::Chunks);
+  std::int64_t bytes = 0;
+  for (std::size_t index = 0; index < extents.size(); ++index) {
+    REQUIRE(rows_line_up(layout, extents[index], index));
+    REQUIRE(layout.full_offset(index) % kAlignment == 0);
+    const std::int64_t rows = extents[index].rows;
+    const std::int64_t chunk = (rows + ranks - 1) / ranks;
+    for (int rank = 0; rank < ranks; ++rank) {
+      REQUIRE(layout.rows(index, rank).first == std::min(rank * chunk, rows));
+    }
+    bytes += extents[index].bytes();
+  }
+  REQUIRE(bytes + layout.padding_bytes() == layout.full_bytes());
+}
+
 TEST_CASE("any parameters on any number of ranks") {
   const int seed = GENERATE(range(0, 400));
   std::mt19937 random(seed);

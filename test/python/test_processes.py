@@ -121,3 +121,38 @@ def test_another_torch_gets_a_message(tmp_path):
     program = f"import sys; sys.path.insert(0, {str(tmp_path)!r}); import libfsdp"
     message = run(sys.executable, "-c", program, status=1).stderr
     assert f"built for torch {torch.__version__}, and this is torch 2.1.0" in message
+
+
+PROGRAM = """
+import sys, torch
+from torch.distributed.fsdp import fully_shard
+import beside
+model = fully_shard(torch.nn.Linear(2, 2))
+print(__name__, sys.argv[1:], beside.fully_shard is fully_shard, model.unit_table().count("Linear"))
+"""
+
+
+@pytest.mark.parametrize("start", [["train.py"], ["-m", "train"]])
+def test_a_program_for_fsdp2_runs_on_us(tmp_path, monkeypatch, start):
+    (tmp_path / "train.py").write_text(PROGRAM)
+    (tmp_path / "beside.py").write_text(
+        "from torch.distributed._composable.fsdp import fully_shard"
+    )
+    monkeypatch.chdir(tmp_path)
+    output = run(sys.executable, "-m", "libfsdp", *start, "--lr", 1).stdout
+    assert output == "__main__ ['--lr', '1'] True 1\n"
+    assert (
+        "no file 'absent.py'" in run(sys.executable, "-m", "libfsdp", "absent.py", status=1).stderr
+    )
+
+
+def test_only_install_replaces_fsdp2():
+    program = """
+import libfsdp, torch
+from torch.distributed.fsdp import fully_shard
+libfsdp.fully_shard(torch.nn.Linear(2, 2))
+assert fully_shard is torch.distributed.fsdp.fully_shard is not libfsdp.fully_shard
+libfsdp.install()
+assert fully_shard is torch.distributed.fsdp.fully_shard is libfsdp.fully_shard
+"""
+    run(sys.executable, "-c", program)

@@ -1,7 +1,9 @@
 """Installs the Python package outside the checkout, and uses only that."""
 
+import json
 import os
 import re
+import shlex
 import sys
 import tarfile
 from pathlib import Path
@@ -89,3 +91,25 @@ def test_cmake_finds_the_package_in_the_wheel(site, tmp_path, monkeypatch):
     assert (
         f"fsdp_DIR:PATH={site}/libfsdp/lib/cmake/fsdp" in (tmp_path / "CMakeCache.txt").read_text()
     )
+
+
+def test_a_build_takes_its_headers_from_the_package_index(tmp_path, monkeypatch):
+    """CMake is kept from finding installed ones, and from cloning any."""
+    monkeypatch.delenv("CMAKE_PREFIX_PATH", raising=False)
+    settings = {
+        "FSDP_BUILD_PYTHON": "ON",
+        "FSDP_BUILD_TOOLS": "OFF",
+        "FSDP_BUILD_EXAMPLES": "OFF",
+        "Python_EXECUTABLE": sys.executable,
+        "CMAKE_DISABLE_FIND_PACKAGE_nlohmann_json": "ON",
+        "CMAKE_DISABLE_FIND_PACKAGE_Git": "ON",
+        "FSDP_XXHASH_INCLUDE_DIR": "",
+        "CMAKE_EXPORT_COMPILE_COMMANDS": "ON",
+    }
+    run("cmake", "-S", ROOT, "-B", tmp_path, *(f"-D{k}={v}" for k, v in settings.items()))
+    commands = json.loads((tmp_path / "compile_commands.json").read_text())
+    words = shlex.split(next(c["command"] for c in commands if c["file"].endswith("/layout.cpp")))
+    (tmp_path / "use.cpp").write_text("#include <nlohmann/json_fwd.hpp>\n#include <xxhash.h>\n")
+    headers = run(*words[: words.index("-o")], "-M", tmp_path / "use.cpp").stdout.split()
+    used = [path for path in headers if path.endswith(("/json_fwd.hpp", "/xxhash.h"))]
+    assert [path.startswith(str(tmp_path)) for path in used] == [True, True]

@@ -9,6 +9,7 @@ from capped import train_under_a_cap
 from chart import draw
 from checkpoints import compare_checkpoints
 from contender import Shape, StoppedEarlyError
+from drop_in import compare_drop_in
 from imagined import compare_overhead, compare_overlap
 from steps import compare_steps
 
@@ -26,6 +27,7 @@ PARTS = {
     "overhead": "the host's time for a unit, on c10d's fake group",
     "plans": "Llama 3 on up to 4,096 ranks",
     "checkpoints": "saves and loads, in TMPDIR",
+    "drop-in": "torch.distributed.checkpoint and whole weights, from Python",
     "capped": "a model that one process can't hold",
 }
 
@@ -72,6 +74,8 @@ def main() -> None:
         importlib.import_module("plans").plan_llamas()  # It alone needs torch in this process.
     for name, shape in shapes_for("checkpoints", "wide").items():
         compare_checkpoints(name, shape, arguments.device, arguments.ranks)
+    for name, shape in shapes_for("drop-in", "medium").items():
+        compare_drop_in(name, shape, arguments.device, arguments.ranks)
     if "capped" in parts and arguments.device == "cpu":
         train_under_a_cap()
 

@@ -1,4 +1,4 @@
-"""One rank of the benchmark, in Python. It is the twin of worker.cpp.
+"""One rank of the benchmark, in Python. It does what worker.cpp does.
 
 worker.py STORE_FILE LIBRARY fused|stock|none real|fake|slow DEVICE WIDTH BLOCKS TOKENS BATCH
 """
@@ -11,6 +11,7 @@ import resource
 import shutil
 import sys
 import time
+from collections.abc import Iterator
 
 import torch
 import torch.distributed as dist
@@ -39,6 +40,14 @@ def transfer(verb: str, folder: str, model: Gpt, optimizer: torch.optim.Optimize
         state_dict.set_state_dict(
             model, optimizer, model_state_dict=weights, optim_state_dict=moments
         )
+
+
+def weights_of(model: Gpt, library: str, dtype_name: str) -> Iterator[torch.Tensor]:
+    """Each side casts before it gathers."""
+    dtype = getattr(torch, dtype_name)
+    if library == "libfsdp":
+        return (whole for _, whole in package_of(library).stream_weights(model, dtype=dtype))
+    return (entry.to(dtype).full_tensor() for entry in model.state_dict().values())
 
 
 @functools.cache
@@ -95,6 +104,12 @@ def main() -> None:
         elif verb == "link":
             link().set_link_bandwidth(float(argument))
             seconds, figure = link().take_link_seconds(), 0
+        elif verb == "stream":
+            start = time.perf_counter()
+            figure = sum(
+                whole[0].double().sum().item() for whole in weights_of(model, library, argument)
+            )
+            seconds = time.perf_counter() - start
         else:
             start = time.perf_counter()
             transfer(verb, argument, model, training.optimizer)

@@ -8,6 +8,7 @@
 
 #include "comm/transport/transport.h"
 #include "compat/dispatch.h"
+#include "support/align.h"
 #include "support/interpreter.h"
 
 namespace fsdp::detail {
@@ -55,7 +56,7 @@ class PairwiseTransport final : public Transport {
       terms[i].push_back(part(full[i], rank(), pieces[i]));
       for (int distance = 1; distance < size(); ++distance) {
         terms[i].push_back(piece_at(scratch, scratch_used, pieces[i]));
-        scratch_used += bytes_of(pieces[i]);
+        scratch_used += round_up(bytes_of(pieces[i]), kAlignment);  // As in a flat shard.
         receive(terms[i].back(), behind(distance), pending);
         send(part(full[i], ahead(distance), pieces[i]), ahead(distance), pending);
       }

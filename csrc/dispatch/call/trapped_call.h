@@ -64,6 +64,7 @@ class TrappedCall {
   void redispatch() const;
   void redispatch_below_autograd() const;
   void decompose() const;
+  void dispatch_again() const { op_->callBoxed(stack_); }
   void finish_with(const at::Tensor& result) const;
   void finish_with_all(const torch::jit::Stack& results) const;
 

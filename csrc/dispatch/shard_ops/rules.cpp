@@ -7,6 +7,7 @@
 #include "dispatch/shard_ops/local.h"
 #include "dispatch/shard_ops/purpose.h"
 #include "dispatch/shard_ops/whole.h"
+#include "support/interpreter.h"
 
 namespace fsdp::detail {
 namespace {
@@ -18,6 +19,26 @@ bool fills_by_own_mask(const TrappedCall& call) {
          operands[1].tensor.dtype() == at::kBool &&
          lie_alike(operands[0].tensor, operands[1].tensor) && operands[2].tensor.dim() == 0 &&
          !call.argument("accumulate").toBool();
+}
+
+// As in `p.copy_(distribute_tensor(...))`. Returns whether it has replaced an operand.
+bool gather_dtensors(TrappedCall& call) {
+  bool has_replaced = false;
+  for (const Operand& operand : call.operands()) {
+    if (!operand.tensor.key_set().has(c10::DispatchKey::Python)) {
+      continue;
+    }
+    if (at::Tensor whole = operand.tensor; interpreter().gather_dtensor(whole)) {
+      if (operand.written) {
+        call.refuse(first_sharded(call),
+                    "would write to one of PyTorch's own DTensors. Pass the result of "
+                    "redistribute(), which is such a DTensor too.");
+      }
+      call.pass_instead(operand, std::move(whole));
+      has_replaced = true;
+    }
+  }
+  return has_replaced;
 }
 
 void run_view(TrappedCall& call) {
@@ -42,6 +63,10 @@ void run_on_shards(TrappedCall& call) {
     call.refuse(first_sharded(call),
                 "would mix the rows of different ranks. Remove the call: fully_shard starts from "
                 "rank 0's weights, and backward averages the gradients.");
+  }
+  if (gather_dtensors(call)) {
+    call.dispatch_again();
+    return;
   }
   // A random draw must be one for all ranks. A copy of the parameter itself is whole, as it is when
   // autograd records it: `Module::clone` makes a plain model of those.

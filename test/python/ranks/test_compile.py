@@ -71,3 +71,21 @@ def test_a_compiled_function_of_shards_and_gradients():
         return model
 
     check_same(program)
+
+
+@pytest.mark.parametrize("foreach", [False, True])
+def test_a_compiled_step_of_an_optimizer(foreach):
+    def program(run):
+        model = run.shard(torch.nn.Linear(6, 5))
+        optimizer = torch.optim.AdamW(model.parameters(), 0.05, foreach=foreach)
+        schedule = torch.optim.lr_scheduler.StepLR(optimizer, 1, 0.5)
+        torch.compiler.reset()
+        step = torch.compile(lambda: optimizer.step()) if run.sharded else optimizer.step
+        for number in range(4):
+            optimizer.zero_grad()
+            run.loss(model, number).backward()
+            step()
+            schedule.step()
+        return model
+
+    check_same(program)

@@ -27,6 +27,7 @@ from parity import (
 )
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+from torch.distributed.tensor import Shard
 
 
 def units_of(model):
@@ -126,7 +127,7 @@ def test_a_wrap_policy(policy, picked):
 @pytest.mark.parametrize(
     ("options", "words"),
     [
-        ({"shard_placement_fn": lambda p: None}, "shard_placement_fn"),
+        ({"shard_placement_fn": lambda _: Shard(1)}, "shard_placement_fn"),
         ({"dp_mesh_dims": object()}, "dp_mesh_dims"),
         ({"mp_policy": torch.bfloat16}, "expected a MixedPrecisionPolicy"),
         ({"mp_policy": fsdp2.MixedPrecisionPolicy(torch.int8)}, "param_dtype is torch.int8"),
@@ -253,7 +254,7 @@ def test_a_comm_hook(hook):
         return run.train(model)
 
     check_same(program)
-    assert len(buckets) == 9
+    assert len(buckets) == 3 * len([*Net().parameters()])  # One for each, in each of three steps.
     with refused("after its reduction"):
         buckets[0].gradient()
 

@@ -397,3 +397,23 @@ def test_new_tensors_like_a_parameter(run):
     model = run.shard(Net())
     likes = [model.first.weight, next(model.parameters()).data]
     return [[like.new_tensor([1, 2]), like.new(2, 3).zero_()] for like in likes]
+
+
+@pytest.mark.parametrize("place", ["forward", "backward"])
+def test_training_goes_on_after_ctrl_c(place):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    def program(run):
+        model = run.shard(Net(), mp_policy=libfsdp.MixedPrecisionPolicy(output_dtype=torch.float64))
+        layer = model.blocks[1].down
+        register = (
+            layer.register_forward_hook if place == "forward" else layer.register_full_backward_hook
+        )
+        with register(interrupt), pytest.raises(KeyboardInterrupt):
+            run.loss(model).backward()
+        assert layer.weight is next(layer.parameters())
+        model.head = nn.Linear(WIDTH, 2)  # A model in mid-forward would not take it.
+        return run.train(model)
+
+    check_same(program)

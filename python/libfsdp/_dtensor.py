@@ -1,0 +1,145 @@
+"""Makes a sharded tensor a DTensor to Python code, with the mesh and placements of FSDP2's.
+
+It stays a plain `torch.Tensor` to the dispatcher, so a step never runs DTensor's Python. It only
+answers `isinstance`, and has a DTensor's attributes. Whatever must have one of PyTorch's own gets
+one over this rank's rows, which are those that `Shard(0)` stands for.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, cast
+
+import torch
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor, Placement, Replicate
+from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
+
+from ._engine import _C
+from ._whole_tensor import WholeTensor, sharded_behind
+from ._world import Distribution
+
+
+def poses(tensor: torch.Tensor) -> bool:
+    return _C.distribution_of(sharded_behind(tensor)) is not None
+
+
+def _distribution(tensor: torch.Tensor) -> Distribution:
+    return cast(Distribution, _C.distribution_of(sharded_behind(tensor)))
+
+
+def _mesh(tensor: torch.Tensor) -> DeviceMesh:
+    return _distribution(tensor).device_mesh
+
+
+def is_real_dtensor(value: object) -> bool:
+    return issubclass(type(value), DTensor)
+
+
+def _placements(tensor: torch.Tensor) -> tuple[Placement, ...]:
+    """FSDP2 refuses a parameter with no dimension. One rank has that, and any can gather it."""
+    placements = _distribution(tensor).placements
+    return placements if tensor.dim() > 0 else (Replicate(),) * len(placements)
+
+
+def _spec(tensor: torch.Tensor) -> DTensorSpec:
+    meta = TensorMeta(tensor.shape, tensor.stride(), tensor.dtype)
+    return DTensorSpec(_mesh(tensor), _placements(tensor), tensor_meta=meta)
+
+
+def _rows(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.rows if isinstance(tensor, WholeTensor) else _C.local_tensor(tensor.detach())
+
+
+def _local_tensor(tensor: torch.Tensor) -> torch.Tensor:
+    return _rows(tensor) if tensor.dim() > 0 else _C.full_tensor(tensor, None).to(tensor.device)
+
+
+def as_real_dtensor(value: Any) -> Any:  # noqa: ANN401
+    """One of PyTorch's own over this rank's rows, or the value itself if it poses as none."""
+    if isinstance(value, torch.Tensor) and poses(value):
+        return DTensor(_local_tensor(value), _spec(value), requires_grad=False)
+    return value
+
+
+def from_real_dtensor(value: torch.Tensor, shard: torch.Tensor) -> torch.Tensor:
+    """Keeps this rank's rows if the DTensor is cut as the shard is, and else gathers it."""
+    dtensor = cast(DTensor, value)
+    if (
+        poses(shard)
+        and dtensor.shape == shard.shape
+        and dtensor.placements == _placements(shard)
+        and dtensor.device_mesh.mesh.tolist() == _mesh(shard).mesh.tolist()
+        and shard.dim() > 0
+    ):
+        return _C.from_local(dtensor._local_tensor, shard)
+    if all(each.is_replicate() for each in dtensor.placements):
+        return dtensor._local_tensor
+    return dtensor.to(dtensor.device_mesh.device_type).full_tensor()  # type: ignore[attr-defined, no-any-return]
+
+
+def _redistribute(
+    tensor: torch.Tensor,
+    device_mesh: DeviceMesh | None = None,
+    placements: Sequence[Placement] | None = None,
+    **options: Any,  # noqa: ANN401
+) -> DTensor:
+    if tensor.requires_grad and torch.is_grad_enabled():  # The gradient flows through the whole.
+        source = DTensor.from_local(tensor.clone(), _mesh(tensor))
+    else:
+        source = as_real_dtensor(tensor)
+    return source.redistribute(device_mesh, placements, **options)
+
+
+def _saved_part(tensor: torch.Tensor) -> DTensor | None:
+    """What this rank writes to a distributed checkpoint, and reads from one."""
+    rows = _rows(tensor)
+    if tensor.dim() == 0 and rows.numel() == 0:
+        return None
+    return DTensor(rows.view(()) if tensor.dim() == 0 else rows, _spec(tensor), requires_grad=False)
+
+
+def _write_items(tensor: torch.Tensor, name: str, _tensor: object) -> list[object]:
+    part = _saved_part(tensor)
+    return [] if part is None else part.__create_write_items__(name, part)
+
+
+def _chunk_list(tensor: torch.Tensor) -> list[object]:
+    part = _saved_part(tensor)
+    return [] if part is None else part.__create_chunk_list__()  # type: ignore[no-untyped-call]
+
+
+def _tensor_shard(tensor: torch.Tensor, _index: object) -> torch.Tensor:
+    return _rows(tensor).view(()) if tensor.dim() == 0 else _rows(tensor)
+
+
+class _Attribute:
+    """Only tensors that pose as DTensors have it. It has no setter, so others may set their own."""
+
+    def __init__(self, name: str, get: Callable[[torch.Tensor], object]) -> None:
+        self.name, self.get = name, get
+
+    def __get__(self, tensor: torch.Tensor | None, owner: type) -> object:
+        if tensor is None:  # Torch looks up all that `dir(Tensor)` lists.
+            return self.get
+        if not poses(tensor):
+            raise AttributeError(f"'{owner.__name__}' object has no attribute '{self.name}'")
+        return self.get(tensor)
+
+
+def _method(function: Callable[..., object]) -> Callable[[torch.Tensor], object]:
+    return lambda tensor: functools.partial(function, tensor)
+
+
+def dtensor_attributes() -> list[_Attribute]:
+    """For `torch.Tensor`, beside `to_local` and `full_tensor`."""
+    getters: dict[str, Callable[[torch.Tensor], object]] = {
+        "device_mesh": _mesh,
+        "placements": _placements,
+        "_spec": _spec,
+        "_local_tensor": _local_tensor,
+        "redistribute": _method(_redistribute),
+        "__create_write_items__": _method(_write_items),
+        "__create_chunk_list__": _method(_chunk_list),
+        "__get_tensor_shard__": _method(_tensor_shard),
+    }
+    return [_Attribute(name, get) for name, get in getters.items()]
