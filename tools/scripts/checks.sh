@@ -53,6 +53,22 @@ soak() {
   "$python" "$root/test/programs/soak.py" 50 "${1:-$RANDOM}"
 }
 
+# fsdp2_tests SOURCE [OPTION...]: tools/upstream/fsdp2_tests.py has the options.
+fsdp2_tests() {
+  set_up
+  need_python
+  local folder=$cache/upstream-$flavor package=expecttest==0.3.0 # PyTorch's harness imports it.
+  if [[ $(cat "$folder/.packages" 2>/dev/null) != "$package" ]]; then
+    note "installing $package with pip, in $folder"
+    rm -rf "$folder"
+    "$python" -m pip install --quiet --root-user-action ignore --no-deps --target "$folder" "$package" >&2
+    echo "$package" >"$folder/.packages"
+  fi
+  build fsdp-python
+  export PYTHONPATH=$PYTHONPATH:$folder PYTHONDONTWRITEBYTECODE=1
+  unhurried "$python" "$root/tools/upstream/fsdp2_tests.py" "$@"
+}
+
 # Copies the small libraries to build/carry, for a machine with no network.
 pack_tools() {
   find_tools
