@@ -86,10 +86,12 @@ if(FSDP_BUILD_PYTHON)
            ${CMAKE_CURRENT_SOURCE_DIR}/python/ranks/test_dtensor.py)
   add_test(NAME python-programs COMMAND ${pytest} ${CMAKE_CURRENT_SOURCE_DIR}/python
            --ignore ${CMAKE_CURRENT_SOURCE_DIR}/python/ranks
+           --ignore ${CMAKE_CURRENT_SOURCE_DIR}/python/frameworks
            -o pythonpath=${CMAKE_CURRENT_SOURCE_DIR}/programs)
+  add_test(NAME frameworks COMMAND ${pytest} ${CMAKE_CURRENT_SOURCE_DIR}/python/frameworks)
   set(paths PYTHONPATH=path_list_prepend:${PROJECT_BINARY_DIR}/python
             PATH=path_list_prepend:${PROJECT_BINARY_DIR}/bin)
-  set_tests_properties(programs python-2 python-3 python-meshes-4 python-programs PROPERTIES
+  set_tests_properties(programs python-2 python-3 python-meshes-4 python-programs frameworks PROPERTIES
     ENVIRONMENT "${environment}" ENVIRONMENT_MODIFICATION "${paths}")
   set_property(TEST python-2 APPEND PROPERTY ENVIRONMENT FSDP_BACKEND=gloo)
 

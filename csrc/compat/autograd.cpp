@@ -230,4 +230,9 @@ GradientHook* gradient_hook(const at::Tensor& tensor) {
   return meta == nullptr ? nullptr : meta->post_acc_grad_hooks_.get();
 }
 
+std::unique_ptr<GradientHook> take_gradient_hook(const at::Tensor& tensor) {
+  autograd::AutogradMeta* const meta = autograd::impl::get_autograd_meta(tensor);
+  return meta == nullptr ? nullptr : std::move(meta->post_acc_grad_hooks_);
+}
+
 }  // namespace fsdp::compat

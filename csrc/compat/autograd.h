@@ -68,5 +68,6 @@ using GradientHook = torch::autograd::PostAccumulateGradHook;
 
 void set_gradient_hook(const at::Tensor& leaf, std::unique_ptr<GradientHook> hook);
 GradientHook* gradient_hook(const at::Tensor& tensor);
+std::unique_ptr<GradientHook> take_gradient_hook(const at::Tensor& tensor);
 
 }  // namespace fsdp::compat

@@ -47,8 +47,17 @@ class GradientWatcher final : public compat::GradientHook {
   TakeGradient take_;
 };
 
+// A tensor has room for one hook, so the mark also runs the one that it has displaced.
 struct IgnoredMark final : compat::GradientHook {
-  void operator()(const at::Tensor& /*leaf*/) override {}
+  explicit IgnoredMark(std::unique_ptr<compat::GradientHook> hook) : displaced(std::move(hook)) {}
+
+  void operator()(const at::Tensor& leaf) override {
+    if (displaced) {
+      (*displaced)(leaf);
+    }
+  }
+
+  std::unique_ptr<compat::GradientHook> displaced;
 };
 
 ManagedStorage* managed_storage_of(const at::TensorBase& tensor) {
@@ -208,8 +217,10 @@ void watch_gradient(const at::Tensor& leaf, Managed managed, TakeGradient take) 
 }
 
 void ignore(const at::Tensor& parameter) {
-  if (compat::gradient_hook(parameter) == nullptr) {
-    compat::set_gradient_hook(parameter, std::make_unique<IgnoredMark>());
+  const compat::GradientHook* const hook = compat::gradient_hook(parameter);
+  if (!is_ignored(parameter) && dynamic_cast<const GradientWatcher*>(hook) == nullptr) {
+    compat::set_gradient_hook(parameter,
+                              std::make_unique<IgnoredMark>(compat::take_gradient_hook(parameter)));
   }
 }
 

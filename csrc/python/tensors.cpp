@@ -108,6 +108,7 @@ Hold hold_unit_of(const at::Tensor& tensor) {
 
 void bind_tensors(py::module_& module) {
   module.def("share_hooks", share_hooks);
+  module.def("unhook", [](const at::Tensor& leaf) { compat::take_gradient_hook(leaf); });
   module.def("handle_and_shard", handle_and_shard);
   module.def("note_values", [](const at::Tensor& shard) {
     const detail::Managed& managed = *detail::find_parameter(shard);

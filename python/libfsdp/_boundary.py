@@ -7,7 +7,7 @@ The casts of an `mp_policy` are made here too.
 import functools
 import threading
 from collections.abc import Callable
-from typing import Any, cast
+from typing import Any, NoReturn, cast
 
 import torch
 from torch import nn
@@ -70,6 +70,12 @@ class CastsOnly:
 
     def _post_forward(self, module: nn.Module, args: object, output: object) -> object:
         return _cast_output(module, args, output)
+
+    def __getattr__(self, name: str) -> NoReturn:
+        raise AttributeError(
+            f"libfsdp: '{name}' is part of FSDP2's private state, which libfsdp doesn't have. Code "
+            "that needs it, such as torch.distributed.pipelining, is not supported."
+        )
 
 
 @never_compiled

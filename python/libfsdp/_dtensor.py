@@ -10,13 +10,19 @@ from collections.abc import Callable, Sequence
 from typing import Any, cast
 
 import torch
+import torch.distributed as dist
+from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement, Replicate
 from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
+from torch.utils.weak import WeakIdKeyDictionary
 
 from ._engine import _C
 from ._whole_tensor import WholeTensor, sharded_behind
 from ._world import Distribution
+
+#: For each DTensor that was assigned to a module, the parameter that stands there instead.
+stand_ins: WeakIdKeyDictionary = WeakIdKeyDictionary()  # type: ignore[no-untyped-call]
 
 
 def poses(tensor: torch.Tensor) -> bool:
@@ -54,6 +60,19 @@ def _local_tensor(tensor: torch.Tensor) -> torch.Tensor:
     return _rows(tensor) if tensor.dim() > 0 else _C.full_tensor(tensor, None).to(tensor.device)
 
 
+def to_local(tensor: torch.Tensor) -> torch.Tensor:
+    """As under FSDP2, the rows of a parameter that has no values yet are on the meta device."""
+    if _C.lacks_values(tensor):
+        return _C.local_tensor(torch.empty_like(tensor)).to("meta")
+    return _C.local_tensor(tensor)
+
+
+def _local_field(tensor: torch.Tensor) -> torch.Tensor:
+    if _C.lacks_values(tensor):
+        return to_local(tensor) if tensor.dim() > 0 else tensor.new_empty((), device="meta")
+    return _local_tensor(tensor)
+
+
 def as_real_dtensor(value: Any) -> Any:  # noqa: ANN401
     """One of PyTorch's own over this rank's rows, or the value itself if it poses as none."""
     if isinstance(value, torch.Tensor) and poses(value):
@@ -61,20 +80,57 @@ def as_real_dtensor(value: Any) -> Any:  # noqa: ANN401
     return value
 
 
-def from_real_dtensor(value: torch.Tensor, shard: torch.Tensor) -> torch.Tensor:
-    """Keeps this rank's rows if the DTensor is cut as the shard is, and else gathers it."""
-    dtensor = cast(DTensor, value)
-    if (
+def _is_cut_like(dtensor: DTensor, shard: torch.Tensor) -> bool:
+    return (
         poses(shard)
         and dtensor.shape == shard.shape
         and dtensor.placements == _placements(shard)
         and dtensor.device_mesh.mesh.tolist() == _mesh(shard).mesh.tolist()
-        and shard.dim() > 0
-    ):
+    )
+
+
+def from_real_dtensor(value: torch.Tensor, shard: torch.Tensor) -> torch.Tensor:
+    """Keeps this rank's rows if the DTensor is cut as the shard is, and else gathers it."""
+    dtensor = cast(DTensor, value)
+    if _is_cut_like(dtensor, shard) and shard.dim() > 0:
         return _C.from_local(dtensor._local_tensor, shard)
+    return _gathered(dtensor)
+
+
+def _gathered(dtensor: DTensor) -> torch.Tensor:
     if all(each.is_replicate() for each in dtensor.placements):
         return dtensor._local_tensor
     return dtensor.to(dtensor.device_mesh.device_type).full_tensor()  # type: ignore[attr-defined, no-any-return]
+
+
+def stand_in_for(module: nn.Module, name: str, value: nn.Parameter) -> torch.Tensor | None:
+    """A parameter is being assigned to a module, as by a loader that reads only this rank's rows.
+
+    A shard with no values takes the DTensor's. One with values may have other users, such as a
+    tied layer, so it makes way for a new parameter, which is whole until the next forward.
+    """
+    shard = dict.get(module._parameters, name)
+    if shard is None or not is_real_dtensor(value):
+        return None
+    dtensor = cast(DTensor, value.detach())
+    if not _is_cut_like(dtensor, shard):
+        return None
+    stand_in: torch.Tensor = shard
+    if _C.lacks_values(shard):
+        _C.assign(shard, from_real_dtensor(dtensor, shard))
+    else:
+        stand_in = nn.Parameter(_gathered(dtensor), requires_grad=False)
+    stand_in.requires_grad_(value.requires_grad)
+    vars(stand_in).update({key: each for key, each in vars(value).items() if key != "_is_param"})
+    stand_ins[value] = stand_in
+    return stand_in
+
+
+def is_same_on(group: dist.ProcessGroup, tensor: torch.Tensor) -> bool:
+    """Whether all ranks of the group hold parts of this one tensor."""
+    return poses(tensor) and set(dist.get_process_group_ranks(group)) <= set(
+        _mesh(tensor).mesh.flatten().tolist()
+    )
 
 
 def _redistribute(
@@ -136,7 +192,7 @@ def dtensor_attributes() -> list[_Attribute]:
         "device_mesh": _mesh,
         "placements": _placements,
         "_spec": _spec,
-        "_local_tensor": _local_tensor,
+        "_local_tensor": _local_field,
         "redistribute": _method(_redistribute),
         "__create_write_items__": _method(_write_items),
         "__create_chunk_list__": _method(_chunk_list),

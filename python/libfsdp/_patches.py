@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import nn
 from torch._dynamo.output_graph import OutputGraph
 from torch.distributed import _state_dict_utils
@@ -18,10 +19,9 @@ from torch.distributed.tensor import DTensor
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from ._copy import copy_parameter
-from ._dtensor import as_real_dtensor, dtensor_attributes, from_real_dtensor, is_real_dtensor
+from ._dtensor import as_real_dtensor, dtensor_attributes, from_real_dtensor, is_real_dtensor, is_same_on, stand_in_for, to_local
 from ._engine import _C, is_tracing
 from ._meta import to_empty
-from ._parameters import local_tensor
 from ._records import note_change
 from ._stock_optimizers import before_step
 from ._whole_tensor import hold
@@ -34,7 +34,7 @@ def patch_torch() -> None:
     register_optimizer_step_pre_hook(before_step)
     nn.modules.module.register_module_parameter_registration_hook(note_change)
     nn.modules.module.register_module_module_registration_hook(note_change)
-    for name, method in (("to_local", local_tensor), ("full_tensor", _full_tensor)):
+    for name, method in (("to_local", to_local), ("full_tensor", _full_tensor)):
         setattr(torch.Tensor, name, _as_method(method))
     setattr(nn.Parameter, "data", property(_DATA.__get__, _set_data))  # noqa: B010
     _wrap(torch.Tensor, "__reduce_ex__", _reduce)
@@ -58,6 +58,8 @@ def _pose_as_dtensors() -> None:
     for attribute in dtensor_attributes():
         setattr(torch.Tensor, attribute.name, attribute)
     setattr(nn.Parameter, "is_meta", property(_is_meta))  # noqa: B010
+    nn.modules.module.register_module_parameter_registration_hook(stand_in_for)
+    _wrap(dist.ProcessGroup, "allreduce", _all_reduce)
     # These two gather, copy and stage a state dict by way of a DTensor's private fields.
     _wrap(_state_dict_utils, "_iterate_state_dict", _iterate_state_dict)
     _wrap(StateDictStager, "_offload_tensor", _offload_tensor)
@@ -66,6 +68,22 @@ def _pose_as_dtensors() -> None:
 def _is_meta(self: nn.Parameter) -> bool:
     """Under FSDP2 a parameter stays on the meta device until it is loaded or initialized."""
     return self.device.type == "meta" or (_C.lacks_values(self) and not is_tracing())
+
+
+def _all_reduce(
+    original: Callable[..., object], group: dist.ProcessGroup, /, *args: Any, **kwargs: Any  # noqa: ANN401
+) -> object:
+    """FSDP2 doesn't shard a parameter that is added later, so its users average that gradient.
+
+    Here it is the mean already, and averaging it changes nothing. The engine refuses all else.
+    """
+    match args:
+        case ([tensor], dist.AllreduceOptions(reduceOp=op)) if (
+            op == dist.ReduceOp.AVG and is_same_on(group, tensor)
+        ):
+            nothing = torch.zeros(1, device=tensor.device_mesh.device_type)
+            return original(group, [nothing], dist.AllreduceOptions())
+    return original(group, *args, **kwargs)
 
 
 def _iterate_state_dict(

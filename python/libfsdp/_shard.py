@@ -1,6 +1,8 @@
 """`fully_shard`: checks FSDP2's arguments, and hands the modules to the engine."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections import OrderedDict
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any, TypeVar, cast
 
 import torch
@@ -12,10 +14,12 @@ from torch.distributed.tensor import Shard
 from . import wrap
 from ._changes import refresh_controls, watch_tree
 from ._copy import allow_deepcopy
+from ._dtensor import is_real_dtensor
 from ._engine import _C, refuse
 from ._managed import take_over
 from ._meta import mark_meta_buffers
 from ._mirror import Mirror
+from ._module import FSDPModule
 from ._patches import patch_torch
 from ._policies import checked_offload, checked_precision
 from ._records import Unit, record_of
@@ -75,6 +79,13 @@ def fully_shard(
     return module
 
 
+def _state_of(module: nn.Module) -> object:
+    return module._get_fsdp_state() if isinstance(module, FSDPModule) else None
+
+
+vars(fully_shard)["state"] = _state_of  # FSDP2's function has it, and torch's own code calls it.
+
+
 def replicate(module: Modules, **options: Any) -> Modules:  # noqa: ANN401
     """Sets up data parallelism without sharding, like DDP. Every rank must call it.
 
@@ -102,9 +113,10 @@ def shard(
     ignored = [mirror.add(module) for module in ignored_modules]
     picked: dict[nn.Module, Unit] = {}
     native = native_policy(policy, mirror, unit, picked)
-    _C.fully_shard(
-        nodes, unit.world, unit.shape, native, unit.sync_batch_norm, ignored, ignored_params
-    )
+    with _keeping_hooks(mirror, ignored_modules, ignored_params):
+        _C.fully_shard(
+            nodes, unit.world, unit.shape, native, unit.sync_batch_norm, ignored, ignored_params
+        )
     unit = _renumbered(unit)
     for module in take_over(mirror, picked, unit):
         allow_deepcopy(module, shard)
@@ -119,6 +131,33 @@ def shard(
             refresh_controls(root)
     patch_torch()
     watch_optimizers(roots)
+
+
+@contextmanager
+def _keeping_hooks(
+    mirror: Mirror, ignored_modules: list[nn.Module], ignored_params: Sequence[torch.Tensor]
+) -> Iterator[None]:
+    """A tensor has room for one post-accumulate hook, which both Python and the engine want.
+
+    Python fills it whenever the tensor gets a table of hooks. So an ignored parameter gets its
+    table now, for the engine's mark to call. The engine runs a sharded parameter's table itself.
+    """
+    ignored = {*ignored_params, *(p for module in ignored_modules for p in module.parameters())}
+    hooked = []
+    for parameter in {*ignored, *(p for m in mirror.nodes for p in m.parameters(recurse=False))}:
+        if _C.is_managed(parameter) or _C.is_ignored(parameter):
+            continue
+        if parameter not in ignored and parameter._post_accumulate_grad_hooks is not None:
+            _C.unhook(parameter)
+            hooked.append(parameter)
+        elif parameter in ignored and parameter._post_accumulate_grad_hooks is None:
+            parameter._post_accumulate_grad_hooks = OrderedDict()
+    try:
+        yield
+    finally:
+        for parameter in hooked:
+            if not _C.is_managed(parameter):  # The call has failed, or left it alone.
+                parameter._post_accumulate_grad_hooks = parameter._post_accumulate_grad_hooks
 
 
 def _renumbered(unit: Unit, **changes: Any) -> Unit:  # noqa: ANN401
@@ -203,6 +242,11 @@ def _refuse_unshardable(
             if parameter in ignored or _C.is_ignored(parameter):
                 continue
             taken = True
+            if is_real_dtensor(parameter):
+                raise refuse(
+                    f"can't shard parameter '{name}' of {kind}: it is a DTensor already. Tensor "
+                    "and expert parallelism are not supported."
+                )
             if type(parameter) is not nn.Parameter:
                 raise refuse(
                     f"can't shard parameter '{name}' of {kind}: it is a "

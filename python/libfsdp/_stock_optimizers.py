@@ -7,7 +7,7 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from ._dtensor import from_real_dtensor, is_real_dtensor
+from ._dtensor import from_real_dtensor, is_real_dtensor, stand_ins
 from ._engine import _C, never_compiled, refuse
 
 # Fields of stock optimizers that a zero-dim parameter's state could be mistaken for.
@@ -38,6 +38,8 @@ def rebind_optimizer(optimizer: Optimizer) -> None:
     raises `UsageError` for SparseAdam, and for a trained parameter that is neither in a unit nor
     ignored.
     """
+    for group in optimizer.param_groups:
+        group["params"][:] = [stand_ins.get(p, p) for p in group["params"]]
     parameters = [p for group in optimizer.param_groups for p in group["params"]]
     pairs = {p: pair for p in parameters if (pair := _C.handle_and_shard(p))}
     _refuse_strays([p for p in parameters if p not in pairs], beside_shards=bool(pairs))

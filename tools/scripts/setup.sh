@@ -77,20 +77,34 @@ need_python() {
   [[ -n $python ]] || die "this needs PyTorch for Python: set FSDP_TORCH to a Python that has it"
 }
 
-# What the Python tests and the example need beside torch. It goes in a folder of its own, since the
-# Python may be the user's.
+# provide_folder NAME PACKAGE... -- PACKAGE...: fills $cache/NAME-$flavor, unless it has those packages.
+# The ones after `--` come without what they require, so that pip installs no other torch.
+provide_folder() {
+  local folder=$cache/$1-$flavor all=${*:2} resolved=()
+  local install=("$python" -m pip install --quiet --root-user-action ignore --target "$folder")
+  all=${all/-- /}
+  [[ $(cat "$folder/.packages" 2>/dev/null) == "$all" ]] && return
+  note "installing $all with pip, in $folder"
+  rm -rf "$folder"
+  shift
+  while [[ $1 != -- ]]; do
+    resolved+=("$1")
+    shift
+  done
+  ((${#resolved[@]} == 0)) || "${install[@]}" --no-warn-conflicts "${resolved[@]}" >&2
+  "${install[@]}" --no-deps --upgrade "${@:2}" >&2
+  echo "$all" >"$folder/.packages"
+}
+
+# What the Python tests and the example need beside torch. It goes in folders of its own, since the
+# Python may be the user's. The second has the frameworks, with only what their tests import.
 provide_python_packages() {
   set_up
   [[ -n $python ]] || return 0
-  local folder=$cache/python-$flavor install=("$python" -m pip install --quiet --root-user-action ignore)
-  local packages=(pytest transformers==5.27.1 scikit-build-core==1.2.1 psutil)
-  local need_torch=(peft==0.22.0 accelerate)
-  [[ $(cat "$folder/.packages" 2>/dev/null) == "${packages[*]} ${need_torch[*]}" ]] && return
-  note "installing ${packages[*]} ${need_torch[*]} with pip, in $folder"
-  rm -rf "$folder"
-  "${install[@]}" --no-warn-conflicts --target "$folder" "${packages[@]}" >&2
-  "${install[@]}" --no-deps --upgrade --target "$folder" "${need_torch[@]}" >&2
-  echo "${packages[*]} ${need_torch[*]}" >"$folder/.packages"
+  provide_folder python pytest transformers==5.27.1 scikit-build-core==1.2.1 psutil \
+    -- peft==0.22.0 accelerate
+  provide_folder frameworks -- lightning==2.6.6 lightning-utilities==0.15.3 torchmetrics==1.9.0 \
+    torchtitan==0.2.2 torchdata==0.11.0 tyro==1.0.17 docstring-parser==0.18.0 typeguard==4.7.0
 }
 
 # The rival that PyTorch doesn't ship, and what draws the chart. The benchmark runs without them.
@@ -129,7 +143,7 @@ set_up() {
   build_dir=$root/build/$flavor${FSDP_VARIANT:+-$FSDP_VARIANT}
   export PATH=$build_dir/bin:${python:+$(dirname "$python"):}$tools_prefix/bin:$PATH
   export CMAKE_PREFIX_PATH=$torch_prefix:$tools_prefix${CMAKE_PREFIX_PATH:+:$CMAKE_PREFIX_PATH}
-  export PYTHONPATH=$build_dir/python:$cache/python-$flavor${PYTHONPATH:+:$PYTHONPATH}
+  export PYTHONPATH=$build_dir/python:$cache/python-$flavor:$cache/frameworks-$flavor${PYTHONPATH:+:$PYTHONPATH}
   export CCACHE_DIR=${CCACHE_DIR:-$cache/ccache} CCACHE_BASEDIR=$root CCACHE_PCH_EXTSUM=1
   export CCACHE_SLOPPINESS=pch_defines,time_macros,include_file_mtime,include_file_ctime
 }

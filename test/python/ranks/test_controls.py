@@ -103,6 +103,28 @@ def test_ignored_parameters_and_modules_stay_as_they_are():
     assert next(model.parameters()) is scale
 
 
+@pytest.mark.parametrize("when", ["before", "after"])
+def test_post_accumulate_hooks_run_and_an_ignored_parameter_stays_ignored(when):
+    model, seen = Net(), {}
+
+    def add_hooks():
+        for name in ["scale", "first.weight"]:
+            model.get_parameter(name).register_post_accumulate_grad_hook(
+                lambda p, name=name: seen.setdefault(name, []).append(p.grad.sum().item())
+            )
+
+    if when == "before":
+        add_hooks()
+    libfsdp.fully_shard(model, ignored_params={model.scale})
+    if when == "after":
+        add_hooks()
+    model.head = nn.Linear(WIDTH, 1)  # The next forward looks for what to shard.
+    Run(sharded=True).train(model, steps=2)
+    for name, different in [("scale", SIZE), ("first.weight", 1)]:
+        assert len(seen[name]) == 2
+        assert len(set(collectives.all_gather(torch.tensor(seen[name][-1])).tolist())) == different
+
+
 @pytest.mark.parametrize(
     ("policy", "picked"),
     [

@@ -5,6 +5,7 @@ import copy
 import libfsdp
 import pytest
 import torch
+import torch.distributed as dist
 from parity import (
     DEVICE,
     RANK,
@@ -14,6 +15,7 @@ from parity import (
     Run,
     assert_close,
     batch,
+    check_same,
     refused,
     same,
     sharded_net,
@@ -188,3 +190,72 @@ def test_streamed_weights_are_those_of_the_state_dict():
         Run(sharded=True).train(model, steps=1)
         assert not any(isinstance(t, DTensor) for t in streamed.values())
         assert_close(streamed, expected, 0)
+
+
+def assign_rows(layer, name, whole):
+    """As a loader does that reads only this rank's rows."""
+    old = getattr(layer, name)
+    rows = distribute_tensor(whole, old.device_mesh, old.placements).to_local()
+    assert old._local_tensor.shape == rows.shape
+    value = DTensor.from_local(
+        rows, old.device_mesh, old.placements, shape=old.shape, stride=old.stride()
+    )
+    parameter = nn.Parameter(value, requires_grad=name != "bias")
+    parameter.is_loaded = True
+    setattr(layer, name, parameter)
+    return parameter
+
+
+@pytest.mark.parametrize("device", ["meta", DEVICE])
+def test_a_loader_assigns_dtensors_in_the_place_of_the_parameters(device):
+    def program(run):
+        plain = Net()
+        if not run.sharded:
+            for name, parameter in plain.named_parameters():
+                parameter.requires_grad_(not name.endswith("bias"))
+            return run.train(plain)
+        with torch.device(device):
+            model = Net()
+        run.shard(model)
+        assert model.first.weight.to_local().is_meta == (device == "meta")
+        assigned = [
+            assign_rows(model.get_submodule(path), name, whole.detach())
+            for path, layer in plain.named_modules()
+            for name, whole in layer.named_parameters(recurse=False)
+        ]
+        assert all(p.is_loaded for p in model.parameters())
+        assert device != "meta" or all(isinstance(p, DTensor) for p in model.parameters())
+        return run.train(model, torch.optim.AdamW(assigned, 0.05))
+
+    check_same(program)
+
+
+def test_tied_layers_that_are_assigned_different_dtensors_come_apart():
+    with torch.device("meta"):
+        model = nn.Sequential(*(nn.Linear(WIDTH, WIDTH, bias=False) for _ in range(2)))
+    model[1].weight = model[0].weight
+    libfsdp.fully_shard(model)
+    for value, layer in enumerate(model, 1):
+        assign_rows(layer, "weight", torch.full((WIDTH, WIDTH), float(value)))
+    assert [layer.weight.full_tensor().mean().item() for layer in model] == [1, 2]
+
+
+@same
+def test_averaging_the_gradient_of_a_later_parameter_by_hand_changes_nothing(run):
+    model = run.shard(Net())
+    model.head = nn.Linear(WIDTH, 1)
+    if run.sharded:
+        model.head.weight.register_post_accumulate_grad_hook(
+            lambda p: dist.all_reduce(p.grad, dist.ReduceOp.AVG)
+        )
+    return run.train(model)
+
+
+def test_other_kinds_of_parallelism_are_refused_by_name():
+    with pytest.raises(AttributeError, match=r"libfsdp.*pipelining"):
+        _ = libfsdp.fully_shard.state(sharded_net())._state_ctx
+    layer = nn.Linear(WIDTH, WIDTH)
+    mesh = init_device_mesh(DEVICE, (SIZE,))
+    layer.weight = nn.Parameter(distribute_tensor(layer.weight.detach(), mesh, [Shard(1)]))
+    with refused("'weight' of Linear.*Tensor and expert parallelism"):
+        libfsdp.fully_shard(layer)
