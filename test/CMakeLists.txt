@@ -67,6 +67,10 @@ foreach(program probe saver crash)
   target_link_libraries(${program} PRIVATE test_options ${CMAKE_DL_LIBS})
   target_precompile_headers(${program} REUSE_FROM rank-tests)
 endforeach()
+add_executable(importer import/importer.cpp)
+fsdp_set_options(importer)
+target_link_libraries(importer PRIVATE test_options)
+target_precompile_headers(importer REUSE_FROM rank-tests)
 set(pytest pytest -q -p no:cacheprovider)
 add_test(NAME programs COMMAND ${pytest} ${CMAKE_CURRENT_SOURCE_DIR}/programs)
 add_test(NAME waits COMMAND ${pytest} ${CMAKE_CURRENT_SOURCE_DIR}/gpu/test_waits.py)
@@ -89,9 +93,11 @@ if(FSDP_BUILD_PYTHON)
            --ignore ${CMAKE_CURRENT_SOURCE_DIR}/python/frameworks
            -o pythonpath=${CMAKE_CURRENT_SOURCE_DIR}/programs)
   add_test(NAME frameworks COMMAND ${pytest} ${CMAKE_CURRENT_SOURCE_DIR}/python/frameworks)
+  add_test(NAME import COMMAND ${pytest} ${CMAKE_CURRENT_SOURCE_DIR}/import
+           -o pythonpath=${CMAKE_CURRENT_SOURCE_DIR}/programs)
   set(paths PYTHONPATH=path_list_prepend:${PROJECT_BINARY_DIR}/python
             PATH=path_list_prepend:${PROJECT_BINARY_DIR}/bin)
-  set_tests_properties(programs python-2 python-3 python-meshes-4 python-programs frameworks PROPERTIES
+  set_tests_properties(programs python-2 python-3 python-meshes-4 python-programs frameworks import PROPERTIES
     ENVIRONMENT "${environment}" ENVIRONMENT_MODIFICATION "${paths}")
   set_property(TEST python-2 APPEND PROPERTY ENVIRONMENT FSDP_BACKEND=gloo)
 

@@ -17,6 +17,7 @@
 #include "module/records.h"
 #include "support/align.h"
 #include "support/fail.h"
+#include "support/hash.h"
 #include "tape/tape.h"
 
 namespace fsdp::detail {
@@ -49,12 +50,30 @@ void let_the_heap_keep(std::int64_t bytes) {
   ::operator delete(block);
 }
 
-// Those that have values travel together, so that a unit takes one collective.
-void broadcast_values(Meeting& meeting, const Unit& unit, const std::vector<Found>& parameters) {
+// Empty if no parameter is still in a file. Ranks that give the same may each read their own rows.
+Message fingerprint_files(const std::vector<Found>& parameters) {
+  std::vector<std::uint64_t> fingerprints;
+  for (std::size_t index = 0; index < parameters.size(); ++index) {
+    if (const auto stored = Tape::stored_values_of(parameters[index].tensor())) {
+      fingerprints.insert(fingerprints.end(), {index, stored->fingerprint});
+    }
+  }
+  return fingerprints.empty() ? Message()
+                              : Message{static_cast<std::int64_t>(stable_hash(fingerprints))};
+}
+
+// Rank 0's values travel together, so that a unit takes one collective.
+void take_values(Meeting& meeting, const Unit& unit, const std::vector<Found>& parameters) {
+  const bool have_same_files = std::ranges::all_of(
+      meeting.payloads(), [&](const Message& each) { return each == meeting.payloads().front(); });
   std::vector<std::pair<std::size_t, std::int64_t>> offsets;
   std::int64_t bytes = 0;
   for (std::size_t index = 0; index < unit.size(); ++index) {
-    if (!unit[index].lacks_values) {
+    if (const auto stored = Tape::stored_values_of(parameters[index].tensor());
+        stored && have_same_files) {
+      stored->read(unit.rows(index).first, unit.stored().shard_in(*unit.flat_shard, index));
+    } else if (!unit[index].lacks_values) {
+      wait_for_values(parameters[index].tensor());
       offsets.emplace_back(index, bytes);
       bytes += round_up(unit[index].whole_bytes(), kAlignment);
     }
@@ -87,7 +106,7 @@ void fill_shard(Meeting& meeting, Unit& unit, const std::vector<Found>& paramete
       form.shard_in(*unit.flat_shard, index).fill_(std::numeric_limits<double>::quiet_NaN());
     }
   }
-  broadcast_values(meeting, unit, parameters);
+  take_values(meeting, unit, parameters);
 }
 
 // A view or `detach()` from before would keep the old values for ever, where in one process it
@@ -273,7 +292,7 @@ void adopt(const std::shared_ptr<Engine>& engine, const Roots& roots, UnitOption
     remove_dead_parameters(*earlier);
   }
   const ModuleScan found = scan_modules(roots, settled, engine->rank());
-  Meeting meeting(*engine, "calling fully_shard" + found.description + options.describe());
+  Meeting meeting(*engine, "calling fully_shard" + found.description + options.describe(), fingerprint_files(found.fresh));
   for (const at::Tensor& buffer : found.buffers) {
     replicate(meeting, buffer);
   }

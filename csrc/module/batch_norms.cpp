@@ -10,19 +10,27 @@
 namespace fsdp::detail {
 namespace {
 
-// The running mean of a stock BatchNorm whose weight is in no unit. Unset for any other module.
+// A module of an imported model has no type of its own, but the name of its Python class.
+bool is_batch_norm(const torch::nn::Module& module) {
+  return module.as<torch::nn::BatchNorm1d>() != nullptr ||
+         module.as<torch::nn::BatchNorm2d>() != nullptr ||
+         module.as<torch::nn::BatchNorm3d>() != nullptr ||
+         (typeid(module) == typeid(torch::nn::Module) &&
+          module.name().find("BatchNorm") != std::string::npos);
+}
+
+// The running mean of a BatchNorm whose weight is in no unit. Unset for any other module.
 std::optional<at::Tensor> mean_that_marks(torch::nn::Module& module,
                                           const std::function<bool(const at::Tensor&)>& is_taken) {
-  std::optional<at::Tensor> mean;
-  const auto look = [&](const auto* norm) {
-    if (norm != nullptr && !(norm->weight.defined() && is_taken(norm->weight))) {
-      mean = norm->running_mean;
-    }
-  };
-  look(module.as<torch::nn::BatchNorm1d>());
-  look(module.as<torch::nn::BatchNorm2d>());
-  look(module.as<torch::nn::BatchNorm3d>());
-  return mean;
+  if (!is_batch_norm(module)) {
+    return std::nullopt;
+  }
+  const auto parameters = module.named_parameters(/*recurse=*/false);
+  if (parameters.contains("weight") && is_taken(parameters["weight"])) {
+    return std::nullopt;
+  }
+  const auto buffers = module.named_buffers(/*recurse=*/false);
+  return buffers.contains("running_mean") ? buffers["running_mean"] : at::Tensor();
 }
 
 }  // namespace

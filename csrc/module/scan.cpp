@@ -157,7 +157,7 @@ ModuleScan scan_modules(const Roots& roots, const Ignored& ignored, int rank) {
         describe_tensor("parameter", found.name, tensor.scalar_type(), tensor.sizes());
     result.description += tensor.requires_grad() ? "" : ", frozen";
     result.description += tensor.is_meta() ? ", on the meta device" : "";
-    result.description += Tape::is_withheld(tensor) ? ", deferred" : "";
+    result.description += Tape::recipe_of(tensor) ? ", deferred" : "";
     result.fresh.push_back(std::move(found));
   }
   check_disjoint(result.fresh, rank);

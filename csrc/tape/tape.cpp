@@ -17,6 +17,10 @@ constexpr const char* kWithheld =
     "read "
     "one, clone() it after the guard.";
 
+constexpr const char* kInFile =
+    "libfsdp: this parameter is still in the file that fsdp::load_model opened, and has no memory "
+    "yet. Any operator reads it in, such as clone().";
+
 std::size_t hash_of_state(const at::Tensor& state) {
   return std::hash<std::string_view>()(
       {static_cast<const char*>(state.data_ptr()), state.nbytes()});
@@ -47,7 +51,7 @@ bool Tape::is_withheld(const at::TensorBase& tensor) {
   }
   const std::scoped_lock lock(mutex());
   const Entry* const entry = instance()->find(tensor);
-  return entry != nullptr && entry->value;
+  return entry != nullptr && (entry->value || entry->stored);
 }
 
 void Tape::realize(const at::TensorBase& tensor) {
@@ -55,12 +59,36 @@ void Tape::realize(const at::TensorBase& tensor) {
     return;
   }
   const std::scoped_lock lock(mutex());
-  if (Entry* const entry = instance()->find(tensor); entry != nullptr && entry->value) {
-    compat::restore(*tensor.storage().unsafeGetStorageImpl(), instance()->evaluate(*entry->value));
-    entry->value.reset();
-    compat::remove_key(tensor);
-    set_keys(*entry, false);
+  Entry* const entry = instance()->find(tensor);
+  if (entry == nullptr || !(entry->value || entry->stored)) {
+    return;
   }
+  const c10::Storage values =
+      entry->value ? instance()->evaluate(*entry->value) : entry->whole.new_storage();
+  if (entry->stored) {
+    const compat::PlainScope plain;
+    entry->stored->read(0, entry->whole.over(values));
+  }
+  compat::restore(*tensor.storage().unsafeGetStorageImpl(), values);
+  entry->value.reset();
+  entry->stored.reset();
+  compat::remove_key(tensor);
+  set_keys(*entry, false);
+}
+
+void Tape::leave_in_file(const at::Tensor& tensor, StoredValues values) {
+  const std::scoped_lock lock(mutex());
+  Entry& entry = instance()->withhold(tensor, kInFile);
+  entry.stored = std::make_shared<const StoredValues>(std::move(values));
+  entry.whole = Strided::of(tensor);
+}
+
+std::shared_ptr<const StoredValues> Tape::stored_values_of(const at::Tensor& tensor) {
+  const std::scoped_lock lock(mutex());
+  const Entry* const entry = instance()->find(tensor);
+  const bool is_whole = entry != nullptr && tensor.sizes() == entry->whole.sizes &&
+                        tensor.scalar_type() == entry->whole.dtype && tensor.is_contiguous();
+  return is_whole ? entry->stored : nullptr;
 }
 
 std::shared_ptr<const Recipe> Tape::recipe_of(const at::Tensor& tensor) {
@@ -141,11 +169,11 @@ Step::Input Tape::take_input(const Access& access, bool is_written) {
   return input;
 }
 
-void Tape::withhold(const at::Tensor& tensor, ValueId value) {
+Tape::Entry& Tape::withhold(const at::Tensor& tensor, const char* message) {
   admit(tensor);
-  find(tensor)->value = value;
-  compat::revoke(*tensor.storage().unsafeGetStorageImpl(), kWithheld);
+  compat::revoke(*tensor.storage().unsafeGetStorageImpl(), message);
   set_keys(*find(tensor), true);
+  return *find(tensor);
 }
 
 // Equal draws from equal states get the same token, and would also end in the same state.
@@ -178,6 +206,9 @@ std::vector<at::Tensor> Tape::append(Step step, const std::vector<Access>& acces
   const Value made_here{.step = tape.steps_.size(), .constant = {}};
   std::unordered_map<const c10::StorageImpl*, ValueId> written;
   for (const Access& access : accesses) {
+    if (const Entry* const entry = tape.find(access.tensor); entry != nullptr && entry->stored) {
+      realize(access.tensor);
+    }
     if (access.writes) {
       written[access.tensor.storage().unsafeGetStorageImpl()] = tape.add_value(made_here);
     }
@@ -194,7 +225,8 @@ std::vector<at::Tensor> Tape::append(Step step, const std::vector<Access>& acces
   }
   for (const Access& access : accesses) {
     if (access.writes) {
-      tape.withhold(access.tensor, written.at(access.tensor.storage().unsafeGetStorageImpl()));
+      tape.withhold(access.tensor, kWithheld).value =
+ written.at(access.tensor.storage().unsafeGetStorageImpl());
     }
   }
   std::vector<at::Tensor> outputs;
@@ -204,7 +236,7 @@ std::vector<at::Tensor> Tape::append(Step step, const std::vector<Access>& acces
         c10::Storage::use_byte_size_t(), tensor.storage_bytes, c10::DataPtr(nullptr, tensor.device),
         c10::GetAllocator(tensor.device.type()), /*resizable=*/true)));
     output.value = tape.add_value(made_here);
-    tape.withhold(outputs.back(), output.value);
+    tape.withhold(outputs.back(), kWithheld).value = output.value;
   }
   tape.steps_.push_back(std::move(step));
   return outputs;
@@ -235,7 +267,7 @@ void Tape::settle_all() {
     }
   }
   const auto is_needed = [](const auto& entry) {
-    return entry.second.value && !entry.second.storage.expired();
+    return (entry.second.value || entry.second.stored) && !entry.second.storage.expired();
   };
   if (tape.use_count() == 1 && std::ranges::none_of(tape->entries_, is_needed)) {
     tape = std::make_shared<Tape>();

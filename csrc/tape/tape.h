@@ -7,6 +7,7 @@
 // *token* state that stands for the end of that step. A step that finds a token goes on from there,
 // and one that finds any other state, as after `manual_seed`, starts from that.
 
+#include <functional>
 #include <memory>
 #include <mutex>
 #include <set>
@@ -32,6 +33,12 @@ class Recipe {
   Strided tensor_;
 };
 
+/// The values of a tensor that lie in a file, from which any rows can be read by themselves.
+struct StoredValues {
+  std::uint64_t fingerprint = 0;  ///< Equal for equal values, also in another process.
+  std::function<void(std::int64_t first_row, const at::Tensor& rows)> read;
+};
+
 /// A process has one, since models that are built in turn share their generators. Any thread may
 /// call.
 class Tape {
@@ -49,8 +56,14 @@ class Tape {
   /// Gives a withheld tensor, and so all its aliases, their memory and values.
   static void realize(const at::TensorBase& tensor);
 
-  /// Null unless the tensor is withheld.
+  /// Null unless the tensor is withheld, and its steps are on the tape.
   static std::shared_ptr<const Recipe> recipe_of(const at::Tensor& tensor);
+
+  /// Withholds a contiguous CPU tensor that fills its storage. Its values are those in the file.
+  static void leave_in_file(const at::Tensor& tensor, StoredValues values);
+
+  /// Null unless the tensor is withheld in that way.
+  static std::shared_ptr<const StoredValues> stored_values_of(const at::Tensor& tensor);
 
   /// The storage can no longer be realized.
   static void forget(const c10::Storage& storage);
@@ -80,7 +93,10 @@ class Tape {
 
   struct Entry {
     c10::weak_intrusive_ptr<c10::StorageImpl> storage;
-    std::optional<ValueId> value;  // Set while it is withheld.
+    // While it is withheld, one of these two is set.
+    std::optional<ValueId> value;
+    std::shared_ptr<const StoredValues> stored{};
+    Strided whole{};  // The tensor that `stored` fills.
     // They have the trap's key for as long, so that their first use realizes them.
     std::vector<c10::weak_intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl>> tensors{};
   };
@@ -93,7 +109,7 @@ class Tape {
   Entry* find(const at::TensorBase& tensor);
   ValueId add_value(Value value);
   Step::Input take_input(const Access& access, bool is_written);
-  void withhold(const at::Tensor& tensor, ValueId value);
+  Entry& withhold(const at::Tensor& tensor, const char* message);
   Step::Draw begin_draw(const at::Generator& generator, const Step& step);
   static void set_keys(const Entry& entry, bool keyed);
 

@@ -32,6 +32,7 @@
 #include <fsdp/grad_scaler.h>
 #include <fsdp/hooks.h>
 #include <fsdp/join.h>
+#include <fsdp/load_model.h>
 #include <fsdp/local_scope.h>
 #include <fsdp/memory.h>
 #include <fsdp/named_tensors.h>

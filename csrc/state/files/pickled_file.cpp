@@ -1,13 +1,10 @@
 #include "state/files/pickled_file.h"
 
-#include <ATen/EmptyTensor.h>
-#include <c10/core/Contiguity.h>
-#include <caffe2/serialize/inline_container.h>
-
 #include <algorithm>
 #include <functional>
 
 #include "state/files/pickle.h"
+#include "state/files/zip_file.h"
 
 namespace fsdp::detail {
 namespace {
@@ -15,15 +12,9 @@ namespace {
 using Pickled = Pickle::Object;
 using PickledKind = Pickle::Kind;
 
-constexpr std::string_view kZipOpening = "PK\x03\x04";
 // The pickle of a magic number, after the two bytes that give its protocol.
 constexpr std::string_view kLegacyMagic = "\x8a\x0a\x6c\xfc\x9c\x46\xf9\x20\x6a\xa8\x50\x19";
 constexpr std::int64_t kOpeningBytes = 32;
-
-struct ByteRange {
-  std::int64_t offset = 0;
-  std::int64_t bytes = 0;
-};
 
 struct PickledTensor {
   StoredTensor stored;  // Its offset counts from the storage.
@@ -121,44 +112,16 @@ Header header_of(const File& file, const std::map<std::string, PickledTensor>& t
                  const std::function<ByteRange(const std::string&)>& extent_of) {
   Header header{.tensors = {}, .seal = {.bytes = file.size(), .header_checksum = ""}};
   for (const auto& [name, tensor] : tensors) {
-    StoredTensor stored = tensor.stored;
-    const ByteRange storage = extent_of(tensor.storage);
-    const std::size_t span = at::detail::computeStorageNbytes(stored.type.sizes, stored.strides,
-                                                              c10::elementSize(stored.type.dtype));
-    if (storage.bytes > header.seal.bytes - storage.offset) {
-      throw Malformed("it is truncated before the end of tensor '{}'", name);
-    }
-    if (span > 0 && std::cmp_greater(span, storage.bytes - stored.offset)) {
-      throw Malformed("tensor '{}' reaches beyond its storage", name);
-    }
-    stored.offset += storage.offset;
-    if (span == 0 || c10::_compute_contiguous<std::int64_t>(stored.type.sizes, stored.strides, 1)) {
-      stored.strides.clear();
-    }
-    header.tensors.emplace(name, std::move(stored));
+    header.tensors.emplace(
+        name, placed_in(extent_of(tensor.storage), tensor.stored, name, header.seal.bytes));
   }
   return header;
 }
 
 Header read_zip_header(const File& file) {
-  caffe2::serialize::PyTorchStreamReader zip(file.path().string());
-  const auto extent_of = [&](const std::string& record) {
-    if (!zip.hasRecord(record)) {
-      throw Malformed("it lacks the record '{}'", record);
-    }
-    constexpr std::int64_t kMethodOffset = 8;
-    const auto header = static_cast<std::int64_t>(zip.getRecordHeaderOffset(record));
-    if (file.read_text(header + kMethodOffset, 2) != std::string(2, '\0')) {
-      throw Malformed("it is compressed. Load it in PyTorch and save it again");
-    }
-    return ByteRange{static_cast<std::int64_t>(zip.getRecordOffset(record)),
-                     static_cast<std::int64_t>(zip.getRecordSize(record))};
-  };
-  if (zip.hasRecord("byteorder") && file.read_text(extent_of("byteorder").offset, 3) == "big") {
-    throw Malformed("it is big-endian. Load it in PyTorch and save it again");
-  }
-  return header_of(file, tensors_in_pickle(Pickle(file, extent_of("data.pkl").offset)),
-                   [&](const std::string& key) { return extent_of("data/" + key); });
+  ZipFile zip(file);
+  return header_of(file, tensors_in_pickle(Pickle(file, zip.extent_of("data.pkl").offset)),
+                   [&](const std::string& key) { return zip.extent_of("data/" + key); });
 }
 
 // Three small pickles come first. After the state dict comes a list of the storages' keys, and then

@@ -67,6 +67,15 @@ void read_strided_box(const File& file, const StoredTensor& stored, std::int64_t
 
 }  // namespace
 
+void read_rows(const File& file, const StoredTensor& stored, std::int64_t first_row,
+               const at::Tensor& rows) {
+  if (stored.strides.empty()) {
+    read_box(file, stored.offset + (first_row * stored.type.row_bytes()), stored.type, rows);
+  } else {
+    read_strided_box(file, stored, first_row, rows);
+  }
+}
+
 std::vector<RowRange> chunks_of(RowRange rows, std::int64_t row_bytes) {
   std::vector<RowRange> chunks;
   if (row_bytes > 0) {
@@ -168,13 +177,8 @@ void TensorStore::read(const std::string& name, std::int64_t first_row, const at
   for_each_part(
       name, {first_row, as_rows(rows).size(0)},
       [&](const File& file, const StoredTensor& stored, const Piece& piece, RowRange part) {
-        const std::int64_t skipped = part.first - piece.rows().first;
-        const at::Tensor box = box_in(rows, first_row, piece, part);
-        if (stored.strides.empty()) {
-          read_box(file, stored.offset + (skipped * stored.type.row_bytes()), stored.type, box);
-        } else {
-          read_strided_box(file, stored, skipped, box);
-        }
+        read_rows(file, stored, part.first - piece.rows().first,
+                  box_in(rows, first_row, piece, part));
       });
 }
 

@@ -46,6 +46,10 @@ class TensorStore {
   std::string block_;
 };
 
+/// Fills a tensor that has elements and at least one dimension, on any device and of any dtype.
+void read_rows(const File& file, const StoredTensor& stored, std::int64_t first_row,
+               const at::Tensor& rows);
+
 /// Ranges of about 8 MiB that make up the rows. None if they hold no bytes.
 std::vector<RowRange> chunks_of(RowRange rows, std::int64_t row_bytes);
 
