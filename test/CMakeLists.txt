@@ -85,6 +85,7 @@ if(FSDP_BUILD_PYTHON)
              COMMAND fsdp-run -n ${ranks} ${pytest} --exitfirst ${CMAKE_CURRENT_SOURCE_DIR}/python/ranks)
   endforeach()
   add_test(NAME python-meshes-4 COMMAND fsdp-run -n 4 ${pytest} --exitfirst -k "mesh or divergence"
+           ${CMAKE_CURRENT_SOURCE_DIR}/python/ranks/test_composable.py
            ${CMAKE_CURRENT_SOURCE_DIR}/python/ranks/test_controls.py
            ${CMAKE_CURRENT_SOURCE_DIR}/python/ranks/test_divergence.py
            ${CMAKE_CURRENT_SOURCE_DIR}/python/ranks/test_dtensor.py)

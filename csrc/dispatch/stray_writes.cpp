@@ -12,10 +12,17 @@
 namespace fsdp::detail {
 namespace {
 
+struct Comparison {
+  std::vector<std::int64_t> shape;
+  std::int64_t digest;
+  std::shared_ptr<Engine> engine;
+};
+
 // The program may have averaged its gradient by hand.
-void compare(Engine& engine, const at::Tensor& leaf, const at::Tensor& telling) {
+void compare(const Comparison& comparison) {
+  Engine& engine = *comparison.engine;
   const Meeting meeting(engine, "updating a trainable parameter that is in no unit",
-                        {static_cast<std::int64_t>(digest_of(telling.to_dense()))});
+                        {comparison.digest});
   if (std::ranges::count(meeting.payloads(), meeting.payloads().front()) < engine.size()) {
     fail_on(engine.rank(),
             "a trainable parameter of shape {} is in no unit, so each rank would train it on its "
@@ -23,7 +30,7 @@ void compare(Engine& engine, const at::Tensor& leaf, const at::Tensor& telling) 
             "parameters. If it is meant to be each rank's own, name it in ignored_params, or "
             "update it in an "
             "fsdp::LocalScope.",
-            c10::str(leaf.sizes()));
+            c10::str(at::IntArrayRef(comparison.shape)));
   }
 }
 
@@ -39,11 +46,18 @@ void note_and_compare(c10::function_ref<bool(Stray&, const at::Tensor&)> note) {
                        is_next && leaf.grad().defined() ? leaf.grad() : leaf);
     }
   });
+  std::vector<Comparison> comparisons;
   for (const auto& [engine, leaf, telling] : due) {
     if (engine && find_by_storage(leaf) == nullptr) {
-      compare(*engine, leaf, telling);
+      comparisons.push_back({.shape = leaf.sizes().vec(),
+                             .digest = static_cast<std::int64_t>(digest_of(telling.to_dense())),
+                             .engine = engine});
     }
   }
+  // Each rank has found its strays in an order of its own.
+  std::ranges::sort(comparisons, {},
+                    [](const Comparison& each) { return std::tie(each.shape, each.digest); });
+  std::ranges::for_each(comparisons, compare);
 }
 
 }  // namespace

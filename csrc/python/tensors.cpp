@@ -114,6 +114,7 @@ void bind_tensors(py::module_& module) {
     const detail::Managed& managed = *detail::find_parameter(shard);
     (*managed.unit)[managed.index].note_values();
   });
+  module.def("ignore", detail::ignore);
   module.def("is_ignored", detail::is_ignored);
   module.def("is_managed", [](const at::Tensor& tensor) { return compat::is_keyed(tensor); });
   module.def("is_sharded", [](const at::Tensor& tensor) { return !!detail::find_sharded(tensor); });

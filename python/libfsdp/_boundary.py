@@ -73,8 +73,7 @@ class CastsOnly:
 
     def __getattr__(self, name: str) -> NoReturn:
         raise AttributeError(
-            f"libfsdp: '{name}' is part of FSDP2's private state, which libfsdp doesn't have. Code "
-            "that needs it, such as torch.distributed.pipelining, is not supported."
+            f"libfsdp: '{name}' is part of FSDP2's private state, which libfsdp doesn't have"
         )
 
 

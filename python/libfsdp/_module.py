@@ -7,6 +7,7 @@ from typing import NoReturn, cast
 import torch
 from torch import nn
 from torch.distributed import fsdp
+from torch.distributed._composable.contract import REGISTRY_KEY, RegistryItem
 
 from ._boundary import CastsOnly, abandon_calls
 from ._engine import _C, refuse, refuse_to_pickle
@@ -158,6 +159,14 @@ for _name in vars(fsdp.FSDPModule).keys() - vars(FSDPModule).keys():
             FSDPModule._refused, _name, "libfsdp has no such setting"
         )
         setattr(FSDPModule, _name, _refusal)
+
+
+def _registry(module: FSDPModule) -> dict[str, RegistryItem]:
+    """PyTorch's composable `replicate` looks here for the modules that it must leave alone."""
+    return {**vars(module).get(REGISTRY_KEY, {}), "fully_shard": RegistryItem()}
+
+
+setattr(FSDPModule, REGISTRY_KEY, property(_registry))
 
 
 def _controls(module: FSDPModule) -> _C.Controls:

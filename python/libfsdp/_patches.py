@@ -14,16 +14,19 @@ import torch.distributed as dist
 from torch import nn
 from torch._dynamo.output_graph import OutputGraph
 from torch.distributed import _state_dict_utils
+from torch.distributed._composable.replicate import _ReplicateState
 from torch.distributed.checkpoint._state_dict_stager import StateDictStager
 from torch.distributed.tensor import DTensor
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
+from ._composable import hide_from_pipeline_stages, start_replicating
 from ._copy import copy_parameter
 from ._dtensor import as_real_dtensor, dtensor_attributes, from_real_dtensor, is_real_dtensor, is_same_on, stand_in_for, to_local
 from ._engine import _C, is_tracing
 from ._meta import to_empty
 from ._records import note_change
 from ._stock_optimizers import before_step
+from ._table import ParameterTable
 from ._whole_tensor import hold
 
 _DATA = vars(torch._C.TensorBase)["data"]
@@ -45,12 +48,16 @@ def patch_torch() -> None:
     _wrap(torch.Tensor, "new", _new)
     _wrap(torch.Tensor, "new_tensor", _new)
     _wrap(nn.Module, "to_empty", to_empty)
+    _wrap(nn.Module, "_apply", _without_swapping)
+    _wrap(nn.Module, "_load_from_state_dict", _without_swapping)
     _wrap(torch.serialization, "_open_zipfile_writer", _open_at_first_write)
     _wrap(OutputGraph, "call_user_compiler", _compile)
     for name in ("_enable_profiler", "_disable_profiler"):
         _wrap(torch.autograd.profiler, name, _switch_profiler)
     _C.follow_profiler(lambda: None)
     _pose_as_dtensors()
+    _wrap(_ReplicateState, "init", start_replicating)
+    hide_from_pipeline_stages()
 
 
 def _pose_as_dtensors() -> None:
@@ -122,6 +129,20 @@ def _set_data(self: nn.Parameter, value: torch.Tensor) -> None:
         _C.assign(self, from_real_dtensor(value, self) if is_real_dtensor(value) else value)
     else:
         _DATA.__set__(self, value)
+
+
+def _without_swapping(
+    original: Callable[..., object], self: nn.Module, *args: object, **kwargs: object
+) -> object:
+    """`swap_tensors` would part a shard from its unit. Writing in place keeps the object too."""
+    swaps = torch.__future__.get_swap_module_params_on_conversion()
+    if not swaps or not isinstance(self._parameters, ParameterTable):
+        return original(self, *args, **kwargs)
+    torch.__future__.set_swap_module_params_on_conversion(False)
+    try:
+        return original(self, *args, **kwargs)
+    finally:
+        torch.__future__.set_swap_module_params_on_conversion(True)
 
 
 def _reduce(original: Callable[..., object], self: torch.Tensor, protocol: int) -> object:

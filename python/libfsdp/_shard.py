@@ -1,6 +1,5 @@
 """`fully_shard`: checks FSDP2's arguments, and hands the modules to the engine."""
 
-from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, TypeVar, cast
@@ -13,6 +12,7 @@ from torch.distributed.tensor import Shard
 
 from . import wrap
 from ._changes import refresh_controls, watch_tree
+from ._composable import make_room_for_hooks, replicated_below
 from ._copy import allow_deepcopy
 from ._dtensor import is_real_dtensor
 from ._engine import _C, refuse
@@ -104,6 +104,7 @@ def shard(
     ignored_modules: list[nn.Module],
     ignored_params: Sequence[torch.Tensor],
 ) -> None:
+    ignored_modules = ignored_modules + replicated_below(roots)
     mirror = Mirror()
     nodes = [mirror.add(root) for root in roots]
     is_again = any(record_of(root) for root in roots)
@@ -137,21 +138,17 @@ def shard(
 def _keeping_hooks(
     mirror: Mirror, ignored_modules: list[nn.Module], ignored_params: Sequence[torch.Tensor]
 ) -> Iterator[None]:
-    """A tensor has room for one post-accumulate hook, which both Python and the engine want.
-
-    Python fills it whenever the tensor gets a table of hooks. So an ignored parameter gets its
-    table now, for the engine's mark to call. The engine runs a sharded parameter's table itself.
-    """
+    """The engine takes a sharded parameter's post-accumulate hook, and runs its table itself."""
     ignored = {*ignored_params, *(p for module in ignored_modules for p in module.parameters())}
     hooked = []
     for parameter in {*ignored, *(p for m in mirror.nodes for p in m.parameters(recurse=False))}:
         if _C.is_managed(parameter) or _C.is_ignored(parameter):
             continue
-        if parameter not in ignored and parameter._post_accumulate_grad_hooks is not None:
+        if parameter in ignored:
+            make_room_for_hooks(parameter)
+        elif parameter._post_accumulate_grad_hooks is not None:
             _C.unhook(parameter)
             hooked.append(parameter)
-        elif parameter in ignored and parameter._post_accumulate_grad_hooks is None:
-            parameter._post_accumulate_grad_hooks = OrderedDict()
     try:
         yield
     finally:

@@ -85,7 +85,7 @@ void combine_norms(TrappedCall& call, Meeting& meeting) {
       call.replace(i, rows_to_reduce(call, tensor));
     }
   }
-  call.redispatch();
+  call.dispatch_again();  // The operands are plain now, and a dispatch mode may want to see them.
   const c10::List<at::Tensor> norms = call.results()[0].toTensorList();
   Tensors split;
   for (const auto& [position, dtype] : places) {

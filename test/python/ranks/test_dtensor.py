@@ -252,7 +252,7 @@ def test_averaging_the_gradient_of_a_later_parameter_by_hand_changes_nothing(run
 
 
 def test_other_kinds_of_parallelism_are_refused_by_name():
-    with pytest.raises(AttributeError, match=r"libfsdp.*pipelining"):
+    with pytest.raises(AttributeError, match=r"libfsdp.*private state"):
         _ = libfsdp.fully_shard.state(sharded_net())._state_ctx
     layer = nn.Linear(WIDTH, WIDTH)
     mesh = init_device_mesh(DEVICE, (SIZE,))
