@@ -218,27 +218,33 @@ Config config_from(const Fields& fields) {
   return config;
 }
 
-}  // namespace
-
-Config read_config(const std::filesystem::path& folder) {
+// Reads the folder's config.json, and names that file in any error.
+template <typename Read>
+auto in_config(const std::filesystem::path& folder, const Read& read) {
   const std::filesystem::path path = folder / "config.json";
   try {
-    return config_from(Fields(read_json(path)));
+    return read(Fields(read_json(path)));
   } catch (const std::exception& error) {
     throw std::runtime_error(fmt::format("{}: {}", path.string(), error.what()));
   }
 }
 
+}  // namespace
+
+Config read_config(const std::filesystem::path& folder) {
+  return in_config(folder, config_from);
+}
+
+std::int64_t read_vocabulary(const std::filesystem::path& folder) {
+  return in_config(folder, [](const Fields& fields) { return fields.count("vocab_size"); });
+}
+
 void check_export_folder(const std::filesystem::path& folder) {
-  const std::filesystem::path path = folder / "config.json";
-  try {
-    if (std::filesystem::exists(path)) {
-      const Fields fields(read_json(path));
+  if (std::filesystem::exists(folder / "config.json")) {
+    in_config(folder, [](const Fields& fields) {
       fields.require("transformers_weights", !fields.has("transformers_weights"),
                      "none, since a load would pass the export over. Export to another folder");
-    }
-  } catch (const std::exception& error) {
-    throw std::runtime_error(fmt::format("{}: {}", path.string(), error.what()));
+    });
   }
   if (std::filesystem::exists(folder / "adapter_config.json")) {
     throw std::runtime_error(fmt::format(

@@ -38,6 +38,9 @@ struct Config {
 /// Reads the folder's config.json. Throws for whatever the model here would get wrong.
 Config read_config(const std::filesystem::path& folder);
 
+/// Reads only the number of tokens from it, for a model of any kind.
+std::int64_t read_vocabulary(const std::filesystem::path& folder);
+
 /// Throws if `transformers` would load other weights from the folder than an export leaves there.
 void check_export_folder(const std::filesystem::path& folder);
 

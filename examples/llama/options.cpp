@@ -6,7 +6,7 @@
 
 namespace llama {
 
-std::optional<int> parse_options(int argc, char** argv, Options& options) {
+std::optional<int> parse_options(const Program& program, int argc, char** argv, Options& options) {
   const CLI::Range positive(std::int64_t{1}, std::int64_t{1'000'000'000}, "POSITIVE");
   const CLI::Range count(std::int64_t{0}, std::int64_t{1'000'000'000}, "COUNT");
   const CLI::Validator finite(
@@ -15,12 +15,9 @@ std::optional<int> parse_options(int argc, char** argv, Options& options) {
       },
       "");
 
-  CLI::App app(
-      "Fine-tunes a Llama, Mistral or Qwen2 from a Hugging Face folder. No rank ever holds the "
-      "whole model.",
-      "train-llama");
+  CLI::App app(program.purpose + " No rank ever holds the whole model.", program.name);
   app.option_defaults()->always_capture_default();
-  app.add_option("model", options.model, "A folder with config.json and safetensors weights")
+  app.add_option("model", options.model, program.model)
       ->required();
   CLI::Option* const tokens =
       app.add_option("tokens", options.tokens, "A file from make_tokens.py");
@@ -40,7 +37,9 @@ std::optional<int> parse_options(int argc, char** argv, Options& options) {
       ->check(finite & CLI::PositiveNumber);
   app.add_option("--seed", options.seed, "For the windows' order, and any new weights");
   app.add_flag("--in-order", options.in_order, "Don't shuffle the windows");
-  app.add_flag("--from-scratch", options.from_scratch, "Start from random weights");
+  if (program.can_initialize) {
+    app.add_flag("--from-scratch", options.from_scratch, "Start from random weights");
+  }
   app.add_option("--dtype", options.dtype, "To compute in. The weights stay fp32")
       ->check(CLI::IsMember({"fp32", "bf16", "fp16"}));
   app.add_flag("--recompute", options.recompute, "Keep no activations inside a layer");

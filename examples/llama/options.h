@@ -30,7 +30,15 @@ struct Options {
   int estimate = 0;  ///< The number of ranks to estimate for, in place of training.
 };
 
+/// What differs between the programs that take these options.
+struct Program {
+  std::string name;
+  std::string purpose;
+  std::string model;            ///< What its first argument is.
+  bool can_initialize = false;  ///< Whether it has `--from-scratch`.
+};
+
 /// Returns the status to exit with instead, after `--help` or a mistake.
-std::optional<int> parse_options(int argc, char** argv, Options& options);
+std::optional<int> parse_options(const Program& program, int argc, char** argv, Options& options);
 
 }  // namespace llama

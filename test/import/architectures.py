@@ -1,18 +1,11 @@
 """Small models of many kinds, from the libraries that people take them from."""
 
-import sys
-import types
-
+import timm
 import torch
+import torchvision
 import transformers as hf
 from driver import BATCH
 from torch import nn
-
-# That module needs torchvision's compiled operators, which fit only one build of torch.
-sys.modules["torchvision._meta_registrations"] = types.ModuleType("unused")
-
-import timm  # noqa: E402
-import torchvision  # noqa: E402
 
 WORDS = 50
 DECODER = {

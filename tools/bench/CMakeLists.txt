@@ -16,3 +16,7 @@ endif()
 add_executable(bench-worker worker.cpp)
 set_example_options(bench-worker)
 target_link_libraries(bench-worker PRIVATE fsdp::fsdp gpt_model bench-link)
+
+add_executable(bench-llama llama_worker.cpp)
+set_example_options(bench-llama)
+target_link_libraries(bench-llama PRIVATE llama_parts)

@@ -28,6 +28,7 @@ PARTS = {
     "plans": "Llama 3 on up to 4,096 ranks",
     "checkpoints": "saves and loads, in TMPDIR",
     "drop-in": "torch.distributed.checkpoint and whole weights, from Python",
+    "exported": "a Llama from torch.export, beside the same in C++ and in Python",
     "capped": "a model that one process can't hold",
 }
 
@@ -71,11 +72,13 @@ def main() -> None:
     for shape in shapes_for("overhead", "thin").values():
         compare_overhead(shape, arguments.steps)
     if "plans" in parts:
-        importlib.import_module("plans").plan_llamas()  # It alone needs torch in this process.
+        importlib.import_module("plans").plan_llamas()  # Few parts need torch in this process.
     for name, shape in shapes_for("checkpoints", "wide").items():
         compare_checkpoints(name, shape, arguments.device, arguments.ranks)
     for name, shape in shapes_for("drop-in", "medium").items():
         compare_drop_in(name, shape, arguments.device, arguments.ranks)
+    if shapes := shapes_for("exported", "tiny", "medium"):
+        importlib.import_module("exported").compare_exported(shapes, arguments)
     if "capped" in parts and arguments.device == "cpu":
         train_under_a_cap()
 

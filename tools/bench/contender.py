@@ -128,25 +128,17 @@ def stop(processes: list[subprocess.Popen[str]], port: str) -> None:
             path.unlink()
 
 
-def start(
+def launch(
     stack: ExitStack,
     name: str,
-    shape: Shape,
-    device: str,
+    command: list[str],
     ranks: int,
+    variables: dict[str, str] | None = None,
     *,
-    optimizer: str = "fused",
-    group: str = "real",
+    alone: bool = False,
 ) -> Contender:
-    """In a group that is not real, rank 0 runs alone."""
-    entry = ENTRIES[name]
-    store = Path(stack.enter_context(tempfile.TemporaryDirectory())) / "store"
-    python = [sys.executable, str(Path(__file__).with_name("worker.py")), str(store)]
-    sizes = map(str, (shape.width, shape.blocks, shape.tokens, shape.batch))
-    program = python if entry.in_python else ["bench-worker"]
-    command = [*program, entry.library, optimizer, group, device, *sizes]
-    job = entry.variables | {
-        "DS_ACCELERATOR": device,
+    """With `alone`, only rank 0 is started."""
+    job = (variables or {}) | {
         "LOCAL_SIZE": str(ranks),
         "WORLD_SIZE": str(ranks),
         "MASTER_ADDR": "127.0.0.1",
@@ -158,7 +150,7 @@ def start(
     }
     processes: list[subprocess.Popen[str]] = []
     stack.callback(stop, processes, job["MASTER_PORT"])
-    for rank in map(str, range(ranks if group == "real" else 1)):
+    for rank in map(str, range(1 if alone else ranks)):
         environment = os.environ | job | {"RANK": rank, "LOCAL_RANK": rank}
         processes.append(
             subprocess.Popen(
@@ -168,3 +160,24 @@ def start(
     contender = Contender(name, processes)
     contender.start_bytes = int(max(line[0] for line in contender.read()))
     return contender
+
+
+def start(
+    stack: ExitStack,
+    name: str,
+    shape: Shape,
+    device: str,
+    ranks: int,
+    *,
+    optimizer: str = "fused",
+    group: str = "real",
+) -> Contender:
+    """Trains the GPT. In a group that is not real, rank 0 runs alone."""
+    entry = ENTRIES[name]
+    store = Path(stack.enter_context(tempfile.TemporaryDirectory())) / "store"
+    python = [sys.executable, str(Path(__file__).with_name("worker.py")), str(store)]
+    sizes = map(str, (shape.width, shape.blocks, shape.tokens, shape.batch))
+    program = python if entry.in_python else ["bench-worker"]
+    command = [*program, entry.library, optimizer, group, device, *sizes]
+    variables = entry.variables | {"DS_ACCELERATOR": device}
+    return launch(stack, name, command, ranks, variables, alone=group != "real")

@@ -6,17 +6,14 @@
 #include <ATen/CPUGeneratorImpl.h>
 #include <ATen/Context.h>
 #include <ATen/DeviceAccelerator.h>
-#include <c10/core/CachingDeviceAllocator.h>
 #include <c10/util/env.h>
 #include <fmt/format.h>
 #include <fsdp/fsdp.h>
 #include <malloc.h>
-#include <sys/resource.h>
 #include <torch/optim/adamw.h>
 #include <torch/optim/sgd.h>
 #include <torch/utils.h>
 
-#include <chrono>
 #include <fstream>
 #include <iostream>
 #include <string>
@@ -24,28 +21,17 @@
 
 #include "gpt/model.h"
 #include "link.h"
+#include "measure.h"
 
 namespace {
 
-std::int64_t peak_bytes(c10::Device device) {
-  if (!device.is_cpu()) {
-    return at::accelerator::getDeviceStats(device.index()).allocated_bytes[0].peak;
-  }
-  rusage usage{};
-  getrusage(RUSAGE_SELF, &usage);
-  return usage.ru_maxrss * 1024;  // NOLINT(*-union-access)
-}
+using bench::peak_bytes;
+using bench::timed;
 
 struct Outcome {
   double seconds = 0;
   double figure = 0;
 };
-
-double timed(const std::function<void()>& work) {
-  const auto start = std::chrono::steady_clock::now();
-  work();
-  return std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
-}
 
 Outcome transfer(const std::string& verb, const std::string& folder, gpt::Gpt& model,
                  torch::optim::Optimizer& optimizer) {

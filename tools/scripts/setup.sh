@@ -97,14 +97,16 @@ provide_folder() {
 }
 
 # What the Python tests and the example need beside torch. It goes in folders of its own, since the
-# Python may be the user's. The second has the frameworks, with only what their tests import.
+# Python may be the user's. The others have frameworks and models, with only what their tests import.
+# Only the tests of imported models see the last, since `transformers` would import torchvision.
 provide_python_packages() {
   set_up
   [[ -n $python ]] || return 0
   provide_folder python pytest transformers==5.27.1 scikit-build-core==1.2.1 psutil \
-    -- peft==0.22.0 accelerate
+    -- peft==0.22.0 accelerate==1.16.0
   provide_folder frameworks -- lightning==2.6.6 lightning-utilities==0.15.3 torchmetrics==1.9.0 \
     torchtitan==0.2.2 torchdata==0.11.0 tyro==1.0.17 docstring-parser==0.18.0 typeguard==4.7.0
+  provide_folder vision -- torchvision==0.28.0 timm==1.0.32 pillow
 }
 
 # The rival that PyTorch doesn't ship, and what draws the chart. The benchmark runs without them.
@@ -144,6 +146,7 @@ set_up() {
   export PATH=$build_dir/bin:${python:+$(dirname "$python"):}$tools_prefix/bin:$PATH
   export CMAKE_PREFIX_PATH=$torch_prefix:$tools_prefix${CMAKE_PREFIX_PATH:+:$CMAKE_PREFIX_PATH}
   export PYTHONPATH=$build_dir/python:$cache/python-$flavor:$cache/frameworks-$flavor${PYTHONPATH:+:$PYTHONPATH}
+  export FSDP_TEST_VISION=$cache/vision-$flavor
   export CCACHE_DIR=${CCACHE_DIR:-$cache/ccache} CCACHE_BASEDIR=$root CCACHE_PCH_EXTSUM=1
   export CCACHE_SLOPPINESS=pch_defines,time_macros,include_file_mtime,include_file_ctime
 }

@@ -1,0 +1,74 @@
+"""Times one Llama in three forms: exported, written in C++, and under the Python package."""
+
+import argparse
+import runpy
+import statistics
+import sys
+import tempfile
+from contextlib import ExitStack
+from pathlib import Path
+
+import torch
+from contender import MEBIBYTE, Shape, launch
+from steps import LOSS_TOLERANCE, Run, take_turns
+from transformers import AutoModelForCausalLM, LlamaConfig
+
+HERE = Path(__file__).parent
+WRITTEN = "written in C++"
+PROGRAMS = {
+    WRITTEN: ["bench-llama", "written"],
+    "exported": ["bench-llama", "exported"],
+    "Python": [sys.executable, str(HERE / "llama_worker.py")],
+}
+
+
+def save_llama(shape: Shape, folder: Path) -> None:
+    heads = shape.width // 16
+    config = LlamaConfig.from_dict(
+        {
+            "vocab_size": 256,
+            "hidden_size": shape.width,
+            "intermediate_size": 3 * shape.width,
+            "num_hidden_layers": shape.blocks,
+            "num_attention_heads": heads,
+            "num_key_value_heads": heads // 2,
+        }
+    )
+    torch.manual_seed(0)
+    model = AutoModelForCausalLM.from_config(config)  # type: ignore[no-untyped-call]
+    model.save_pretrained(folder)
+    example = runpy.run_path(str(HERE.parents[1] / "examples/exported/export.py"))
+    example["export_model"](model, folder / "model.pt2")
+
+
+def compare_forms(name: str, shape: Shape, arguments: argparse.Namespace) -> None:
+    with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
+        save_llama(shape, Path(folder))
+        rest = [arguments.device, folder, str(shape.tokens), str(shape.batch)]
+        runs = {
+            form: Run(launch(stack, form, [*program, *rest], arguments.ranks))
+            for form, program in PROGRAMS.items()
+        }
+        take_turns(list(runs.values()), shape, arguments.steps)
+        for form, run in runs.items():
+            low, _, high = statistics.quantiles(run.seconds, method="inclusive")
+            on_cpu = arguments.device == "cpu"
+            peak = run.contender.own_peak_bytes() if on_cpu else run.contender.peak_bytes
+            gap = max(abs(a - b) for a, b in zip(run.losses, runs[WRITTEN].losses, strict=True))
+            print(
+                f"| {name} | {form} | {run.median * 1e3:.1f} ({low * 1e3:.1f}-{high * 1e3:.1f}) | "
+                f"{run.median / runs[WRITTEN].median:.2f}x | {peak / MEBIBYTE:.0f} | "
+                f"{(peak - run.contender.start_bytes) / MEBIBYTE:.0f} | {gap:.0e} |",
+                flush=True,
+            )
+            if not gap <= LOSS_TOLERANCE:
+                sys.exit(f"bench: the losses of the forms differ by more than {LOSS_TOLERANCE}")
+
+
+def compare_exported(shapes: dict[str, Shape], arguments: argparse.Namespace) -> None:
+    print(
+        "\n| Shape | Llama | Step, ms: median (quartiles) | Time over the written one"
+        " | Peak MiB a rank | After start-up | Loss gap |\n" + "|---" * 7 + "|"
+    )
+    for name, shape in shapes.items():
+        compare_forms(name, shape, arguments)
