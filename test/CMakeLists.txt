@@ -95,7 +95,7 @@ if(FSDP_BUILD_PYTHON)
            -o pythonpath=${CMAKE_CURRENT_SOURCE_DIR}/programs)
   add_test(NAME frameworks COMMAND ${pytest} ${CMAKE_CURRENT_SOURCE_DIR}/python/frameworks)
   add_test(NAME import COMMAND ${pytest} ${CMAKE_CURRENT_SOURCE_DIR}/import
-           -o pythonpath=${CMAKE_CURRENT_SOURCE_DIR}/programs)
+           -o "pythonpath=${CMAKE_CURRENT_SOURCE_DIR}/programs ${CMAKE_CURRENT_SOURCE_DIR}/python")
   set(paths PYTHONPATH=path_list_prepend:${PROJECT_BINARY_DIR}/python
             PATH=path_list_prepend:${PROJECT_BINARY_DIR}/bin)
   set_tests_properties(programs python-2 python-3 python-meshes-4 python-programs frameworks import PROPERTIES

@@ -38,7 +38,7 @@ extern Gpt model, average, copy, critic, generator, target;
 extern std::shared_ptr<Block> block;
 extern torch::optim::AdamW optimizer, critic_adam, generator_adam;
 extern torch::optim::StepLR scheduler;
-extern torch::Tensor batch, loss, new_rows, w1, w2, x;
+extern torch::Tensor batch, labels, loss, new_rows, tokens, w1, w2, x;
 extern std::vector<torch::Tensor>* loader;
 extern at::Generator noise;
 extern fsdp::World world;

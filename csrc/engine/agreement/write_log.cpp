@@ -63,7 +63,7 @@ std::pair<ParameterId, int> WriteLog::first_difference(ControlChannel& channel, 
       }
     }
   }
-  TORCH_INTERNAL_ASSERT(false, "equal writes have different digests");
+  throw std::logic_error("libfsdp: equal writes have different digests");
 }
 
 void WriteLog::clear(bool all_meet) {
