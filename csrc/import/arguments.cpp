@@ -54,8 +54,8 @@ c10::IValue constant_in(std::string_view kind, const Json& value) {
     return dtype_in(value);
   }
   if (kind == "as_layout") {
-    return enumerator_in<c10::Layout>(value, "the layout",
-                                      {{1, c10::kSparse}, {2, c10::kSparseCsr}, {7, c10::kStrided}});
+    return enumerator_in<c10::Layout>(
+        value, "the layout", {{1, c10::kSparse}, {2, c10::kSparseCsr}, {7, c10::kStrided}});
   }
   if (kind == "as_memory_format") {
     using Format = c10::MemoryFormat;

@@ -33,8 +33,8 @@ at::Tensor make_tensor(ModelFile& file, const Lifted& lifted) {
     return tensor;
   }
   if (lifted.kind == Lifted::Kind::Buffer) {  // The load that the parameters need will fill it.
-    return at::full(sizes, c10::isFloatingType(dtype) ? std::numeric_limits<double>::quiet_NaN() : 0,
-                    dtype);
+    return at::full(
+        sizes, c10::isFloatingType(dtype) ? std::numeric_limits<double>::quiet_NaN() : 0, dtype);
   }
   const at::Tensor tensor = lifted.has_values
                                 ? at::empty({0}, dtype)
@@ -133,8 +133,7 @@ class ExportedModel final : public ImportedModel {
       }
     }
     if (!first_.program.modes.is_training() || bound.program.modes.only_trains()) {
-      throw Malformed(
-          "the first file must be exported after train(), and eval_file after eval()");
+      throw Malformed("the first file must be exported after train(), and eval_file after eval()");
     }
     prepare(evaluation_.emplace(std::move(bound)), options);
   }
@@ -176,13 +175,16 @@ class ExportedModel final : public ImportedModel {
       for (const at::Tensor& parameter : module->parameters()) {
         candidate.numel += parameter.numel();
       }
-      if (ShardOptions unused; program.classes.contains(path) && policy.selects(candidate, unused)) {
+      if (ShardOptions unused;
+          program.classes.contains(path) && policy.selects(candidate, unused)) {
         picked[path] = module;
       }
     }
     if (picked.empty()) {
-      fail("LoadModelOptions::activation_checkpoint is {}, which picks no module that the graph calls",
-           policy.description);
+      fail(
+          "LoadModelOptions::activation_checkpoint is {}, which picks no module that the graph "
+          "calls",
+          policy.description);
     }
     return picked;
   }
@@ -224,7 +226,8 @@ class ExportedModel final : public ImportedModel {
       at::Tensor& tensor = *bound.tensors[i];
       if (lifted.kind == Lifted::Kind::Parameter && tensor.is_meta()) {
         fail(
-            "'{}' has no values, since the model was exported on the meta device. Call fully_shard, "
+            "'{}' has no values, since the model was exported on the meta device. Call "
+            "fully_shard, "
             "which also works in one process, and then load_pretrained or load_checkpoint.",
             lifted.name);
       }

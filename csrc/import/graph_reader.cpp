@@ -139,7 +139,8 @@ void GraphReader::read_region(const Json& json, Scope& scope, Node& node) {
   }
   if (node.kind == Node::Kind::Autocast) {
     // Its first input becomes the device to cast on.
-    const Json device = {{"as_device", {{"type", json.at("inputs").at(0).at("arg").at("as_string")}}}};
+    const Json device = {
+        {"as_device", {{"type", json.at("inputs").at(0).at("arg").at("as_string")}}}};
     node.inputs.front() = scope.use(device);
   }
   if (node.kind == Node::Kind::Autocast || node.kind == Node::Kind::GradMode) {

@@ -39,12 +39,11 @@ void ModelFile::read_later(const StoredTensor& stored, const at::Tensor& tensor)
     return;
   }
   install_trap();
-  Tape::leave_in_file(
-      tensor, {.fingerprint = hash_together(fingerprint_, stored.offset),
-               .read = [self = shared_from_this(), stored](std::int64_t first_row,
-                                                           const at::Tensor& rows) {
-                 self->read(stored, first_row, rows);
-               }});
+  Tape::leave_in_file(tensor, {.fingerprint = hash_together(fingerprint_, stored.offset),
+                               .read = [self = shared_from_this(), stored](std::int64_t first_row,
+                                                                           const at::Tensor& rows) {
+                                 self->read(stored, first_row, rows);
+                               }});
 }
 
 void reading(const fs::path& path, const std::function<void(ModelFile&)>& function) {
@@ -58,7 +57,8 @@ void reading(const fs::path& path, const std::function<void(ModelFile&)>& functi
         function(*std::make_shared<ModelFile>(std::move(file)));
       } catch (const c10::Error&) {  // Its message may quote bytes that are no text.
         throw Malformed(
-            "it is truncated or damaged, or is an archive that this version of PyTorch doesn't write");
+            "it is truncated or damaged, or is an archive that this version of PyTorch doesn't "
+            "write");
       }
     });
   } catch (const Malformed& error) {

@@ -5,8 +5,8 @@
 namespace fsdp::detail::importing {
 namespace {
 
-// A dict lists its keys in the context, as do the outputs of `transformers`. That of a dataclass has
-// two lists: its fields with values, and those that are None.
+// A dict lists its keys in the context, as do the outputs of `transformers`. That of a dataclass
+// has two lists: its fields with values, and those that are None.
 Values keys_in(const Json& spec, const Json& named_tuples) {
   const Json& context = spec.at("context");
   Json keys = context;
@@ -114,7 +114,8 @@ std::optional<Values> Nesting::split(const c10::IValue& value) const {
     return std::nullopt;
   }
   Values elements = elements_of(value);
-  if (elements.size() != children.size() || (value.isGenericDict() && keys.size() != elements.size())) {
+  if (elements.size() != children.size() ||
+      (value.isGenericDict() && keys.size() != elements.size())) {
     return std::nullopt;
   }
   for (std::size_t i = 0; value.isGenericDict() && i < keys.size(); ++i) {

@@ -19,7 +19,8 @@ struct Nesting {
   /// What follows a name to reach a child, such as "[0]", "['key']" or ".field".
   [[nodiscard]] std::vector<std::string> spellings_of(std::size_t child) const;
 
-  /// The elements of a value that nests in this way, in the children's order. Nothing if it doesn't.
+  /// The elements of a value that nests in this way, in the children's order. Nothing if it
+  /// doesn't.
   [[nodiscard]] std::optional<Values> split(const c10::IValue& value) const;
 
   /// Takes its leaves from `next` on.

@@ -43,14 +43,14 @@ NumberFunction arithmetic(Exact exact, Inexact inexact) {
     if (operands.empty()) {
       throw Malformed("expected numbers, found none");
     }
-    return std::accumulate(operands.begin() + 1, operands.end(), operands.front(),
-                           [=](const c10::IValue& a, const c10::IValue& b) {
-                             const auto left = whole_number(a);
-                             const auto right = whole_number(b);
-                             const auto result = left && right ? exact(*left, *right) : std::nullopt;
-                             return result ? c10::IValue(*result)
-                                           : c10::IValue(inexact(as_float(a), as_float(b)));
-                           });
+    return std::accumulate(
+        operands.begin() + 1, operands.end(), operands.front(),
+        [=](const c10::IValue& a, const c10::IValue& b) {
+          const auto left = whole_number(a);
+          const auto right = whole_number(b);
+          const auto result = left && right ? exact(*left, *right) : std::nullopt;
+          return result ? c10::IValue(*result) : c10::IValue(inexact(as_float(a), as_float(b)));
+        });
   };
 }
 
@@ -131,8 +131,8 @@ std::map<std::string, NumberFunction> make_number_functions() {
       {"sub", subtract},
       {"mul", multiply},
       {"floordiv", divide_down},
-      {"mod", arithmetic(exact_remainder,
-                         [](double a, double b) { return a - (b * std::floor(a / b)); })},
+      {"mod",
+       arithmetic(exact_remainder, [](double a, double b) { return a - (b * std::floor(a / b)); })},
       {"pow", power},
       {"truediv", taking(2, [](Operands x) { return as_float(x[0]) / as_float(x[1]); })},
       {"min", arithmetic([](Int a, Int b) { return std::optional(std::min(a, b)); },

@@ -23,7 +23,8 @@ std::string program_name_in(ZipFile& zip) {
   for (const std::string& record : zip.records()) {
     is_compiled |= record.starts_with("data/aotinductor/");
     if (record.starts_with(kFolder) && record.ends_with(kSuffix)) {
-      names.push_back(record.substr(kFolder.size(), record.size() - kFolder.size() - kSuffix.size()));
+      names.push_back(
+          record.substr(kFolder.size(), record.size() - kFolder.size() - kSuffix.size()));
     }
   }
   if (names.empty() && is_compiled) {
@@ -91,8 +92,9 @@ class Payloads {
     if (tensor.has_values) {
       stored = placed_in(storage, stored, tensor.name, file_->file().size());
     }
-    tensor.requires_grad = meta.at("requires_grad").get<bool>() &&
-                           (c10::isFloatingType(stored.type.dtype) || c10::isComplexType(stored.type.dtype));
+    tensor.requires_grad =
+        meta.at("requires_grad").get<bool>() &&
+        (c10::isFloatingType(stored.type.dtype) || c10::isComplexType(stored.type.dtype));
     return device_in(meta.at("device"));
   }
 
@@ -107,8 +109,9 @@ std::optional<Lifted> lifted_in(const Json& spec) {
     return Lifted{.kind = Lifted::Kind::Parameter, .name = text_in(input.at("parameter_name"))};
   }
   if (kind == "buffer") {
-    return Lifted{.kind = input.at("persistent").get<bool>() ? Lifted::Kind::Buffer : Lifted::Kind::Scratch,
-                  .name = text_in(input.at("buffer_name"))};
+    return Lifted{
+        .kind = input.at("persistent").get<bool>() ? Lifted::Kind::Buffer : Lifted::Kind::Scratch,
+        .name = text_in(input.at("buffer_name"))};
   }
   if (kind == "tensor_constant") {
     return Lifted{.name = text_in(input.at("tensor_constant_name"))};
@@ -125,8 +128,8 @@ c10::Device read_lifted(const Json& module, const Payloads& payloads, std::vecto
   std::vector<c10::Device> devices;
   for (std::size_t i = 0; i < specs.size(); ++i) {
     if (std::optional<Lifted> tensor = lifted_in(specs[i]); tensor && i == lifted.size()) {
-      devices.push_back(
-          concerning("tensor", tensor->name.substr(0, 200), [&] { return payloads.describe(*tensor); }));
+      devices.push_back(concerning("tensor", tensor->name.substr(0, 200),
+                                   [&] { return payloads.describe(*tensor); }));
       lifted.push_back(*tensor);
     }
   }
@@ -189,7 +192,8 @@ Program::Program(ModelFile& file) {
                                kMaxGraphValues);
   if (const Json& version = json.at("schema_version"); version.at("major") != kSchemaVersion) {
     throw Malformed("its graph has the schema version {}.{}, and this libfsdp reads only {}.x",
-                    integer_in(version.at("major")), integer_in(version.at("minor")), kSchemaVersion);
+                    integer_in(version.at("major")), integer_in(version.at("minor")),
+                    kSchemaVersion);
   }
   const Json& module = json.at("graph_module");
   GraphReader reader(read_lifted(module, Payloads(file, name), lifted));

@@ -93,7 +93,8 @@ torch::jit::Module read_scripted(ModelFile& file) {
     const at::Tensor& first = users.at(memory).front();
     if (users.at(memory).size() == 1 && parameters.contains(first.unsafeGetTensorImpl()) &&
         first.is_contiguous() && first.storage_offset() == 0 &&
-        std::cmp_equal(first.nbytes(), extent.bytes) && first.nbytes() == first.storage().nbytes()) {
+        std::cmp_equal(first.nbytes(), extent.bytes) &&
+        first.nbytes() == first.storage().nbytes()) {
       file.read_later({.type = TensorType::of(first), .offset = extent.offset}, first);
     } else {
       file.file().read(extent.offset, first.storage().mutable_data(), extent.bytes);

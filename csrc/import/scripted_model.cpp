@@ -37,7 +37,8 @@ bool reads_mode(const jit::Block& block) {  // NOLINT(misc-no-recursion): as dee
   });
 }
 
-// Scripted code asks its module for the mode, but a trace has constants. Those are outside any `if`.
+// Scripted code asks its module for the mode, but a trace has constants. Those are outside any
+// `if`.
 FixedModes modes_of_trace(const jit::Graph& graph) {
   FixedModes modes;
   const bool is_scripted = reads_mode(*graph.block());

@@ -90,7 +90,8 @@ Signature::Leaf Signature::read_leaf(const Json& spec, const Json& graph) {
   if (type == "as_tensor") {
     const Json& meta = graph.at("tensor_values").at(text_in(value.at("name")));
     Leaf leaf{.dtype = dtype_in(meta.at("dtype"))};
-    std::ranges::transform(list_in(meta.at("sizes")), std::back_inserter(leaf.sizes), expression_in);
+    std::ranges::transform(list_in(meta.at("sizes")), std::back_inserter(leaf.sizes),
+                           expression_in);
     return leaf;
   }
   if (type == "as_sym_int") {
@@ -267,8 +268,10 @@ Values Signature::flatten(const Values& inputs, const ImportedModel::Keywords& k
   }
   for (const auto& [name, value] : keywords) {
     if (std::find(names_.begin() + std::ssize(inputs), names_.end(), name) == names_.end()) {
-      fail("the keyword '{}' is unknown, or was given by position too. The model was exported with: {}",
-           name, fmt::join(names_, ", "));
+      fail(
+          "the keyword '{}' is unknown, or was given by position too. The model was exported with: "
+          "{}",
+          name, fmt::join(names_, ", "));
     }
   }
   Values flat;

@@ -13,7 +13,6 @@
 
 namespace fsdp::detail::importing {
 
-
 class Signature {
  public:
   /// Takes the whole exported program. Throws Malformed.
@@ -46,7 +45,8 @@ class Signature {
   };
 
   static Leaf read_leaf(const Json& spec, const Json& graph);
-  void name_leaves(const Nesting& nesting, const std::vector<std::string>& names, std::size_t& next);
+  void name_leaves(const Nesting& nesting, const std::vector<std::string>& names,
+                   std::size_t& next);
   void append_leaves(const Nesting& nesting, const c10::IValue* value, const std::string& name,
                      Values& flat) const;
   void check_sizes(const Values& flat) const;

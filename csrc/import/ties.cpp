@@ -13,11 +13,11 @@ namespace {
 using Positions = std::vector<std::size_t>;
 
 std::int64_t end_in_file(const StoredTensor& stored) {
-  return stored.offset + (stored.strides.empty()
-                              ? stored.type.bytes()
-                              : static_cast<std::int64_t>(at::detail::computeStorageNbytes(
-                                    stored.type.sizes, stored.strides,
-                                    c10::elementSize(stored.type.dtype))));
+  return stored.offset +
+         (stored.strides.empty()
+              ? stored.type.bytes()
+              : static_cast<std::int64_t>(at::detail::computeStorageNbytes(
+                    stored.type.sizes, stored.strides, c10::elementSize(stored.type.dtype))));
 }
 
 // Tensors that shared their memory in Python share their bytes in the file.
@@ -115,7 +115,8 @@ Positions find_ties(const Program& program, const std::map<std::string, std::str
   const auto position_of = [&](const std::string& name) {
     const auto found = std::ranges::find(lifted, name, &Lifted::name);
     if (found == lifted.end() || found->kind != Lifted::Kind::Parameter || found->has_values) {
-      fail("LoadModelOptions::ties has '{}'; expected a parameter that was on the meta device", name);
+      fail("LoadModelOptions::ties has '{}'; expected a parameter that was on the meta device",
+           name);
     }
     return static_cast<std::size_t>(found - lifted.begin());
   };

@@ -292,7 +292,8 @@ void adopt(const std::shared_ptr<Engine>& engine, const Roots& roots, UnitOption
     remove_dead_parameters(*earlier);
   }
   const ModuleScan found = scan_modules(roots, settled, engine->rank());
-  Meeting meeting(*engine, "calling fully_shard" + found.description + options.describe(), fingerprint_files(found.fresh));
+  Meeting meeting(*engine, "calling fully_shard" + found.description + options.describe(),
+                  fingerprint_files(found.fresh));
   for (const at::Tensor& buffer : found.buffers) {
     replicate(meeting, buffer);
   }

@@ -226,7 +226,7 @@ std::vector<at::Tensor> Tape::append(Step step, const std::vector<Access>& acces
   for (const Access& access : accesses) {
     if (access.writes) {
       tape.withhold(access.tensor, kWithheld).value =
- written.at(access.tensor.storage().unsafeGetStorageImpl());
+          written.at(access.tensor.storage().unsafeGetStorageImpl());
     }
   }
   std::vector<at::Tensor> outputs;

@@ -14,9 +14,10 @@ namespace {
 
 // The entries of the outermost lists of modules, such as "model.layers.3" or "transformer.h.3".
 fsdp::wrap::Policy layers() {
-  return fsdp::wrap::custom([pattern = std::regex(R"(([^.\d][^.]*\.)+\d+)")](const fsdp::wrap::Candidate& module) {
-    return std::regex_match(module.path, pattern);
-  });
+  return fsdp::wrap::custom(
+      [pattern = std::regex(R"(([^.\d][^.]*\.)+\d+)")](const fsdp::wrap::Candidate& module) {
+        return std::regex_match(module.path, pattern);
+      });
 }
 
 int train(const llama::Options& options) {
@@ -35,7 +36,8 @@ int train(const llama::Options& options) {
 }  // namespace
 
 int main(int argc, char** argv) try {
-  llama::Options options{.export_dir = "train-exported-output"};
+  llama::Options options;
+  options.export_dir = "train-exported-output";
   const llama::Program program{.name = "train-exported",
                                .purpose = "Fine-tunes a causal language model from torch.export.",
                                .model = "A folder from export.py"};

@@ -17,8 +17,7 @@ std::optional<int> parse_options(const Program& program, int argc, char** argv, 
 
   CLI::App app(program.purpose + " No rank ever holds the whole model.", program.name);
   app.option_defaults()->always_capture_default();
-  app.add_option("model", options.model, program.model)
-      ->required();
+  app.add_option("model", options.model, program.model)->required();
   CLI::Option* const tokens =
       app.add_option("tokens", options.tokens, "A file from make_tokens.py");
   app.add_option("--export", options.export_dir,

@@ -21,7 +21,15 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from ._composable import hide_from_pipeline_stages, start_replicating
 from ._copy import copy_parameter
-from ._dtensor import as_real_dtensor, dtensor_attributes, from_real_dtensor, is_real_dtensor, is_same_on, stand_in_for, to_local
+from ._dtensor import (
+    as_real_dtensor,
+    dtensor_attributes,
+    from_real_dtensor,
+    is_real_dtensor,
+    is_same_on,
+    stand_in_for,
+    to_local,
+)
 from ._engine import _C, is_tracing
 from ._meta import to_empty
 from ._records import note_change
@@ -78,7 +86,11 @@ def _is_meta(self: nn.Parameter) -> bool:
 
 
 def _all_reduce(
-    original: Callable[..., object], group: dist.ProcessGroup, /, *args: Any, **kwargs: Any  # noqa: ANN401
+    original: Callable[..., object],
+    group: dist.ProcessGroup,
+    /,
+    *args: Any,  # noqa: ANN401
+    **kwargs: Any,  # noqa: ANN401
 ) -> object:
     """FSDP2 doesn't shard a parameter that is added later, so its users average that gradient.
 

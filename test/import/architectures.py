@@ -43,7 +43,9 @@ class UNet(nn.Module):
     def __init__(self):
         super().__init__()
         block = torchvision.ops.Conv2dNormActivation
-        self.down = nn.ModuleList(block(a, b, activation_layer=nn.SiLU) for a, b in [(3, 4), (4, 8)])
+        self.down = nn.ModuleList(
+            block(a, b, activation_layer=nn.SiLU) for a, b in [(3, 4), (4, 8)]
+        )
         self.grow = nn.ConvTranspose2d(8, 4, 2, 2)
         self.up = block(12 + 4, 3, norm_layer=lambda n: nn.GroupNorm(1, n), activation_layer=None)
 
@@ -123,14 +125,23 @@ ARCHITECTURES = {
     "vit": (vision_transformer, images, "EncoderBlock"),
     "swin": (
         lambda: timm.models.SwinTransformer(
-            32, 4, num_classes=3, embed_dim=8, depths=(2,), num_heads=(2,), window_size=4, drop_path_rate=0
+            32,
+            4,
+            num_classes=3,
+            embed_dim=8,
+            depths=(2,),
+            num_heads=(2,),
+            window_size=4,
+            drop_path_rate=0,
         ),
         images,
         "SwinTransformerBlock",
     ),
     "resnet": (resnet, images, "BasicBlock"),
     "convnext": (
-        lambda: timm.models.ConvNeXt(num_classes=3, depths=(1, 1, 1, 1), dims=(4, 4, 8, 8), ls_init_value=0.5),
+        lambda: timm.models.ConvNeXt(
+            num_classes=3, depths=(1, 1, 1, 1), dims=(4, 4, 8, 8), ls_init_value=0.5
+        ),
         images,
         "ConvNeXtBlock",
     ),

@@ -85,7 +85,7 @@ def assert_refused(result, kind, words):
 
 
 def rewrite(source, target, records):
-    """Each function changes the bytes of the record whose name ends so, or gives None to drop it."""
+    """Each function changes the record whose name ends so, or gives None to drop it."""
     with zipfile.ZipFile(source) as old, zipfile.ZipFile(target, "w") as new:
         for name in old.namelist():
             data = old.read(name)

@@ -238,7 +238,8 @@ int main(int /*argc*/, char** argv) try {
       results.push_back(fmt::format("{}: {}", kind, what));
     };
     try {
-      results.push_back(session.obey(words[0].toStringRef(), std::vector(words.begin() + 1, words.end())));
+      results.push_back(
+          session.obey(words[0].toStringRef(), std::vector(words.begin() + 1, words.end())));
     } catch (const fsdp::CheckpointError& error) {
       failed("CheckpointError", error.what());
     } catch (const fsdp::UsageError& error) {

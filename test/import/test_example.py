@@ -37,7 +37,11 @@ def config_of(name):
 
 @pytest.mark.parametrize(("name", "more"), [("llama", []), ("gpt2", ["--recompute"])])
 def test_it_follows_transformers_and_writes_a_folder(tmp_path, name, more):
-    base, work, tuned = save_model(config_of(name), tmp_path / "base"), tmp_path / "w", tmp_path / "t"
+    base, work, tuned = (
+        save_model(config_of(name), tmp_path / "base"),
+        tmp_path / "w",
+        tmp_path / "t",
+    )
     prepare(str(base), TEXT, work)
     options = ["--steps", STEPS, "--warmup", WARMUP, "--batch", BATCH, "--context", CONTEXT]
     options += ["--learning-rate", 1e-3, "--in-order", "--export", tuned, *more]
@@ -49,7 +53,9 @@ def test_it_follows_transformers_and_writes_a_folder(tmp_path, name, more):
     expected = list(train_in_python(reference, windows, 1e-3))
     assert losses_in(result) == pytest.approx(expected, abs=1e-4)
     loaded = hf.AutoModelForCausalLM.from_pretrained(tuned)
-    torch.testing.assert_close(*(m(windows[-2:]).logits for m in (loaded, reference)), atol=1e-3, rtol=0)
+    torch.testing.assert_close(
+        *(m(windows[-2:]).logits for m in (loaded, reference)), atol=1e-3, rtol=0
+    )
     assert TEXT.read_text() in hf.AutoTokenizer.from_pretrained(tuned).decode(tokens)
 
 

@@ -127,9 +127,14 @@ def test_a_functional_graph_writes_its_updates_back(tmp_path):
 
 
 def test_a_batch_norm_without_weights_is_synchronized(tmp_path):
-    model, data = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4, affine=False), nn.Tanh()), batches()
+    model, data = (
+        nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4, affine=False), nn.Tanh()),
+        batches(),
+    )
     path = export(model, tmp_path / "m.pt2", *data[0])
-    assert_trained(obey([("load", path, {}), ("shard", {}), *training(data)], 2), train(model, data))
+    assert_trained(
+        obey([("load", path, {}), ("shard", {}), *training(data)], 2), train(model, data)
+    )
 
 
 Pair = collections.namedtuple("Pair", ["left", "right"])
@@ -179,7 +184,9 @@ def test_the_ranges_and_relations_of_sizes_are_checked(tmp_path):
     model = module_with(lambda self, x, y: self.a(x)[1::2] + y[1:])
     half = Dim("half", min=3, max=9)
     shapes = {0: 2 * half}, {0: half + 1}
-    path = export(model, tmp_path / "m.pt2", (torch.ones(8, 4), torch.ones(5, 4)), dynamic_shapes=shapes)
+    path = export(
+        model, tmp_path / "m.pt2", (torch.ones(8, 4), torch.ones(5, 4)), dynamic_shapes=shapes
+    )
     sizes = [(18, 10), (7, 4), (8, 4), (20, 11), (4, 3)]
     calls = [("call", (torch.ones(x, 4), torch.ones(y, 4)), {}) for x, y in sizes]
     _, fits, odd, apart, large, small = obey([("load", path, {}), *calls])
@@ -311,7 +318,11 @@ def test_a_model_from_the_meta_device_takes_a_folder_and_python_takes_its_checkp
             "inv_freq' was on the meta device": [("load", without_table, {})],
             "has no values, since": [load, call],
             "has no values yet": [("shard", {"wrap": "model.layers.*"}), call],
-            "right": [("pretrained", tmp_path / "folder"), *training(texts()), ("save", tmp_path / "c")],
+            "right": [
+                ("pretrained", tmp_path / "folder"),
+                *training(texts()),
+                ("save", tmp_path / "c"),
+            ],
         },
         ranks=3,
     )
@@ -352,7 +363,9 @@ def test_a_tie_that_the_file_does_not_show_is_asked_for(tmp_path):
 def test_mixed_precision_follows_the_exact_run(tmp_path):
     model = llama()
     load = ("load", export(model, tmp_path / "m.pt2", *texts()[0]), {})
-    results = obey([load, ("shard", {"wrap": "LlamaDecoderLayer", "bf16": True}), *training(texts())], 2)
+    results = obey(
+        [load, ("shard", {"wrap": "LlamaDecoderLayer", "bf16": True}), *training(texts())], 2
+    )
     expected = train(model, texts())
     assert_trained(results, expected, tolerance=2e-3)
     assert abs(results[2] - expected[0]) > 1e-6
@@ -372,7 +385,12 @@ def test_values_are_freed_after_their_last_use_and_checkpoints_keep_none(tmp_pat
     path = export(model, tmp_path / "m.pt2", x)
     loads = [(frozen, {}), (path, {"recompute": "Long"}), (path, {})]
     results = obey_each(
-        {i: [("load", *load), ("counts",), ("call", x, {}), ("counts",)] for i, load in enumerate(loads)}
+        {
+            i: [("load", *load), ("counts",), ("call", x, {}), ("counts",)]
+            for i, load in enumerate(loads)
+        }
     )
-    without, recomputed, kept = ((end[1] - start[2]) / size for _, start, _, end in results.values())
+    without, recomputed, kept = (
+        (end[1] - start[2]) / size for _, start, _, end in results.values()
+    )
     assert without < 2.5 and recomputed < 15 and kept > 29

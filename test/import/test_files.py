@@ -29,7 +29,9 @@ def test_a_rank_reads_and_holds_only_its_rows(tmp_path, name):
     path = save(model, tmp_path / name, (torch.ones(2, 1500),))
     load = [("load", path, {}), ("shard", {"wrap": "Linear"})]
     small = [("load", save(nn.Linear(4, 4), tmp_path / f"small{name}", X), {}), ("shard", {})]
-    *_, before, _, _, after, weights = obey([*small, ("counts",), *load, ("counts",), ("weights",)], 3)
+    *_, before, _, _, after, weights = obey(
+        [*small, ("counts",), *load, ("counts",), ("weights",)], 3
+    )
     size = path.stat().st_size
     assert 0.33 * size < after[0] - before[0] < 0.36 * size
     assert after[1] - before[2] < 0.45 * size
@@ -61,7 +63,9 @@ def test_weights_of_any_layout_are_read(tmp_path):
     model.register_parameter("empty", nn.Parameter(torch.ones(0, 3)))
     model.register_parameter("single", nn.Parameter(torch.tensor(2.0)))
     torch.export.save(torch.export.export(model, X), path := tmp_path / "m.pt2")
-    results = obey([("load", path, {}), ("weights",), ("load", path, {}), ("shard", {}), ("weights",)], 3)
+    results = obey(
+        [("load", path, {}), ("weights",), ("load", path, {}), ("shard", {}), ("weights",)], 3
+    )
     torch.testing.assert_close(results[1::3], [dict(model.state_dict())] * 2)
 
 
@@ -101,7 +105,10 @@ def test_a_file_that_cannot_run_is_refused_by_its_cause(tmp_path):
     compiled = changed(GRAPH, lambda _: None)
     with zipfile.ZipFile(compiled, "a") as archive:
         archive.writestr("good/data/aotinductor/model/kernel.so", "")
-    with zipfile.ZipFile(good) as old, zipfile.ZipFile(packed := next(names), "w", zipfile.ZIP_DEFLATED) as new:
+    with (
+        zipfile.ZipFile(good) as old,
+        zipfile.ZipFile(packed := next(names), "w", zipfile.ZIP_DEFLATED) as new,
+    ):
         for name in old.namelist():
             new.writestr(name, old.read(name))
     torch.save({"weight": X[0]}, weights := next(names))
@@ -130,7 +137,10 @@ def test_a_file_that_cannot_run_is_refused_by_its_cause(tmp_path):
         ),
         "reaches beyond its storage": changed("weight_0", lambda data: data[:-4]),
         "lacks the record 'data/weights/weight_1'": changed("weight_1", lambda _: None),
-        "Python object": changed("weights_config.json", lambda data: data.replace(b'"use_pickle": false', b'"use_pickle": true')),
+        "Python object": changed(
+            "weights_config.json",
+            lambda data: data.replace(b'"use_pickle": false', b'"use_pickle": true'),
+        ),
         "TorchScript refuses it.*aten::missing": changed(
             "linear.py", lambda data: data.replace(b"torch.linear", b"torch.missing"), script
         ),
@@ -153,10 +163,30 @@ def mutated(text, draw):
     places = list(places_in(parsed))
     parent, key = draw.choice(places)
     other, its_key = draw.choice(places)
-    odd = [None, -1, 0, 1, 3, 2**40, 2**63 - 1, 0.5, True, "", "a..b", [], {}, [[]], {"as_none": True}]
+    odd = [
+        None,
+        -1,
+        0,
+        1,
+        3,
+        2**40,
+        2**63 - 1,
+        0.5,
+        True,
+        "",
+        "a..b",
+        [],
+        {},
+        [[]],
+        {"as_none": True},
+    ]
     if isinstance(old := parent[key], str) and len(old) > 8 and draw.random() < 0.7:
         at = draw.randrange(len(old))
-        parent[key] = old[:at] + draw.choice(["", "(", "]", ",", ";", "'", "**", "9"]) + old[at + draw.randrange(9) :]
+        parent[key] = (
+            old[:at]
+            + draw.choice(["", "(", "]", ",", ";", "'", "**", "9"])
+            + old[at + draw.randrange(9) :]
+        )
     elif draw.random() < 0.2:
         del parent[key]
     else:
@@ -170,13 +200,19 @@ def test_a_mutated_file_runs_or_is_refused(tmp_path):
     more = {"rows": [torch.ones(5), torch.ones(7)], "bias": torch.ones(4)}
     calls = {each: (X, {}) for each in (with_autocast, with_branches, with_sizes, with_updates)}
     calls[lambda self, x, more: nested(self, x, more, Right, scale=2)["y"]] = ((*X, more), {})
-    seeds = [(export(module_with(f), tmp_path / f"seed{i}.pt2", *call), call) for i, (f, call) in enumerate(calls.items())]
+    seeds = [
+        (export(module_with(f), tmp_path / f"seed{i}.pt2", *call), call)
+        for i, (f, call) in enumerate(calls.items())
+    ]
     commands = []
     for turn in range(int(os.environ.get("FSDP_TEST_ROUNDS", "1000"))):
         seed, call = draw.choice(seeds)
         record = draw.choice([GRAPH] * 4 + ["weights_config.json", "constants_config.json"])
         path = rewrite(seed, tmp_path / f"{turn}.pt2", {record: lambda text: mutated(text, draw)})
-        commands += [("load", path, {"recompute": "Linear"} if turn % 4 == 0 else {}), ("call", *call)]
+        commands += [
+            ("load", path, {"recompute": "Linear"} if turn % 4 == 0 else {}),
+            ("call", *call),
+        ]
     results = obey(commands)
     loads = {(result or "").partition(":")[0] for result in results[::2]}
     assert {"", "CheckpointError"} <= loads <= {"", "CheckpointError", "UsageError"}

@@ -41,7 +41,9 @@ def test_a_model_trains_as_in_python(tmp_path, ranks):
         for way in ["script", "trace"] if build is not Gated else ["script"]:
             path = tmp_path / f"{build.__name__}.{way}"
             state = {name: each.clone() for name, each in model.state_dict().items()}
-            saved = torch.jit.script(model) if way == "script" else torch.jit.trace(model, data[0][0])
+            saved = (
+                torch.jit.script(model) if way == "script" else torch.jit.trace(model, data[0][0])
+            )
             saved.load_state_dict(state)  # Tracing has run it.
             saved.save(path)
             scripts[path.name] = [("load", path, {}), *shard, *training(data)]
@@ -61,7 +63,13 @@ def test_a_script_follows_eval_and_a_trace_refuses_it(tmp_path):
     torch.jit.trace(model, x, check_trace=False).save(trace := tmp_path / "trace")
     evaluate = [("eval",), ("call", x, {})]
     results = obey(
-        [("load", script, {}), *evaluate, ("load", trace, {}), *evaluate, ("load", trace, {"recompute": "0"})]
+        [
+            ("load", script, {}),
+            *evaluate,
+            ("load", trace, {}),
+            *evaluate,
+            ("load", trace, {"recompute": "0"}),
+        ]
     )
     torch.testing.assert_close(results[2][0], model.eval()(*x))
     assert_refused(results[5], "UsageError", "aten::dropout is fixed in the other")

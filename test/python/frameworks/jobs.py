@@ -40,7 +40,9 @@ class Result:
 
 def samples():
     """Those of all steps. Each counts up from a random token, which a model can learn."""
-    first = torch.randint(VOCABULARY, (STEPS * BATCH, 1), generator=torch.Generator().manual_seed(1))
+    first = torch.randint(
+        VOCABULARY, (STEPS * BATCH, 1), generator=torch.Generator().manual_seed(1)
+    )
     return (first + torch.arange(LENGTH)) % VOCABULARY
 
 

@@ -2,7 +2,6 @@
 
 import functools
 
-import pytest
 import torch
 from accelerate import Accelerator, FullyShardedDataParallelPlugin
 from hugging_face import accept_cpus, dataset, save_llama
@@ -71,6 +70,9 @@ def test_full_state_with_tied_weights_that_only_rank_0_loads(tmp_path):
 def test_mixed_precision_with_upcast_weights(tmp_path):
     """Three ranks would round their gradients to other bfloat16 numbers than two."""
     program = functools.partial(
-        train, pretrained=save_llama(tmp_path / "llama"), dtype=torch.bfloat16, mixed_precision="bf16"
+        train,
+        pretrained=save_llama(tmp_path / "llama"),
+        dtype=torch.bfloat16,
+        mixed_precision="bf16",
     )
     check_same_losses(program, tmp_path, resumed_ranks=2, exports=True)

@@ -5,7 +5,16 @@ import functools
 import lightning
 import pytest
 import torch
-from jobs import BATCH, SAVED_STEP, STEPS, VOCABULARY, Result, check_same_losses, mean_over_ranks, samples
+from jobs import (
+    BATCH,
+    SAVED_STEP,
+    STEPS,
+    VOCABULARY,
+    Result,
+    check_same_losses,
+    mean_over_ranks,
+    samples,
+)
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.demos import Transformer
 from lightning.pytorch.plugins.environments import TorchElasticEnvironment
@@ -23,7 +32,10 @@ class LanguageModel(lightning.LightningModule):
 
     def configure_model(self):
         mesh = self.device_mesh["data_parallel"]
-        for layer in [*self.model.transformer.encoder.layers, *self.model.transformer.decoder.layers]:
+        for layer in [
+            *self.model.transformer.encoder.layers,
+            *self.model.transformer.decoder.layers,
+        ]:
             fully_shard(layer, mesh=mesh)
         fully_shard(self.model, mesh=mesh)
 
@@ -60,9 +72,14 @@ def train(job, distributed_checkpoint):
     )
     module = LanguageModel()
     trainer.fit(module, ckpt_path=job.folder / f"step={SAVED_STEP}.ckpt" if job.resumes else None)
-    return Result(module, torch.tensor(module.losses, dtype=torch.float64).view(-1, MICROBATCHES).mean(1).tolist())
+    return Result(
+        module,
+        torch.tensor(module.losses, dtype=torch.float64).view(-1, MICROBATCHES).mean(1).tolist(),
+    )
 
 
 @pytest.mark.parametrize("distributed_checkpoint", [True, False])
 def test_fit(tmp_path, distributed_checkpoint):
-    check_same_losses(functools.partial(train, distributed_checkpoint=distributed_checkpoint), tmp_path)
+    check_same_losses(
+        functools.partial(train, distributed_checkpoint=distributed_checkpoint), tmp_path
+    )

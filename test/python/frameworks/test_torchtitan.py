@@ -1,21 +1,23 @@
 """torchtitan's own trainer, on its Llama 3 debug model."""
 
 import dataclasses
-import functools
 import os
 import sys
 from types import SimpleNamespace
 from unittest import mock
 
-import pytest
 import torch
-from jobs import BATCH, LENGTH, SAVED_STEP, STEPS, Job, Result, check_same_losses, run, samples
+from jobs import BATCH, LENGTH, SAVED_STEP, STEPS, Result, check_same_losses, samples
 
 # torchtitan imports these for its own data sets, logs and expert kernels, which go unused here.
-UNUSED = ["datasets", "datasets.distributed", "torch.utils.tensorboard", "torchtitan.models.moe.kernels"]
+UNUSED = [
+    "datasets",
+    "datasets.distributed",
+    "torch.utils.tensorboard",
+    "torchtitan.models.moe.kernels",
+]
 sys.modules |= {name: mock.MagicMock() for name in UNUSED if name not in sys.modules}
 with mock.patch("torch._utils._get_available_device_type", lambda: "cpu"):
-    from torchtitan.components import metrics
     from torchtitan.config import ConfigManager
     from torchtitan.models import llama3
     from torchtitan.protocols.train_spec import register_train_spec
