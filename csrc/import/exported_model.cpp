@@ -83,7 +83,11 @@ class ExportedModel final : public ImportedModel {
     const Surroundings surroundings{.device = device_for(given), .state = state_};
     Values all = take_tensors(bound, surroundings.device);
     all.insert(all.end(), given.begin(), given.end());
-    Values outputs = run_graph(*program.graph, all, surroundings);
+    Values operands = all;
+    for (const Mutation& mutation : program.mutations) {  // Backward may need the old value.
+      operands[mutation.input] = all[mutation.input].toTensor().clone();
+    }
+    Values outputs = run_graph(*program.graph, std::move(operands), surroundings);
     for (const Mutation& mutation : program.mutations) {
       const c10::AutoGradMode mode(c10::GradMode::is_enabled() &&
                                    mutation.input >= program.lifted.size());
@@ -142,9 +146,10 @@ class ExportedModel final : public ImportedModel {
     Program& program = bound.program;
     if (!program.custom_function.empty() && !options.differentiate_custom_functions) {
       throw Malformed(
-          "the model applies a torch.autograd.Function in \"{:.200}\", and export has lost its "
-          "backward. Write that with ordinary operators, such as `x + (x.round() - x).detach()`. "
-          "If the derivative of its forward is what you want, set "
+          "the model runs a forward that belongs to none of its modules ({:.300}). If that is a "
+          "torch.autograd.Function, export has lost its backward, so write it with ordinary "
+          "operators, such as `x + (x.round() - x).detach()`. If the derivative of that forward is "
+          "what you want, set "
           "LoadModelOptions::differentiate_custom_functions",
           program.custom_function);
     }

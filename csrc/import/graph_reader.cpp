@@ -4,6 +4,8 @@
 
 #include <algorithm>
 
+#include "import/custom_function.h"
+
 namespace fsdp::detail::importing {
 namespace {
 
@@ -66,18 +68,6 @@ void append_flat(std::vector<Argument>& arguments, Argument argument) {
   }
 }
 
-// The trace has two lines for each frame: where it is, and its source.
-std::string line_that_applies_function(std::string_view trace) {
-  const std::vector<std::string_view> lines = c10::split(trace, '\n');
-  for (std::size_t i = 0; i + 1 < lines.size(); ++i) {
-    if (lines[i].find(".apply(") != std::string_view::npos &&
-        lines[i + 1].ends_with("in forward")) {
-      return std::string(lines[i].substr(lines[i].find_first_not_of(' ')));
-    }
-  }
-  return "";
-}
-
 // A region lies in the calls that all of its nodes lie in.
 std::vector<ModuleCall> calls_around(const Graph& body, std::vector<ModuleCall> calls) {
   for (const Node& inner : body.nodes) {
@@ -101,7 +91,7 @@ void GraphReader::read_metadata(const Json& json, Node& node) {
     }
   }
   if (custom_function.empty()) {
-    custom_function = line_that_applies_function(json.value("stack_trace", ""));
+    custom_function = custom_function_in(json);
   }
 }
 

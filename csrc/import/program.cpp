@@ -3,6 +3,7 @@
 #include <fmt/ranges.h>
 
 #include <algorithm>
+#include <set>
 
 namespace fsdp::detail::importing {
 namespace {
@@ -63,6 +64,19 @@ class Payloads {
         entries_[name] = {fmt::format("data/{}/{}", kind, text_in(entry.at("path_name"))), entry};
       }
     }
+  }
+
+  // The parameters and persistent buffers, whether or not the graph takes them.
+  [[nodiscard]] std::vector<Lifted> state() const {
+    std::vector<Lifted> tensors;
+    for (const auto& [name, entry] : entries_) {
+      if (entry.first.starts_with("data/weights/")) {
+        const bool is_parameter = entry.second.at("is_param").get<bool>();
+        tensors.push_back(
+            {.kind = is_parameter ? Lifted::Kind::Parameter : Lifted::Kind::Buffer, .name = name});
+      }
+    }
+    return tensors;
   }
 
   // Returns the device that it was on.
@@ -169,6 +183,26 @@ std::vector<Mutation> mutations_in(const Json& module, const std::vector<Lifted>
   return mutations;
 }
 
+// A strict export leaves them out of the graph, but Python's model expects them in a checkpoint.
+void add_unread_state(const Payloads& payloads, Program& program) {
+  std::set<std::string> taken;
+  for (const Lifted& tensor : program.lifted) {
+    taken.insert(tensor.name);
+  }
+  Graph& graph = *program.graph;
+  for (Lifted& tensor : payloads.state()) {
+    if (!taken.contains(tensor.name)) {
+      concerning("tensor", tensor.name.substr(0, 200), [&] { payloads.describe(tensor); });
+      for (Mutation& mutation : program.mutations) {
+        mutation.input += mutation.input >= program.lifted.size() ? 1 : 0;
+      }
+      tensor.slot = graph.slot_count++;
+      graph.inputs.insert(graph.inputs.begin() + std::ssize(program.lifted), tensor.slot);
+      program.lifted.push_back(std::move(tensor));
+    }
+  }
+}
+
 FixedModes modes_of(const Graph& graph) {
   FixedModes modes;
   graph.for_each_node([&](const Node& node) {
@@ -196,7 +230,8 @@ Program::Program(ModelFile& file) {
                     kSchemaVersion);
   }
   const Json& module = json.at("graph_module");
-  GraphReader reader(read_lifted(module, Payloads(file, name), lifted));
+  const Payloads payloads(file, name);
+  GraphReader reader(read_lifted(module, payloads, lifted));
   graph = std::make_shared<Graph>(reader.read(module.at("graph")));
   classes = std::move(reader.classes);
   custom_function = std::move(reader.custom_function);
@@ -210,6 +245,7 @@ Program::Program(ModelFile& file) {
   for (std::size_t i = 0; i < lifted.size(); ++i) {
     lifted[i].slot = graph->inputs[i];
   }
+  add_unread_state(payloads, *this);
 }
 
 }  // namespace fsdp::detail::importing

@@ -1,8 +1,10 @@
 #include "import/run_graph.h"
 
 #include <ATen/autocast_mode.h>
+#include <ATen/ops/zeros.h>
 #include <c10/util/ScopeExit.h>
 #include <fsdp/detail/checkpoint_scope.h>
+#include <torch/csrc/autograd/custom_function.h>
 
 #include "import/arguments.h"
 
@@ -18,7 +20,45 @@ Values without_first(std::size_t count, Values values) {
   return values;
 }
 
+// As in Python, an operand of `cond` that the chosen branch doesn't use gets a gradient of zeros.
+// With no gradient at all, an optimizer would skip it.
+struct ReachesAllOperands : torch::autograd::Function<ReachesAllOperands> {
+  static at::Tensor forward(torch::autograd::AutogradContext* context, const at::Tensor& result,
+                            at::TensorList operands) {
+    c10::List<at::Tensor> zeros;
+    for (const at::Tensor& operand : operands) {
+      const auto options = at::dtype(operand.scalar_type()).device(operand.device());
+      zeros.push_back(at::zeros({}, options).expand(operand.sizes()));
+    }
+    context->saved_data["zeros"] = zeros;
+    return result.clone();
+  }
+
+  static std::vector<at::Tensor> backward(torch::autograd::AutogradContext* context,
+                                          std::vector<at::Tensor> gradients) {
+    std::ranges::copy(context->saved_data["zeros"].toTensorVector(), std::back_inserter(gradients));
+    return gradients;
+  }
+};
+
 // NOLINTBEGIN(misc-no-recursion): as deep as the regions.
+Values run_cond(const Node& node, Values inputs, const Surroundings& surroundings) {
+  const Graph& branch = *node.bodies[is_true(inputs[0]) ? 0 : 1];
+  std::vector<at::Tensor> trainable;
+  for (const c10::IValue& input : inputs) {
+    if (input.isTensor() && input.toTensor().requires_grad()) {
+      trainable.push_back(input.toTensor());
+    }
+  }
+  Values results = run_graph(branch, without_first(1, std::move(inputs)), surroundings);
+  for (c10::IValue& result : results) {
+    if (result.isTensor() && !trainable.empty()) {
+      result = ReachesAllOperands::apply(result.toTensor(), at::TensorList(trainable));
+    }
+  }
+  return results;
+}
+
 Values run_with_autocast(const Graph& body, Values inputs, const Surroundings& surroundings) {
   namespace autocast = at::autocast;
   const c10::DeviceType type = inputs[0].toDevice().type();
@@ -101,11 +141,9 @@ void run_node(const Node& node, Values& stack, const Surroundings& surroundings)
     case Node::Kind::Autocast:
       stack = run_with_autocast(*node.bodies[0], std::move(stack), surroundings);
       break;
-    case Node::Kind::Cond: {
-      const Graph& branch = *node.bodies[is_true(stack[0]) ? 0 : 1];
-      stack = run_graph(branch, without_first(1, std::move(stack)), surroundings);
+    case Node::Kind::Cond:
+      stack = run_cond(node, std::move(stack), surroundings);
       break;
-    }
     case Node::Kind::WhileLoop:
       stack = run_loop(node, std::move(stack), surroundings);
       break;

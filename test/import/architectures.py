@@ -52,7 +52,7 @@ class UNet(nn.Module):
     def forward(self, x):
         fine = self.down[0](x)
         coarse = self.down[1](nn.functional.avg_pool2d(fine, 2))
-        smooth = nn.functional.interpolate(coarse, scale_factor=2, mode="bilinear")
+        smooth = nn.functional.interpolate(coarse, scale_factor=2.0, mode="bilinear")
         return self.up(torch.cat([fine, self.grow(coarse), smooth], 1))
 
 

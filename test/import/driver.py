@@ -17,6 +17,10 @@ STEPS = 5
 BATCH = 6
 
 
+def is_error(result):
+    return isinstance(result, str) and "Error: " in result
+
+
 def obey(commands, ranks=1, simulated=False):
     """Returns the result of each command."""
     variables = {"OMP_NUM_THREADS": "1"}
@@ -28,7 +32,9 @@ def obey(commands, ranks=1, simulated=False):
         given, results = Path(folder, "commands"), Path(folder, "results")
         torch.save(tree_map(lambda x: str(x) if isinstance(x, Path) else x, commands), given)
         run("fsdp-run", "-n", ranks, *program, given, results, **variables)
-        return torch.load(results, weights_only=False)
+        answers = torch.load(results, weights_only=False)
+    print(*(each for each in answers if is_error(each)), sep="\n")
+    return answers
 
 
 def obey_each(scripts, **options):
@@ -75,7 +81,7 @@ def training(batches):
 
 
 def assert_trained(results, expected, tolerance=1e-5):
-    assert [text for text in results if isinstance(text, str) and "Error: " in text] == []
+    assert not any(map(is_error, results))
     torch.testing.assert_close(results[-len(expected) :], expected, rtol=0, atol=tolerance)
 
 

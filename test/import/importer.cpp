@@ -133,7 +133,10 @@ class Session {
   }
 
   IValue shard(const Options& given) {
-    fsdp::ShardOptions options{.auto_wrap = policy(text(given, "wrap")), .sync_batch_norm = true};
+    fsdp::ShardOptions options{.sync_batch_norm = true};
+    if (given.contains("wrap")) {
+      options.auto_wrap = policy(text(given, "wrap"));
+    }
     if (given.contains("bf16")) {
       options.mp_policy = {.param_dtype = torch::kBFloat16, .reduce_dtype = torch::kFloat};
     }
@@ -184,7 +187,8 @@ class Session {
     c10::Dict<std::string, at::Tensor> state;
     for (const auto& table : {model_->named_parameters(), model_->named_buffers()}) {
       for (const auto& entry : table) {
-        state.insert(entry.key(), fsdp::full_tensor(entry.value()).detach().cpu().clone());
+        const at::Tensor own = entry.value().detach();
+        state.insert(entry.key(), at::empty(own.sizes(), own.scalar_type()).copy_(own));
       }
     }
     return state;

@@ -72,7 +72,7 @@ def with_a_loop(self, x):
 def with_updates(self, x):
     self.count += 1
     self.scratch.mul_(0.5)
-    return self.a(x) * self.scratch + self.count * self.table[1] + torch.tensor([1.0, 2, 3, 4])
+    return self.a(x) * self.scratch + self.count * self.table[1] / 20 + torch.tensor([1.0, 2, 0, 1])
 
 
 def with_sizes(self, x):
@@ -111,7 +111,7 @@ def test_what_a_graph_may_contain(tmp_path, way):
         name, model, data = forward.__name__, module_with(forward), batches()
         path = export(model, tmp_path / f"{name}.pt2", *data[0], strict=way == "strict")
         options = {"recompute": "a"} if way == "recomputed" and forward != with_branches else {}
-        scripts[name] = [("load", path, options), ("shard", {"wrap": "Linear"}), *training(data)]
+        scripts[name] = [("load", path, options), ("shard", {"wrap": "*"}), *training(data)]
         expected[name] = train(model, data)
     for name, results in obey_each(scripts, ranks=3, simulated=way == "simulated").items():
         print(name)
@@ -264,28 +264,58 @@ class Rounded(torch.autograd.Function):
         return gradient
 
 
-def quantized(self, x):
-    return Rounded.apply(self.a(x))
+class Quantized(nn.Linear):
+    def forward(self, x):
+        return Rounded.apply(super().forward(x))
+
+
+def rounded(x, apply=Rounded.apply):
+    return apply(x)
+
+
+class QuantizedByAHelper(nn.Linear):
+    def forward(self, x):
+        return rounded(super().forward(x))
+
+
+class Shifted(nn.Linear):
+    def forward(self, x):
+        return super().forward(x) + 1
+
+
+class ShiftedAgain(Shifted):
+    def forward(self, x):
+        y = super().forward(x)
+        return nn.Softplus()(y)
+
+
+@pytest.mark.parametrize("strict", [False, True])
+def test_a_custom_function_is_refused_unless_it_may_be_differentiated(tmp_path, strict):
+    direct, indirect, innocent = (
+        export(nn.Sequential(kind(4, 4)), tmp_path / f"{i}.pt2", *batches()[0], strict=strict)
+        for i, kind in enumerate([Quantized, QuantizedByAHelper, ShiftedAgain])
+    )
+    loads = [(direct, {}), (indirect, {}), (innocent, {}), (direct, {"custom": True})]
+    results = obey([("load", *each) for each in loads])
+    for result in results[:2]:
+        assert_refused(result, "CheckpointError", r"test_export.py.*lost its backward")
+    assert results[2:] == [None, None]
 
 
 def test_what_would_train_otherwise_is_refused(tmp_path):
     x = (torch.ones(BATCH, 4),)
-    custom = export(module_with(quantized), tmp_path / "custom.pt2", x)
     plain = export(module_with(calling_twice), tmp_path / "plain.pt2", x)
     model = module_with(calling_twice)
     model.b.weight = nn.Parameter(model.a.weight.detach().t())
     torch.export.save(torch.export.export(model, x), shared := tmp_path / "shared.pt2")
     results = obey_each(
         {
-            r"Rounded.apply\(self.a\(x\)\).*lost its backward": [("load", custom, {})],
             "'a.weight' and 'b.weight' are different tensors": [("load", shared, {})],
             "can't be cast": [("load", plain, {}), ("double",)],
             "'b' has been replaced": [("replace", "b"), ("call", x, {})],
             r'by_name\("c"\), which picks no module': [("load", plain, {"recompute": "c"})],
-            "allowed": [("load", custom, {"custom": True})],
         }
     )
-    assert results.pop("allowed") == [None]
     for words, result in results.items():
         assert_refused(result[-1], ("UsageError", "CheckpointError"), words)
 

@@ -142,7 +142,7 @@ def test_a_file_that_cannot_run_is_refused_by_its_cause(tmp_path):
             lambda data: data.replace(b'"use_pickle": false', b'"use_pickle": true'),
         ),
         "TorchScript refuses it.*aten::missing": changed(
-            "linear.py", lambda data: data.replace(b"torch.linear", b"torch.missing"), script
+            ".py", lambda data: data.replace(b"torch.linear", b"torch.missing"), script
         ),
     }
     results = obey([("load", path, {}) for path in files.values()])

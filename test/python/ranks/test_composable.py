@@ -61,7 +61,7 @@ def test_strays_that_are_averaged_by_hand_may_be_found_in_any_order():
     model(batch(RANK) * sum(i * each for i, each in enumerate(strays))).square().mean().backward()
     with torch.no_grad():
         for each in strays:
-            each -= libfsdp.collectives.mean_over_ranks(each.grad)
+            each -= libfsdp.mean_over_ranks(each.grad)
         for parameter in model.parameters():
             parameter -= parameter.grad
     everyones = libfsdp.collectives.all_gather(strays[1].detach()).view(SIZE, WIDTH)
