@@ -1,7 +1,7 @@
 #pragma once
 
-// Export inlines the `forward` of a `torch.autograd.Function` and drops its `backward`. Such a graph
-// would train with other gradients, and only the debugging notes on its nodes give it away.
+// Export inlines the `forward` of a `torch.autograd.Function` and drops its `backward`. Such a
+// graph would train with other gradients, and only the debugging notes on its nodes give it away.
 
 #include <string>
 

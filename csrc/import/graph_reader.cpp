@@ -3,6 +3,7 @@
 #include <c10/util/StringUtil.h>
 
 #include <algorithm>
+#include <limits>
 
 #include "import/custom_function.h"
 
@@ -27,6 +28,29 @@ c10::OperatorHandle operator_named(std::string_view target) {
       "in C++. One that is defined in Python can't run here");
 }
 
+// Whether the inputs of a `slice` after its tensor and its dimension stand for Python's `:`.
+bool takes_everything(const std::vector<Argument>& inputs) {
+  const auto is = [&](std::size_t position, std::int64_t value) {
+    const Argument& input = inputs.at(position);
+    return input.kind == Argument::Kind::Constant && input.constant.isInt() &&
+           input.constant.toInt() == value;
+  };
+  return is(2, 0) && is(3, std::numeric_limits<std::int64_t>::max()) && is(4, 1);
+}
+
+// Puts an operator with the same result in the place of some that export records.
+void substitute(Node& node) {
+  if (node.target == "torch.ops.aten.view.default") {
+    // Export leaves out a `contiguous()` that had nothing to do, but a kernel of another device may
+    // lay its result out otherwise. Where `view` works, `reshape` does the same.
+    node.op = operator_named("torch.ops.aten.reshape.default");
+  } else if (node.target == "torch.ops.aten.slice.Tensor" && takes_everything(node.inputs)) {
+    // Python skips it, and its backward would copy the whole gradient.
+    node.op = operator_named("torch.ops.aten.alias.default");
+    node.inputs.resize(1);
+  }
+}
+
 void read_operator(const Json& json, Scope& scope, Node& node) {
   const c10::OperatorHandle op = operator_named(node.target);
   const std::vector<c10::Argument>& expected = op.schema().arguments();
@@ -47,11 +71,8 @@ void read_operator(const Json& json, Scope& scope, Node& node) {
   if (!given.empty()) {
     throw Malformed("this LibTorch's operator has no argument '{:.60}'", given.begin()->first);
   }
-  // Export leaves out a `contiguous()` that had nothing to do, but a kernel of another device may
-  // lay its result out otherwise. Where `view` works, `reshape` does the same.
-  node.op = node.target == "torch.ops.aten.view.default"
-                ? operator_named("torch.ops.aten.reshape.default")
-                : op;
+  node.op = op;
+  substitute(node);
 }
 
 // Regions and arithmetic take and give plain sequences of values.

@@ -11,9 +11,10 @@ from pathlib import Path
 import torch
 from contender import MEBIBYTE, Shape, launch
 from steps import LOSS_TOLERANCE, Run, take_turns
-from transformers import AutoModelForCausalLM, LlamaConfig
+from transformers import AutoModelForCausalLM, LlamaConfig, logging
 
 HERE = Path(__file__).parent
+QUIET = {"HF_HUB_DISABLE_PROGRESS_BARS": "1"}
 WRITTEN = "written in C++"
 PROGRAMS = {
     WRITTEN: ["bench-llama", "written"],
@@ -35,6 +36,7 @@ def save_llama(shape: Shape, folder: Path) -> None:
         }
     )
     torch.manual_seed(0)
+    logging.disable_progress_bar()  # type: ignore[no-untyped-call]
     model = AutoModelForCausalLM.from_config(config)  # type: ignore[no-untyped-call]
     model.save_pretrained(folder)
     example = runpy.run_path(str(HERE.parents[1] / "examples/exported/export.py"))
@@ -46,7 +48,7 @@ def compare_forms(name: str, shape: Shape, arguments: argparse.Namespace) -> Non
         save_llama(shape, Path(folder))
         rest = [arguments.device, folder, str(shape.tokens), str(shape.batch)]
         runs = {
-            form: Run(launch(stack, form, [*program, *rest], arguments.ranks))
+            form: Run(launch(stack, form, [*program, *rest], arguments.ranks, QUIET))
             for form, program in PROGRAMS.items()
         }
         take_turns(list(runs.values()), shape, arguments.steps)
@@ -58,7 +60,7 @@ def compare_forms(name: str, shape: Shape, arguments: argparse.Namespace) -> Non
             print(
                 f"| {name} | {form} | {run.median * 1e3:.1f} ({low * 1e3:.1f}-{high * 1e3:.1f}) | "
                 f"{run.median / runs[WRITTEN].median:.2f}x | {peak / MEBIBYTE:.0f} | "
-                f"{(peak - run.contender.start_bytes) / MEBIBYTE:.0f} | {gap:.0e} |",
+                f"{gap:.0e} |",
                 flush=True,
             )
             if not gap <= LOSS_TOLERANCE:
@@ -68,7 +70,7 @@ def compare_forms(name: str, shape: Shape, arguments: argparse.Namespace) -> Non
 def compare_exported(shapes: dict[str, Shape], arguments: argparse.Namespace) -> None:
     print(
         "\n| Shape | Llama | Step, ms: median (quartiles) | Time over the written one"
-        " | Peak MiB a rank | After start-up | Loss gap |\n" + "|---" * 7 + "|"
+        " | Peak MiB a rank | Loss gap |\n" + "|---" * 6 + "|"
     )
     for name, shape in shapes.items():
         compare_forms(name, shape, arguments)
