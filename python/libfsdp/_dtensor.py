@@ -22,7 +22,7 @@ from ._whole_tensor import WholeTensor, sharded_behind
 from ._world import Distribution
 
 #: For each DTensor that was assigned to a module, the parameter that stands there instead.
-stand_ins: WeakIdKeyDictionary = WeakIdKeyDictionary()  # type: ignore[no-untyped-call]
+stand_ins: WeakIdKeyDictionary = WeakIdKeyDictionary()
 
 
 def poses(tensor: torch.Tensor) -> bool:

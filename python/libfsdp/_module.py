@@ -31,7 +31,7 @@ class FSDPModule(fsdp.FSDPModule):
     support raise a `UsageError` that says why, or what to call instead.
     """
 
-    def unshard(self, async_op: bool = False) -> UnshardHandle | None:
+    def unshard(self, async_op: bool = False) -> UnshardHandle | None:  # type: ignore[override]
         """Gathers the unit now, so that your code may read its parameters' raw pointers.
 
         It stays gathered until `reshard()`, the end of the next backward, or a write to any
@@ -90,7 +90,7 @@ class FSDPModule(fsdp.FSDPModule):
 
     set_reduce_scatter_divide_factor = set_gradient_divide_factor
 
-    def set_modules_to_forward_prefetch(self, modules: Sequence[nn.Module]) -> None:
+    def set_modules_to_forward_prefetch(self, modules: Sequence[nn.Module]) -> None:  # type: ignore[override]
         """Sets the units to prefetch when this one is used in forward.
 
         By default, or with an empty list, libfsdp prefetches the unit that came next in earlier
@@ -98,7 +98,7 @@ class FSDPModule(fsdp.FSDPModule):
         """
         _controls(self).set_prefetch(_marks_of(modules), True)
 
-    def set_modules_to_backward_prefetch(self, modules: Sequence[nn.Module]) -> None:
+    def set_modules_to_backward_prefetch(self, modules: Sequence[nn.Module]) -> None:  # type: ignore[override]
         """Does the same as `set_modules_to_forward_prefetch`, for backward."""
         _controls(self).set_prefetch(_marks_of(modules), False)
 
@@ -113,7 +113,7 @@ class FSDPModule(fsdp.FSDPModule):
             raise refuse(f"the comm hook is {hook!r}; expected a function of a GradBucket")
         _C.register_comm_hook(_controls(self), hook, recurse)
 
-    def _get_fsdp_state(self) -> CastsOnly:
+    def _get_fsdp_state(self) -> CastsOnly:  # type: ignore[override]
         return CastsOnly()
 
     def __reduce_ex__(self, _protocol: object) -> NoReturn:

@@ -73,7 +73,7 @@ def _pose_as_dtensors() -> None:
     for attribute in dtensor_attributes():
         setattr(torch.Tensor, attribute.name, attribute)
     setattr(nn.Parameter, "is_meta", property(_is_meta))  # noqa: B010
-    nn.modules.module.register_module_parameter_registration_hook(stand_in_for)
+    nn.modules.module.register_module_parameter_registration_hook(stand_in_for)  # type: ignore[arg-type]
     _wrap(dist.ProcessGroup, "allreduce", _all_reduce)
     # These two gather, copy and stage a state dict by way of a DTensor's private fields.
     _wrap(_state_dict_utils, "_iterate_state_dict", _iterate_state_dict)
@@ -98,7 +98,7 @@ def _all_reduce(
     """
     match args:
         case ([tensor], dist.AllreduceOptions(reduceOp=op)) if (
-            op == dist.ReduceOp.AVG and is_same_on(group, tensor)
+            op == dist.ReduceOp.AVG and is_same_on(group, tensor)  # type: ignore[comparison-overlap]
         ):
             nothing = torch.zeros(1, device=tensor.device_mesh.device_type)
             return original(group, [nothing], dist.AllreduceOptions())

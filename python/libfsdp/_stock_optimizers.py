@@ -39,7 +39,7 @@ def rebind_optimizer(optimizer: Optimizer) -> None:
     ignored.
     """
     for group in optimizer.param_groups:
-        group["params"][:] = [stand_ins.get(p, p) for p in group["params"]]
+        group["params"][:] = [stand_ins.get(p, p) for p in group["params"]]  # type: ignore[no-untyped-call]
     parameters = [p for group in optimizer.param_groups for p in group["params"]]
     pairs = {p: pair for p in parameters if (pair := _C.handle_and_shard(p))}
     _refuse_strays([p for p in parameters if p not in pairs], beside_shards=bool(pairs))

@@ -38,7 +38,7 @@ class WholeTensor(torch.Tensor):
         return entry
 
     @property  # type: ignore[misc]
-    def __class__(self) -> type:  # type: ignore[override]
+    def __class__(self) -> type:
         return DTensor if isinstance(self.shard, DTensor) else WholeTensor
 
     @functools.cached_property
