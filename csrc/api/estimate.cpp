@@ -49,7 +49,6 @@ class Planner {
     roots_[planned.root.module] = id;
   }
 
-  // NOLINTNEXTLINE(misc-no-recursion): as deep as the module tree.
   void run(const torch::nn::Module& module) {
     using Kind = DryRunSpec::Moment::Kind;
     const auto root = through_call_ ? roots_.find(&module) : roots_.end();

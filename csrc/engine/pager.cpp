@@ -12,7 +12,6 @@ constexpr const char* kWritingShards = "writing to its shards";
 
 }  // namespace
 
-// NOLINTNEXTLINE(misc-no-recursion): once, after a write through a local tensor.
 const Buffer& Pager::begin_use(Unit& unit) {
   const Need need = backward_->kind_of_use();
   const BackwardPass::Entry entry(*backward_, /*trains=*/need == Need::Forward);
@@ -93,8 +92,7 @@ void Pager::hand_out(const at::Tensor& rows) {
 
 // After a write through a local tensor, the gathered copies are out of date. A write through its
 // raw pointer can't be seen, but every rank must make it. So if all ranks have taken a local
-// tensor, we assume a write, and if only some have, a read. NOLINTNEXTLINE(misc-no-recursion): each
-// write is told of once.
+// tensor, we assume a write, and if only some have, a read.
 void Pager::follow_local_writes() {
   using LocalWrite = ShardWrites::LocalWrite;
   if (!agreement_->coordinator().may_hold_copies() || !lent_.empty()) {
@@ -110,7 +108,6 @@ void Pager::follow_local_writes() {
   resume_calls();
 }
 
-// NOLINTNEXTLINE(misc-no-recursion): once, after a write through a local tensor.
 void Pager::hold(Unit& unit, Gatherer::Holder holder) {
   const std::scoped_lock lock(context_->mutex());
   for (std::size_t index = 0; index < unit.size(); ++index) {
@@ -127,7 +124,6 @@ void Pager::let_go(const Unit& unit, Gatherer::Holder holder) {
   gatherer_->let_go(unit, holder);
 }
 
-// NOLINTNEXTLINE(misc-no-recursion): once, after a write through a local tensor.
 void Pager::resume_calls() {
   const std::scoped_lock lock(context_->mutex());
   for (const UnitId id : gatherer_->take_interrupted()) {

@@ -103,7 +103,6 @@ c10::TypePtr without_optional(const c10::TypePtr& type) {
   return optional ? optional->getElementType() : type;
 }
 
-// NOLINTNEXTLINE(misc-no-recursion): as deep as the operator's type.
 void give_type(Argument& argument, const c10::TypePtr& type) {
   argument.type = type;
   if (argument.kind == Argument::Kind::Constant) {
@@ -170,7 +169,6 @@ Argument Scope::named(const std::string& name, bool defines) {
   return {.kind = Argument::Kind::Value, .slot = slots_.at(name)};
 }
 
-// NOLINTBEGIN(misc-no-recursion): as deep as the JSON.
 Argument Scope::read(const Json& json, bool defines) {
   const auto [kind, value] = variant_in(json);
   return read(kind, value, defines);
@@ -197,7 +195,6 @@ Argument Scope::read(std::string_view kind, const Json& value, bool defines) {
   }
   return {.constant = constant_in(kind, value)};
 }
-// NOLINTEND(misc-no-recursion)
 
 void give_type(Argument& argument, const c10::Argument& expected) {
   const compat::PlainScope plain;

@@ -31,7 +31,7 @@ std::vector<StackFrame> forwards_in(std::string_view trace) {
     const std::string_view line = lines[i];
     const std::string_view source = i + 1 < lines.size() ? lines[i + 1] : "";
     if (line.ends_with(", in forward") && !has(line, "/torch/") && !has(line, "<eval_with_key>") &&
-        !(source.ends_with("(*args, **kwargs)") && !has(source, ".apply("))) {
+        (!source.ends_with("(*args, **kwargs)") || has(source, ".apply("))) {
       frames.push_back({.place = line.substr(line.find_first_not_of(' ')), .source = source});
     }
   }
@@ -43,10 +43,10 @@ std::vector<StackFrame> forwards_in(std::string_view trace) {
 std::string custom_function_in(const Json& metadata) {
   const std::string trace = metadata.value("stack_trace", "");
   const std::vector<StackFrame> frames = forwards_in(trace);
-  const std::string place(frames.empty() ? "" : frames.back().place);
+  const std::string place(frames.empty() ? "at a place that the file doesn't name" : frames.back().place);
   if (metadata.contains("source_fn_stack")) {  // A strict export says so.
     const bool is_custom = has(metadata.value("source_fn_stack", ""), ",autograd.Function");
-    return is_custom ? (place.empty() ? "a place that the file doesn't name" : place) : "";
+    return is_custom ? place : "";
   }
   // Otherwise it is a `forward` that no call of a module accounts for, nor a call by that name.
   const std::string modules = metadata.value("nn_module_stack", "");

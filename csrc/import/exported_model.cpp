@@ -213,9 +213,9 @@ class ExportedModel final : public ImportedModel {
   }
 
   [[nodiscard]] c10::Device device_for(const Values& inputs) const {
-    for (std::size_t i = 0; i < first_.tensors.size(); ++i) {
-      if (state_->contains(first_.tensors[i]->unsafeGetTensorImpl())) {
-        return first_.tensors[i]->device();
+    for (const auto& own : first_.tensors) {
+      if (state_->contains(own->unsafeGetTensorImpl())) {
+        return own->device();
       }
     }
     const auto tensor = std::ranges::find_if(inputs, &c10::IValue::isTensor);

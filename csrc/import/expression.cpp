@@ -41,7 +41,6 @@ constexpr auto kInfixes = std::to_array<Infix>({{"or ", 1, "or_"},
                                                 {"/", 9, "truediv"},
                                                 {"%", 9, "mod"}});
 
-// NOLINTBEGIN(misc-no-recursion): `operation` counts the depth.
 class Evaluator {
  public:
   Evaluator(std::string_view text, const Lookup& lookup) : rest_(text), lookup_(&lookup) {}
@@ -88,7 +87,7 @@ class Evaluator {
     return take(std::ranges::find_if_not(rest_, is_in_word) - rest_.begin());
   }
 
-  c10::IValue apply(std::string_view name, const Values& operands) const {
+  static c10::IValue apply(std::string_view name, const Values& operands) {
     const NumberFunction function = number_function(name);
     if (!function) {
       throw Malformed("it calls the function '{:.60}', which libfsdp doesn't know", name);
@@ -158,9 +157,8 @@ class Evaluator {
   std::string take_source() {
     std::string source = take(1);
     while (rest_.starts_with('[') || rest_.starts_with('.') || rest_.starts_with("()")) {
-      source += rest_[0] == '.'   ? take_word()
-                : rest_[0] == '(' ? take(2)
-                                  : take(std::min(rest_.find(']'), rest_.size()) + 1);
+      const std::size_t length = rest_[0] == '(' ? 2 : std::min(rest_.find(']'), rest_.size()) + 1;
+      source += rest_[0] == '.' ? take_word() : take(length);
     }
     return source;
   }
@@ -198,7 +196,6 @@ class Evaluator {
   const Lookup* lookup_;
   int depth_ = 0;
 };
-// NOLINTEND(misc-no-recursion)
 
 }  // namespace
 

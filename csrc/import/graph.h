@@ -32,7 +32,7 @@ struct Argument {
   c10::TypePtr type{};  ///< What the operator expects, if it says.
 
   template <typename Visit>
-  void for_each_slot(const Visit& visit) const {  // NOLINT(misc-no-recursion): as deep as lists.
+  void for_each_slot(const Visit& visit) const {
     if (kind == Kind::Value) {
       visit(slot);
     }
@@ -85,7 +85,7 @@ struct Graph {
 
   /// Also those of the bodies.
   template <typename Visit>
-  void for_each_node(const Visit& visit) const {  // NOLINT(misc-no-recursion): JSON limits it.
+  void for_each_node(const Visit& visit) const {
     for (const Node& node : nodes) {
       visit(node);
       for (const auto& body : node.bodies) {

@@ -116,7 +116,6 @@ void GraphReader::read_metadata(const Json& json, Node& node) {
   }
 }
 
-// NOLINTBEGIN(misc-no-recursion): as deep as the JSON.
 void GraphReader::read_region(const Json& json, Scope& scope, Node& node) {
   struct Shape {
     Node::Kind kind;
@@ -206,6 +205,5 @@ Graph GraphReader::read(const Json& json) {
   graph.slot_count = scope.slot_count();
   return graph;
 }
-// NOLINTEND(misc-no-recursion)
 
 }  // namespace fsdp::detail::importing

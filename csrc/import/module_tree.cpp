@@ -26,7 +26,6 @@ std::pair<std::string, std::string> split_path(const std::string& path) {
   return {dot == std::string::npos ? "" : path.substr(0, dot), path.substr(dot + 1)};
 }
 
-// NOLINTNEXTLINE(misc-no-recursion): it limits the depth.
 torch::nn::Module& ModuleTree::module_at(const std::string& path) {
   if (std::ranges::count(path, '.') >= kMaxModuleDepth) {
     throw Malformed("its modules are nested more than {} deep", kMaxModuleDepth);

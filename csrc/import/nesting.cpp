@@ -29,7 +29,6 @@ Values keys_in(const Json& spec, const Json& named_tuples) {
   return result;
 }
 
-// NOLINTBEGIN(misc-no-recursion): as deep as the JSON.
 Nesting nesting_in(const Json& spec, const Json& named_tuples) {
   const Json& type = spec.at("type");
   if (type.is_null()) {
@@ -95,7 +94,6 @@ c10::IValue Nesting::build(Values::iterator& next) const {
   }
   return dict;
 }
-// NOLINTEND(misc-no-recursion)
 
 std::vector<std::string> Nesting::spellings_of(std::size_t child) const {
   const std::string by_position = fmt::format("[{}]", child);
@@ -120,7 +118,7 @@ std::optional<Values> Nesting::split(const c10::IValue& value) const {
   }
   for (std::size_t i = 0; value.isGenericDict() && i < keys.size(); ++i) {
     const c10::impl::GenericDict dict = value.toGenericDict();
-    const auto found =
+    const auto found =  // NOLINTNEXTLINE(modernize-use-ranges): a Dict is no range.
         std::find_if(dict.begin(), dict.end(), [&](const auto& e) { return e.key() == keys[i]; });
     if (found == dict.end()) {
       return std::nullopt;

@@ -27,7 +27,7 @@ c10::IValue narrowed(double number) {
 }
 
 template <typename Function>
-NumberFunction taking(std::size_t count, Function function) {
+NumberFunction taking(std::size_t count, const Function& function) {
   return [=](Operands operands) {
     if (operands.size() != count) {
       throw Malformed("expected {} numbers, found {}", count, operands.size());

@@ -44,7 +44,6 @@ Node enclose(std::span<Node> nodes, std::size_t slot_count, const Predicate& is_
 
 }  // namespace
 
-// NOLINTBEGIN(misc-no-recursion): as deep as the regions.
 void add_checkpoints(Graph& graph, const ModulesByPath& modules) {
   const std::vector<std::size_t> last_nodes = last_nodes_of(graph);
   // Export adds nodes that belong to no call, so a call is all from its first node to its last.
@@ -92,6 +91,5 @@ void find_last_uses(Graph& graph) {
     }
   }
 }
-// NOLINTEND(misc-no-recursion)
 
 }  // namespace fsdp::detail::importing

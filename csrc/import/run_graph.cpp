@@ -41,7 +41,6 @@ struct ReachesAllOperands : torch::autograd::Function<ReachesAllOperands> {
   }
 };
 
-// NOLINTBEGIN(misc-no-recursion): as deep as the regions.
 Values run_cond(const Node& node, Values inputs, const Surroundings& surroundings) {
   const Graph& branch = *node.bodies[is_true(inputs[0]) ? 0 : 1];
   std::vector<at::Tensor> trainable;
@@ -240,6 +239,5 @@ Values run_graph(const Graph& graph, Values inputs, const Surroundings& surround
   frame.load(graph.outputs, stack);
   return stack;
 }
-// NOLINTEND(misc-no-recursion)
 
 }  // namespace fsdp::detail::importing

@@ -30,7 +30,7 @@ std::map<std::string, std::string> classes_in(const jit::Module& module) {
   return classes;
 }
 
-bool reads_mode(const jit::Block& block) {  // NOLINT(misc-no-recursion): as deep as the code.
+bool reads_mode(const jit::Block& block) {
   return std::any_of(block.nodes().begin(), block.nodes().end(), [](const jit::Node* node) {
     return (node->kind() == c10::prim::GetAttr && node->s(c10::attr::name) == "training") ||
            std::ranges::any_of(node->blocks(), [](const jit::Block* b) { return reads_mode(*b); });

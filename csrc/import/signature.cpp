@@ -66,7 +66,7 @@ class Symbols {
   }
 
   // Nothing if a symbol is unknown, since it depends on the data. The graph asserts those itself.
-  std::optional<std::int64_t> value_of(const std::string& expression) const {
+  [[nodiscard]] std::optional<std::int64_t> value_of(const std::string& expression) const {
     bool is_known = true;
     const double value = as_float(evaluate(expression, [&](const std::string& symbol) {
       is_known &= values_.contains(symbol);
@@ -147,7 +147,6 @@ Signature::Signature(const Json& program) {
   }
 }
 
-// NOLINTBEGIN(misc-no-recursion): as deep as the JSON.
 void Signature::name_leaves(const Nesting& nesting, const std::vector<std::string>& names,
                             std::size_t& next) {
   for (std::size_t child = 0; child < nesting.children.size(); ++child) {
@@ -186,6 +185,7 @@ void Signature::append_leaves(const Nesting& nesting, const c10::IValue* value,
   if (nesting.kind != Nesting::Kind::Leaf) {
     const std::optional<Values> elements = value != nullptr ? nesting.split(*value) : std::nullopt;
     std::vector<std::string> parts;
+    parts.reserve(nesting.children.size());
     for (std::size_t i = 0; i < nesting.children.size(); ++i) {
       parts.push_back(name + nesting.spellings_of(i).front());
     }
@@ -202,14 +202,14 @@ void Signature::append_leaves(const Nesting& nesting, const c10::IValue* value,
   if (value == nullptr && !leaf.constant) {
     fail("the input {} is missing. The model was exported with: {}", name, fmt::join(names_, ", "));
   }
-  const c10::IValue& given = flat.emplace_back(value != nullptr ? *value : *leaf.constant);
+  const c10::IValue& given = flat.emplace_back(value != nullptr ? *value : leaf.constant.value_or(c10::IValue()));
   if (leaf.constant && !is_same_constant(given, *leaf.constant)) {
     fail("the input {} is {}, but export fixed it at {}", name, describe_input(given),
          describe_input(*leaf.constant));
   }
-  if (leaf.dtype && !(given.isTensor() && given.toTensor().defined() &&
-                      given.toTensor().scalar_type() == leaf.dtype &&
-                      given.toTensor().dim() == std::ssize(leaf.sizes))) {
+  const bool is_tensor = given.isTensor() && given.toTensor().defined();
+  if (leaf.dtype && (!is_tensor || given.toTensor().scalar_type() != leaf.dtype ||
+                     given.toTensor().dim() != std::ssize(leaf.sizes))) {
     fail("the input {} is {}; expected a {} tensor with {} dimensions, as in the export", name,
          describe_input(given), c10::toString(*leaf.dtype), leaf.sizes.size());
   }
@@ -217,7 +217,6 @@ void Signature::append_leaves(const Nesting& nesting, const c10::IValue* value,
     fail("the input {} is {}; expected an integer", name, describe_input(given));
   }
 }
-// NOLINTEND(misc-no-recursion)
 
 void Signature::check_sizes(const Values& flat) const {
   Symbols symbols;

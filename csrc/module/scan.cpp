@@ -72,7 +72,6 @@ void check_disjoint(const std::vector<Found>& parameters, int rank) {
   }
 }
 
-// NOLINTNEXTLINE(misc-no-recursion): as deep as the module tree.
 void walk(torch::nn::Module& module, const std::string& path, Ignored& skip,
           const std::function<void(torch::nn::Module&, const std::string&)>& visit) {
   if (!skip.insert(&module).second || annotations::has_mark(module, kIgnoredModule)) {

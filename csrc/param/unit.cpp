@@ -71,7 +71,6 @@ void Unit::note_rows() {
   }
 }
 
-// NOLINTNEXTLINE(misc-no-recursion): once, for the exact unit.
 void Unit::lay_out(const std::vector<Outline>& outlines) {
   for (std::size_t index = 0; index < size(); ++index) {
     static_cast<Outline&>(parameters_[index]) = outlines[index];

@@ -85,7 +85,9 @@ class PlannedSource final : public Source {
   at::Tensor rows_of(const std::string& key, RowRange rows) {
     if (renamed_.contains(key) || rows.count == 0) {
       at::Tensor result = at::empty(types_.at(key).sizes_of_rows(rows.count), types_.at(key).dtype);
-      read(key, rows.first, result);
+      if (renamed_.contains(key)) {
+        stored_->read(renamed_.at(key), rows.first, result);
+      }
       return result;
     }
     return with_error_as_text([&] {

@@ -44,7 +44,6 @@ std::optional<c10::IValue> simple_value(py::handle object) {
                                          : std::nullopt;
 }
 
-// NOLINTBEGIN(misc-no-recursion): the depth is bounded.
 c10::IValue value_of(py::handle object, const std::string& name, int depth) {
   if (auto simple = simple_value(object)) {
     return *std::move(simple);
@@ -101,7 +100,6 @@ py::object object_of(const c10::IValue& value) {
   }
   return value.isDouble() ? py::object(py::float_(value.toDouble())) : py::none();
 }
-// NOLINTEND(misc-no-recursion)
 
 }  // namespace
 

@@ -45,7 +45,6 @@ c10::IValue dict_of(const std::vector<c10::IValue>& flat) {
   return dict;
 }
 
-// NOLINTBEGIN(misc-no-recursion): the depth is bounded, here or by parse_json.
 Json encode(const c10::IValue& value, const std::string& name, int depth);
 
 Json encode_dict(const c10::impl::GenericDict& dict, const std::string& name, int depth) {
@@ -150,7 +149,6 @@ c10::IValue decode(const Json& json) {
   }
   return decode_tagged(json.begin().key(), json.front());
 }
-// NOLINTEND(misc-no-recursion)
 
 }  // namespace
 

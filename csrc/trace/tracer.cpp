@@ -14,6 +14,7 @@ Tracer::Span::Span(Tracer& tracer, Activity activity, std::string_view unit)
   }
 }
 
+// NOLINTNEXTLINE(bugprone-exception-escape): the JSON library throws there only for a bad type.
 Tracer::Span::~Span() {
   const Clock::time_point end = Clock::now();
   tracer_->spent_.at(static_cast<std::size_t>(activity_)) += end - start_;

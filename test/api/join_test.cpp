@@ -121,8 +121,19 @@ TEST_CASE("a backward that throws on all active ranks can be tried again", "[joi
 }
 
 // Rank r plays r + 3 steps, and has a sample in its buffer for each one after its r-th.
+int samples(int r, int step) {
+  return step < r + 3 ? std::max(step - r, 0) : 0;
+}
+
+std::int64_t all_samples(int step) {
+  std::int64_t total = 0;
+  for (int r = 0; r < ranks(); ++r) {
+    total += samples(r, step);
+  }
+  return total;
+}
+
 TEST_CASE("Q-learning, whose ranks fill their buffers and finish at different times", "[join]") {
-  const auto samples = [](int r, int step) { return step < r + 3 ? std::max(step - r, 0) : 0; };
   check_parity([&](Run& run) {
     Stack model(2);
     Stack target(2);
@@ -149,10 +160,7 @@ TEST_CASE("Q-learning, whose ranks fill their buffers and finish at different ti
       scope.emplace(update, JoinOptions{.divisor = JoinDivisor::AllRanks, .world = world()});
     }
     for (int step = 0; step < (run.sharded() ? rank() : ranks() - 1) + 3; ++step) {
-      std::int64_t total = 0;
-      for (int r = 0; r < ranks(); ++r) {
-        total += samples(r, step);
-      }
+      const std::int64_t total = all_samples(step);
       if (run.sharded()) {
         const Tensor own = torch::tensor(samples(rank(), step));
         REQUIRE(collectives::all_reduce(own, collectives::ReduceOp::Sum, world()).item<int>() ==

@@ -5,6 +5,7 @@
 // COMMANDS is a list of tuples from `torch.save`. Rank 0 writes a list with the result of each: a
 // value, or the text of an error. driver.py is the other side.
 
+#include <fmt/format.h>
 #include <fsdp/fsdp.h>
 #include <torch/csrc/jit/api/module.h>
 #include <torch/csrc/jit/serialization/import.h>
@@ -29,7 +30,6 @@ const fsdp::World& world() {
   return joined;
 }
 
-// NOLINTNEXTLINE(misc-no-recursion): as deep as the value.
 IValue with_tensors(const IValue& value, const std::function<at::Tensor(at::Tensor)>& change) {
   if (value.isTensor()) {
     return change(value.toTensor());

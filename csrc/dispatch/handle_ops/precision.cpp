@@ -261,7 +261,6 @@ void refuse_rounded_source(const TrappedCall& call) {
   }
 }
 
-// NOLINTNEXTLINE(misc-no-recursion): once, with no rounded operand left.
 void run_in_precision(TrappedCall& call) {
   const OpTraits& traits = call.traits();
   const Operands& operands = call.operands();

@@ -30,7 +30,6 @@ struct Formula {
                                                                                  : all;
     }
 
-    // NOLINTNEXTLINE(misc-no-recursion): `operators` is bounded.
     [[nodiscard]] at::Tensor whole(GatherWhole gather) const {
       if (formula) {
         return view.over(formula->evaluate(gather));
@@ -46,14 +45,12 @@ struct Formula {
   std::size_t operators = 1;
   bool reads_gradients = false;
 
-  // NOLINTNEXTLINE(misc-no-recursion): the same.
   [[nodiscard]] bool has_sources() const {
-    return std::ranges::all_of(sources, [](const Source& source) {  // NOLINT(misc-no-recursion)
+    return std::ranges::all_of(sources, [](const Source& source) {
       return source.formula ? source.formula->has_sources() : source.bytes().defined();
     });
   }
 
-  // NOLINTNEXTLINE(misc-no-recursion): the same.
   [[nodiscard]] at::Tensor evaluate(GatherWhole gather) const {
     torch::jit::Stack stack = arguments;
     for (const Source& source : sources) {
@@ -79,9 +76,9 @@ bool follows_from_shards(const Managed& managed) {
          (has_formula(managed) && !managed.contents.formula->reads_gradients);
 }
 
-std::shared_ptr<const Formula> formula_of(const TrappedCall& call) {
-  constexpr std::size_t kMaxOperators = 32;
-  const auto suits = [](const Operand& operand) {
+namespace {
+
+bool fits_a_formula(const Operand& operand) {
     if (operand.position >= 0 || (operand.written && operand.argument > 0)) {
       return false;
     }
@@ -94,8 +91,13 @@ std::shared_ptr<const Formula> formula_of(const TrappedCall& call) {
            (managed.role == Role::Derived
                 ? has_formula(managed)
                 : !operand.written && managed.contents.rows.storage().use_count() == 1);
-  };
-  if (!std::ranges::all_of(call.operands(), suits) || call.op().schema().returns().size() != 1) {
+}
+
+}  // namespace
+
+std::shared_ptr<const Formula> formula_of(const TrappedCall& call) {
+  constexpr std::size_t kMaxOperators = 32;
+  if (!std::ranges::all_of(call.operands(), fits_a_formula) || call.op().schema().returns().size() != 1) {
     return nullptr;
   }
   Formula formula{.op = call.op(), .arguments = {call.arguments().begin(), call.arguments().end()}};

@@ -122,7 +122,6 @@ void run_locally(TrappedCall& call) {
 
 namespace fsdp {
 
-// NOLINTNEXTLINE(misc-no-recursion): once, from a handle to its shard.
 at::Tensor local_tensor(const at::Tensor& tensor) {
   const detail::Managed* const managed = detail::find_by_storage(tensor);
   if (managed == nullptr) {

@@ -47,7 +47,6 @@ void Agreement::require(const Unit& unit, Need need) {
   }
 }
 
-// NOLINTNEXTLINE(misc-no-recursion): see `answer_all_reduces_before`.
 std::vector<Message> Agreement::meet(const std::string& purpose, const Message& payload,
                                      MeetingKind kind) {
   // At the end of backward the host must not wait for work that it has only just queued.
@@ -116,7 +115,6 @@ JoinStatus Agreement::exchange_join_status(MeetingKind kind, const std::string& 
   return std::move(exchange.lead);
 }
 
-// NOLINTNEXTLINE(misc-no-recursion): the meeting finds nothing unanswered.
 void Agreement::answer_all_reduce(const JoinStatus& lead) {
   const auto op = static_cast<c10d::ReduceOp::RedOpType>(lead.reduction[0]);
   const auto dtype = static_cast<at::ScalarType>(lead.reduction[1]);
@@ -128,7 +126,7 @@ void Agreement::answer_all_reduce(const JoinStatus& lead) {
 
 // An all-reduce of the active ranks may have started this rank's step callback, which has now come
 // to its first meeting. Until the active ranks come to the same one, their all-reduces belong to
-// their loop, and this rank answers them by itself. NOLINTNEXTLINE(misc-no-recursion): the same.
+// their loop, and this rank answers them by itself.
 void Agreement::answer_all_reduces_before(const std::string& purpose) {
   std::optional<JoinStatus> lead = join_.take_unanswered();
   while (lead && lead->kind == MeetingKind::AllReduce && lead->purpose != purpose) {

@@ -16,7 +16,6 @@ namespace {
 
 constexpr int kMaxArchiveDepth = 256;
 
-// NOLINTNEXTLINE(misc-no-recursion): as deep as the module tree.
 void list_archive(torch::serialize::InputArchive& archive, const std::string& path, int depth,
                   StateDict& state) {
   TORCH_CHECK(depth < kMaxArchiveDepth, "its modules contain themselves");

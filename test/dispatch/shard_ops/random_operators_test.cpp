@@ -182,7 +182,6 @@ class Subject {
   std::int64_t drawn_ = 0;
 };
 
-// NOLINTNEXTLINE(misc-no-recursion): a result is at most a list of tensors.
 void require_same_result(const c10::IValue& found, const c10::IValue& expected) {
   if (expected.isList()) {
     REQUIRE(found.toListRef().size() == expected.toListRef().size());
