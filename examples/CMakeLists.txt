@@ -21,8 +21,8 @@ target_compile_definitions(train-gpt PRIVATE GPT_DEFAULT_TEXT="${PROJECT_SOURCE_
 target_link_libraries(train-gpt PRIVATE fsdp::fsdp gpt_model CLI11::CLI11)
 fsdp_compile_in_batches(train-gpt 16)
 
-add_library(llama_parts STATIC llama/config.cpp llama/model.cpp llama/options.cpp llama/tokens.cpp
-                               llama/trainer.cpp)
+add_library(llama_parts STATIC llama/adapters.cpp llama/config.cpp llama/model.cpp
+                               llama/optimizers.cpp llama/options.cpp llama/tokens.cpp llama/trainer.cpp)
 set_example_options(llama_parts)
 target_link_libraries(llama_parts PUBLIC fsdp::fsdp PRIVATE CLI11::CLI11 nlohmann_json::nlohmann_json)
 fsdp_compile_in_batches(llama_parts 16)

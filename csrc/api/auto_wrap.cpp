@@ -72,6 +72,9 @@ void check_precision(const MixedPrecisionPolicy& policy, int rank, const std::st
               c10::toString(*dtype));
     }
   }
+  if (policy.param_codec && !policy.param_dtype) {
+    fail_on(rank, "{} has a param_codec, and so needs a param_dtype to decode to", where);
+  }
   if (std::ranges::any_of(policy.exempt_inputs, [](int position) { return position < 0; })) {
     fail_on(rank, "exempt_inputs of {} has a negative position", where);
   }
@@ -162,7 +165,8 @@ std::vector<PlannedUnit> plan_auto_wrap(const Roots& roots, const Ignored& ignor
     ShardOptions own{.mesh = options.mesh,
                      .reshard_after_forward = options.reshard_after_forward,
                      .mp_policy = options.mp_policy,
-                     .offload_policy = options.offload_policy};
+                     .offload_policy = options.offload_policy,
+                     .keep_matrices_whole = options.keep_matrices_whole};
     if (!options.auto_wrap->selects(candidate, own)) {
       return;
     }
@@ -193,7 +197,8 @@ UnitOptions resolve_options(const ShardOptions& options, const WorldOutline& wor
   UnitOptions resolved{.mesh = resolve_mesh(options.mesh, world, where),
                        .precision = options.mp_policy};
   // Python code takes a shard for a DTensor, and works out from that which rows a rank has.
-  resolved.cuts = interpreter().is_python() ? Cuts::Chunks : Cuts::Flat;
+  resolved.cuts =
+      interpreter().is_python() && !options.keep_matrices_whole ? Cuts::Chunks : Cuts::Flat;
   if (options.offload_policy) {
     resolved.place = options.offload_policy->pin_memory ? Place::Pinned : Place::Host;
   }

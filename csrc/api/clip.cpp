@@ -80,6 +80,7 @@ at::Tensor total_norm(detail::Meeting& meeting, const at::Tensor& norms, double 
 void cut_whole_gradients(const detail::ShardedParameters& parameters) {
   const c10::NoGradGuard no_grad;
   for (const auto& [shard, managed] : parameters.entries) {
+    detail::refuse_if_consumed(shard.grad(), "clip_grad_norm");
     if (managed != nullptr && shard.grad().defined() && !detail::lie_alike(shard.grad(), shard)) {
       shard.mutable_grad() = at::empty_like(shard).copy_(shard.grad());
     }

@@ -7,6 +7,7 @@
 #include "api/auto_wrap.h"
 #include "comm/bootstrap/launch_env.h"
 #include "module/dry_run.h"
+#include "optim/steps.h"
 #include "support/fail.h"
 
 namespace fsdp {
@@ -21,7 +22,13 @@ class Planner {
         unavailable_(std::move(ignored)),
         spec_{.units = {},
               .forward = {},
-              .optimizer_states = options.optimizer_states,
+              .state_row_bytes =
+                  [&options](const Outline& outline) {
+                    return options.eight_bit_state
+                               ? eight_bit_row_bytes(outline.sizes, outline.dtype)
+                               : options.optimizer_states * outline.extent().row_bytes;
+                  },
+              .steps_in_backward = options.step_in_backward,
               .backend = std::move(backend),
               .resident_budget = options.resident_budget} {}
 
@@ -43,7 +50,7 @@ class Planner {
     for (const ModuleScan::Found& fresh : found.fresh) {
       places_[fresh.tensor().unsafeGetTensorImpl()] = {id, unit.parameters.size()};
       unavailable_.insert(fresh.tensor().unsafeGetTensorImpl());
-      unit.parameters.push_back(fresh.outline());
+      unit.parameters.push_back(fresh.outline(planned.options.precision));
       unit.trains.push_back(fresh.tensor().requires_grad());
     }
     roots_[planned.root.module] = id;

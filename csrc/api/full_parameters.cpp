@@ -75,7 +75,8 @@ class FullParameters::Scope {
 
   void make_members_exact(const detail::Unit& unit) {
     for (std::size_t index = 0; unit.exact_unit && index < unit.size(); ++index) {
-      if (const at::Tensor exact = (*unit.exact_unit)[index].handle.lock(); exact.defined()) {
+      if (const at::Tensor exact = (*unit.exact_unit)[index].handle.lock();
+          exact.defined() && !unit[index].decoded) {
         const at::Tensor member = unit[index].handle.lock();
         rounded_.emplace_back(member, member.variable_data());
         member.set_data(exact);

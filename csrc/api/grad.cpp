@@ -45,9 +45,10 @@ std::vector<const detail::Managed*> checked_parameters(const detail::Tensors& pa
           result.size());
     }
     if (!parameter.requires_grad() || !managed->parameter().shard.lock().defined() ||
-        managed->unit->reduction() != detail::Need::Reduce) {
+        managed->unit->reduction() != detail::Need::Reduce || managed->unit->settings.early) {
       detail::fail(
-          "fsdp::grad: parameter '{}' is frozen, under no_sync, or of a model that is gone",
+          "fsdp::grad: parameter '{}' is frozen, under no_sync, stepped in backward, or of a model "
+          "that is gone",
           managed->name());
     }
     if (!result.empty() && result.front()->engine != managed->engine) {

@@ -53,6 +53,7 @@ at::Tensor gradient_to_unscale(detail::Meeting& meeting, const detail::Engine& e
   if (!gradient.defined()) {
     return gradient;
   }
+  detail::refuse_if_consumed(gradient, "GradScaler");
   if (gradient.scalar_type() == at::kHalf) {
     detail::fail(
         "GradScaler was given fp16 parameters, whose gradients would vanish once unscaled. Keep "

@@ -159,6 +159,9 @@ void ShardedModule::register_comm_hook(const CommHook& hook, bool recurse) const
       "register_comm_hook\na hook of type " + c10::demangle(hook.target_type().name());
   configure(units, what, [&](Meeting& meeting, Unit& unit, UnitPlan&) {
     meeting.require_reduced(unit, "register_comm_hook");
+    if (hook && unit.precision().reduce_codec) {
+      detail::fail("{} has a reduce_codec, and a comm hook would replace that", unit.label());
+    }
   });
   // Copies of a std::function would each have their own state.
   const auto shared = std::make_shared<CommHook>(hook);

@@ -64,7 +64,7 @@ void Gatherer::start(const Unit& unit, const State& state, Copy& copy) {
     copy.gathered = memory_->lease(copy.bytes, Use::Gathered);
     copy.pending = transport.all_gather({copy.gathered->view(0, at::kByte, {copy.bytes})},
                                         {state.part->view(0, at::kByte, {own_bytes})});
-  } else if (!transport.is_local() || unit.gathered().is_cast() || unit.is_offloaded()) {
+  } else if (!transport.is_local() || unit.is_converted() || unit.is_offloaded()) {
     copy.gathered = memory_->lease(copy.bytes, Use::Gathered);
     copy.pending = fill(unit, *copy.source, *copy.gathered);
   }
@@ -75,14 +75,22 @@ Pending Gatherer::fill(const Unit& unit, const Buffer& flat_shard, const Buffer&
   Transport& transport = *unit.groups().shards;
   const Form& form = unit.gathered();
   const Tensors stored = unit.stored().pieces_in(flat_shard);
-  if (!form.is_cast() && !unit.is_offloaded()) {
+  if (!unit.is_converted() && !unit.is_offloaded()) {
     return transport.all_gather(form.segments_in(full), stored);
   }
+  const PackedForm* const sent = unit.sent();
+  const Lease packed = sent != nullptr ? memory_->lease(sent->bytes(), Use::Gathered) : nullptr;
+  const at::Tensor bytes = packed ? packed->view(0, at::kByte, {sent->bytes()}) : at::Tensor();
   Pending pending;
   const auto copy_and_gather = [&] {
-    copy_pieces(form.own_pieces_in(full), stored);
+    for (std::size_t index = 0; packed && index < unit.size(); ++index) {
+      sent->pack_own(bytes, index, unit.stored().shard_in(flat_shard, index));
+    }
+    const Tensors own = packed ? Tensors{bytes.view({transport.size(), -1})[transport.rank()]}
+                               : form.own_pieces_in(full);
+    copy_pieces(packed ? Tensors() : own, stored);
     if (!transport.is_local()) {
-      pending = transport.all_gather(form.segments_in(full), form.own_pieces_in(full));
+      pending = transport.all_gather(packed ? Tensors{bytes} : form.segments_in(full), own);
     }
   };
   if (unit.is_offloaded()) {
@@ -91,6 +99,13 @@ Pending Gatherer::fill(const Unit& unit, const Buffer& flat_shard, const Buffer&
     pending.then([uploaded, &streams] { uploaded->wait(streams.current()); });
   } else {
     copy_and_gather();
+  }
+  if (packed) {
+    pending.then([packed, bytes, &unit, &full] {
+      for (std::size_t index = 0; index < unit.size(); ++index) {
+        unit.sent()->unpack_whole(bytes, index, unit.gathered().whole_in(full, index));
+      }
+    });
   }
   return pending;
 }
@@ -129,6 +144,12 @@ void Gatherer::free_latest(const Unit& unit, State& state, bool keep_part) {
     state.latest.reset();
   }
   follow_holds(unit, state);
+}
+
+void Gatherer::finish(const Unit& unit) {
+  if (const State& state = state_of(unit); state.latest) {
+    state.latest->pending.wait();
+  }
 }
 
 void Gatherer::pin(const Unit& unit) {

@@ -46,6 +46,9 @@ class Gatherer {
   /// Starts to gather a flat shard into a buffer in the gathered form.
   Pending fill(const Unit& unit, const Buffer& flat_shard, const Buffer& full);
 
+  /// Waits for any gather that still reads this rank's rows of the unit.
+  void finish(const Unit& unit);
+
   /// Makes a resident unit's handles readable on the current stream, until `unpin`.
   void pin(const Unit& unit);
   void unpin(const Unit& unit);

@@ -46,15 +46,69 @@ Tensors differentiable(Tensors segments) {
   return segments;
 }
 
-UnitGradients::UnitGradients(Unit& unit, Memory& memory, MakeGradient make_gradient)
+void add_pieces(const Tensors& totals, const Tensors& terms) {
+  if (!totals.empty()) {
+    at::_foreach_add_(totals, terms);
+  }
+}
+
+UnitGradients::UnitGradients(Unit& unit, Memory& memory, Recycler& recycler,
+                             MakeGradient make_gradient)
     : unit_(&unit),
       memory_(&memory),
+      recycler_(&recycler),
       make_gradient_(std::move(make_gradient)),
-      slots_(unit.size()) {}
+      slots_(unit.size()) {
+  std::vector<bool> trains(unit.size());
+  for (std::size_t i = 0; i < unit.size(); ++i) {
+    trains[i] = !unit[i].starts_frozen;
+  }
+  select(std::move(trains));
+}
+
+void UnitGradients::select(std::vector<bool> trains) {
+  trains.resize(slots_.size(), true);
+  if (std::exchange(selection_, trains) == trains) {
+    return;
+  }
+  auto packed = PackedGradients::of(*unit_, std::move(trains));
+  if (!packed && !packed_) {
+    return;
+  }
+  const Lease before = std::move(input_);
+  for (std::size_t i = 0; i < slots_.size(); ++i) {
+    if (std::exchange(slots_[i].in_input, false)) {
+      slots_[i].unselected = input_form().whole_in(*before, i);
+    }
+  }
+  packed_ = std::move(packed);
+  for (std::size_t i = 0; i < slots_.size(); ++i) {
+    if (slots_[i].unselected.defined()) {
+      add_to_input(i, std::exchange(slots_[i].unselected, {}), 1);
+    }
+  }
+}
+
+bool UnitGradients::is_selected(std::size_t index) const {
+  return !packed_ || packed_->sent.carries(index) || (*unit_)[index].whole_bytes() == 0;
+}
+
+bool UnitGradients::has_unselected_gradient() const {
+  return std::ranges::any_of(slots_, [](const Slot& slot) { return slot.unselected.defined(); });
+}
+
+bool UnitGradients::needs_more() const {
+  for (std::size_t i = 0; packed_ && i < slots_.size(); ++i) {
+    if (!is_selected(i) && !(*unit_)[i].decoded && (trains(i) || slots_[i].unselected.defined())) {
+      return true;
+    }
+  }
+  return false;
+}
 
 void UnitGradients::open_input() {
   if (!input_) {
-    input_ = memory_->lease(unit_->reduced().layout().full_bytes());
+    input_ = memory_->lease(input_form().layout().full_bytes());
   }
 }
 
@@ -84,8 +138,11 @@ bool UnitGradients::take(std::size_t index, const at::Tensor& gradient, double d
   }
   // Dividing first costs nothing beyond the copy, and keeps a half-precision sum in range.
   scale_ = 1 / divisor;
-  if (!hold(index, gradient) && !copy_directly(index, gradient)) {
-    add_to_input(index, gradient);
+  if (!is_selected(index)) {
+    const at::Tensor divided = gradient.to_dense().to(unit_->reduced().dtype(index)).mul(scale_);
+    slot.unselected = slot.unselected.defined() ? slot.unselected.add(divided) : divided;
+  } else if (!hold(index, gradient) && !copy_directly(index, gradient)) {
+    add_to_input(index, gradient, scale_);
   }
   slot.arrived = true;
   return --awaited_ == 0;
@@ -114,20 +171,19 @@ bool UnitGradients::copy_directly(std::size_t index, const at::Tensor& gradient)
     return false;
   }
   open_input();
-  backend.copy_for_peers(gradient, scale_,
-                         input_->at(unit_->reduced().layout().full_offset(index)));
+  backend.copy_for_peers(gradient, scale_, input_->at(input_form().layout().full_offset(index)));
   slots_[index].in_input = true;
   return true;
 }
 
-void UnitGradients::add_to_input(std::size_t index, const at::Tensor& gradient) {
+void UnitGradients::add_to_input(std::size_t index, const at::Tensor& gradient, double scale) {
   const bool adds = std::exchange(slots_[index].in_input, true);
   open_input();
-  const at::Tensor target = unit_->reduced().whole_in(*input_, index);
+  const at::Tensor target = input_form().whole_in(*input_, index);
   if (adds || gradient.is_sparse()) {
-    (adds ? target : target.zero_()).add_(gradient, scale_);
+    (adds ? target : target.zero_()).add_(gradient, scale);
   } else {
-    copy_scaled(target, gradient, scale_);
+    copy_scaled(target, gradient, scale);
   }
 }
 
@@ -141,13 +197,18 @@ void UnitGradients::count_awaited() {
 }
 
 bool UnitGradients::has_input() const {
-  return input_ || std::ranges::any_of(slots_, [](const Slot& slot) { return !!slot.held; });
+  return input_ || has_unselected_gradient() ||
+         std::ranges::any_of(slots_, [](const Slot& slot) { return !!slot.held; });
+}
+
+bool UnitGradients::is_complete() const {
+  return graph_task_ != compat::kNoGraphTask && awaited_ == 0 && !has_unselected_gradient();
 }
 
 Lease UnitGradients::close_input(bool in_backward, Lease room) {
   if (!in_backward || !has_input()) {
-    Lease zeros = room ? room : memory_->lease(unit_->reduced().layout().full_bytes());
-    zeros->view(0, at::kByte, {unit_->reduced().layout().full_bytes()}).zero_();
+    Lease zeros = room ? room : memory_->lease(input_form().layout().full_bytes());
+    zeros->view(0, at::kByte, {input_form().layout().full_bytes()}).zero_();
     return zeros;
   }
   if (!input_) {
@@ -156,14 +217,14 @@ Lease UnitGradients::close_input(bool in_backward, Lease room) {
   open_input();
   for (std::size_t i = 0; i < slots_.size(); ++i) {
     if (const Lease held = std::move(slots_[i].held)) {
-      add_to_input(i, held->bytes());
+      add_to_input(i, held->bytes(), scale_);
     }
     if (!std::exchange(slots_[i].in_input, false)) {
-      unit_->reduced().whole_in(*input_, i).zero_();
+      input_form().whole_in(*input_, i).zero_();
     }
   }
   // Stale bytes could read as NaN, to a hook or to NCCL's optional check.
-  for (const Gap& gap : unit_->reduced().layout().gaps()) {
+  for (const Gap& gap : input_form().layout().gaps()) {
     input_->view(gap.offset, at::kByte, {gap.bytes}).zero_();
   }
   return std::move(input_);
@@ -178,12 +239,15 @@ std::shared_ptr<Buffer> UnitGradients::stage_flat() {
       return nullptr;
     }
   }
-  std::shared_ptr<Buffer> flat =
-      flat_.use_count() == 1
-          ? flat_
-          : memory_->allocate(unit.layout().shard_bytes(), Use::Gradients, unit.place());
-  if (memory_->has_pool()) {
-    flat_ = flat;
+  const Request request{unit.layout().shard_bytes(), Use::Gradients, unit.place()};
+  std::shared_ptr<Buffer> flat;
+  if (unit.settings.early) {  // A step will soon free it, for the next unit.
+    flat_.reset();
+    flat = recycler_->take(*memory_, request);
+  } else {
+    flat = flat_.use_count() == 1 ? flat_
+                                  : memory_->allocate(request.bytes, request.use, request.place);
+    flat_ = memory_->has_pool() ? flat : nullptr;
   }
   for (std::size_t i = 0; i < unit.size(); ++i) {
     slots_[i].staged = make_gradient_(i, flat, unit.rows(i).shard_offset);
@@ -198,32 +262,33 @@ void UnitGradients::accumulate(const std::function<at::Tensor(std::size_t)>& res
   Tensors terms;
   for (std::size_t i = 0; i < unit.size(); ++i) {
     const at::Tensor shard = unit[i].shard.lock();
-    if (!shard.defined() || !(shard.requires_grad() || unit[i].unreduced_gradient)) {
+    if (!shard.defined() || !(shard.requires_grad() || unit[i].unreduced_gradient) ||
+        is_consumed(shard.grad())) {
+      continue;
+    }
+    const at::Tensor result = result_of(i);
+    if (!result.defined()) {
       continue;
     }
     at::Tensor& staged = slots_[i].staged;
     if (staged.defined() ||
         (in_backward && shard.grad().defined() && !slots_[i].was_hooked && !has_hooks(i))) {
       totals.push_back(rows_of(staged.defined() ? staged : grad_of(shard, i)));
-      terms.push_back(result_of(i));
+      terms.push_back(result);
     } else {
       staged = new_gradient(i);
-      rows_of(staged).copy_(result_of(i));
+      rows_of(staged).copy_(result);
     }
   }
-  if (!totals.empty()) {
-    at::_foreach_add_(totals, terms);
-  }
+  add_pieces(totals, terms);
 }
 
-void UnitGradients::add_partial(const Tensors& pieces) {
+const Buffer& UnitGradients::partial() {
   if (!partial_now_) {
     partial_now_ = memory_->lease(unit_->reduced().layout().shard_bytes());
     partial_now_->bytes().zero_();
   }
-  if (!pieces.empty()) {
-    at::_foreach_add_(differentiable(unit_->reduced().pieces_in(*partial_now_)), pieces);
-  }
+  return *partial_now_;
 }
 
 std::vector<Lease> UnitGradients::take_partials() {
@@ -240,9 +305,13 @@ bool UnitGradients::has_gradient(std::size_t index) const {
   return slots_[index].arrived || (*unit_)[index].unreduced_gradient;
 }
 
-bool UnitGradients::has_hooks(std::size_t index) const {
+bool UnitGradients::trains(std::size_t index) const {
   const at::Tensor shard = (*unit_)[index].shard.lock();
-  return shard.defined() && shard.requires_grad() && compat::has_hooks(shard);
+  return shard.defined() && shard.requires_grad();
+}
+
+bool UnitGradients::has_hooks(std::size_t index) const {
+  return trains(index) && compat::has_hooks((*unit_)[index].shard.lock());
 }
 
 void UnitGradients::publish(std::size_t index, bool is_hooked,
@@ -283,12 +352,20 @@ void UnitGradients::publish(std::size_t index, bool is_hooked,
 void UnitGradients::end_pass() {
   ++passes_;
   if (partial_now_ && partial_before_) {
-    add_partial(differentiable(unit_->reduced().pieces_in(*partial_before_)));
+    add_pieces(differentiable(unit_->reduced().pieces_in(*partial_now_)),
+               differentiable(unit_->reduced().pieces_in(*partial_before_)));
   }
   if (partial_now_) {
     partial_before_ = std::move(partial_now_);
   }
   graph_task_ = compat::kNoGraphTask;
+  forget_arrivals();
+  for (std::size_t i = 0; i < slots_.size(); ++i) {
+    (*unit_)[i].is_final = false;
+  }
+}
+
+void UnitGradients::forget_arrivals() {
   for (Slot& slot : slots_) {
     slot.arrived = false;
     slot.staged.reset();
@@ -301,6 +378,7 @@ void UnitGradients::abandon_pass() {
   graph_task_ = compat::kNoGraphTask;
   for (std::size_t i = 0; i < slots_.size(); ++i) {
     slots_[i] = {};
+    (*unit_)[i].is_final = false;
     slots_[i].lost = (*unit_)[i].unreduced_gradient.has_value();
   }
 }
@@ -308,6 +386,16 @@ void UnitGradients::abandon_pass() {
 void UnitGradients::free() {
   abandon_pass();
   flat_.reset();
+  selection_.reset();
+}
+
+void UnitGradients::drop_consumed() const {
+  for (std::size_t i = 0; i < slots_.size(); ++i) {
+    if (const at::Tensor shard = (*unit_)[i].shard.lock();
+        shard.defined() && is_consumed(shard.grad())) {
+      shard.mutable_grad().reset();
+    }
+  }
 }
 
 void UnitGradients::follow_zero_grad() {
@@ -330,7 +418,7 @@ void UnitGradients::clear(std::size_t index, bool set_to_none) {
     if (set_to_none) {
       grad.reset();
     } else {
-      grad = grad.defined() ? grad : new_gradient(index);
+      grad = grad.defined() && !is_consumed(grad) ? grad : new_gradient(index);
       rows_of(grad).zero_();
       set_history(grad, 0);
     }

@@ -1,40 +1,137 @@
 #include "collectives/reducer.h"
 
 #include <algorithm>
+#include <array>
 #include <ranges>
 #include <utility>
 
 namespace fsdp::detail {
 namespace {
 
-// Arrivals travel as three words: a unit with the number of a group of its parameters, a bit for
-// each in the group that has a gradient, and a bit for each that has hooks.
+// Arrivals travel as four words: a unit with the number of a group of its parameters, and a bit for
+// each in the group that has a gradient, that has hooks, and that trains.
+constexpr std::size_t kArrivalWords = 4;
 constexpr std::size_t kWordBits = 63;
 constexpr std::int64_t kGroupsPerUnit = 0x8000'0000;
+
+// The bits of a rank's wishes.
+constexpr std::uint64_t kNeedsMore = 1;
+constexpr std::uint64_t kSteps = 2;
+
+void append_arrivals(const UnitGradients& gradients, Message& message) {
+  const std::size_t size = gradients.unit().size();
+  for (std::size_t first = 0; first < size; first += kWordBits) {
+    std::array<std::uint64_t, 3> bits{};
+    for (std::size_t i = first; i < std::min(first + kWordBits, size); ++i) {
+      // A final one gets its `.grad` when its reduction ends, which may be still to come.
+      const bool is_new = gradients.has_gradient(i) && !gradients.unit()[i].is_final;
+      bits[0] |= static_cast<std::uint64_t>(is_new) << (i - first);
+      bits[1] |= static_cast<std::uint64_t>(gradients.has_hooks(i)) << (i - first);
+      bits[2] |= static_cast<std::uint64_t>(gradients.trains(i)) << (i - first);
+    }
+    if (bits != decltype(bits){}) {
+      message.push_back((gradients.unit().id() * kGroupsPerUnit) +
+                        static_cast<std::int64_t>(first / kWordBits));
+      message.insert(message.end(), bits.begin(), bits.end());
+    }
+  }
+}
 
 }  // namespace
 
 void Reducer::add(Unit& unit, UnitGradients::MakeGradient make_gradient) {
-  units_.emplace(unit.id(), UnitGradients(unit, *memory_, std::move(make_gradient)));
+  units_.emplace(unit.id(), UnitGradients(unit, *memory_, recycler_, std::move(make_gradient)));
 }
 
-void Reducer::reduce(const Unit& unit, bool is_partial) {
+std::int64_t Reducer::wishes() const {
+  std::uint64_t bits = 0;
+  for (const auto& [id, gradients] : units_) {
+    bits |=
+        (gradients.needs_more() ? kNeedsMore : 0) | (gradients.unit().settings.early ? kSteps : 0);
+  }
+  return static_cast<std::int64_t>(bits);
+}
+
+// The end of backward narrows the selections again.
+void Reducer::follow_wishes(const std::vector<std::int64_t>& by_rank) {
+  const auto having = [&](std::uint64_t bit) {
+    return std::ranges::count_if(by_rank, [&](std::uint64_t bits) { return (bits & bit) != 0; });
+  };
+  all_step_ = having(kSteps) == std::ssize(by_rank);
+  if (having(kNeedsMore) > 0) {
+    for (auto& [id, gradients] : units_) {
+      gradients.select({});
+    }
+  }
+}
+
+void Reducer::reduce(const Unit& unit, bool is_partial, const Exchange& exchange) {
   advance();
   if (is_in_flight(unit)) {  // A later stage still writes to what this one would add to.
     finish_all();
   }
   working_on_(unit);
   const Tracer::Span span(*tracer_, Tracer::Activity::Reduce, unit.label());
-  in_flight_.emplace_back(of(unit), *memory_, is_partial, in_backward_);
+  auto last = all_step_ && !is_partial ? agree_if_last(unit, exchange) : std::nullopt;
+  in_flight_.push_back({Reduction(of(unit), *memory_, is_partial, in_backward_), std::move(last)});
   ++count_;
 }
 
+// A rank that only follows the others here may come to the unit later. So if any is not sure, the
+// unit waits for the end of backward.
+std::optional<std::vector<Reducer::Arrival>> Reducer::agree_if_last(const Unit& unit,
+                                                                    const Exchange& exchange) {
+  const UnitGradients& gradients = of(unit);
+  const bool is_last = in_backward_ && unit.settings.early && unit.reduction() == Need::Reduce &&
+                       !gradients.has_unselected_gradient() &&
+                       (has_all_gradients_ || gradients.is_complete());
+  Message own;
+  append_arrivals(gradients, own);
+  own.push_back(is_last ? 1 : 0);
+  std::vector<Message> messages = exchange(own);
+  if (std::ranges::any_of(messages, [](const Message& each) { return each.back() == 0; })) {
+    return std::nullopt;
+  }
+  std::ranges::for_each(messages, &Message::pop_back);
+  std::vector<Arrival> arrivals = merge(messages).arrivals;
+  for (const Arrival& arrival : arrivals) {
+    gradients.unit()[arrival.index].is_final = true;
+  }
+  return arrivals;
+}
+
+void Reducer::finish_early(Unit& unit, const std::vector<Arrival>& arrivals) {
+  UnitGradients& gradients = of(unit);
+  Finished& finished = finished_.emplace_back(Finished{unit.id(), {}, {}});
+  for (const Arrival& arrival : arrivals) {
+    gradients.note_arrival(arrival.index);
+    gradients.publish(arrival.index, arrival.is_hooked, finished.hooked);
+    if (const at::Tensor shard = unit[arrival.index].shard.lock(); shard.defined()) {
+      finished.shards.push_back(shard);
+    }
+  }
+  gradients.forget_arrivals();
+}
+
+std::optional<Reducer::Finished> Reducer::take_finished() {
+  if (finished_.empty()) {
+    return std::nullopt;
+  }
+  Finished first = std::move(finished_.front());
+  finished_.pop_front();
+  return first;
+}
+
 void Reducer::advance() {
-  for (auto reduction = in_flight_.begin(); reduction != in_flight_.end();) {
-    working_on_(reduction->unit());
-    const Tracer::Span span(*tracer_, Tracer::Activity::AwaitReduction, reduction->unit().label());
-    reduction =
-        reduction->advance(in_backward_) ? in_flight_.erase(reduction) : std::next(reduction);
+  for (auto each = in_flight_.begin(); each != in_flight_.end();) {
+    auto& [reduction, last] = *each;
+    working_on_(reduction.unit());
+    const Tracer::Span span(*tracer_, Tracer::Activity::AwaitReduction, reduction.unit().label());
+    const bool has_ended = reduction.advance(in_backward_);
+    if (has_ended && last && in_backward_) {
+      finish_early(reduction.unit(), *last);
+    }
+    each = has_ended ? in_flight_.erase(each) : std::next(each);
   }
 }
 
@@ -45,8 +142,8 @@ void Reducer::finish_all() {
 }
 
 bool Reducer::is_in_flight(const Unit& unit, bool only_partial) const {
-  return std::ranges::any_of(in_flight_, [&](const Reduction& reduction) {
-    return &reduction.unit() == &unit && (!only_partial || reduction.is_partial());
+  return std::ranges::any_of(in_flight_, [&](const InFlight& each) {
+    return &each.reduction.unit() == &unit && (!only_partial || each.reduction.is_partial());
   });
 }
 
@@ -66,20 +163,7 @@ std::vector<UnitId> Reducer::unreduced() const {
 Message Reducer::arrivals() const {
   Message message;
   for (const auto& [id, gradients] : units_) {
-    const std::size_t size = gradients.unit().size();
-    for (std::size_t first = 0; first < size; first += kWordBits) {
-      std::uint64_t bits = 0;
-      std::uint64_t hooks = 0;
-      for (std::size_t i = first; i < std::min(first + kWordBits, size); ++i) {
-        bits |= static_cast<std::uint64_t>(gradients.has_gradient(i)) << (i - first);
-        hooks |= static_cast<std::uint64_t>(gradients.has_hooks(i)) << (i - first);
-      }
-      if (bits != 0 || hooks != 0) {
-        message.insert(message.end(),
-                       {(id * kGroupsPerUnit) + static_cast<std::int64_t>(first / kWordBits),
-                        static_cast<std::int64_t>(bits), static_cast<std::int64_t>(hooks)});
-      }
-    }
+    append_arrivals(gradients, message);
   }
   return message;
 }
@@ -87,33 +171,50 @@ Message Reducer::arrivals() const {
 void Reducer::begin_pass() {
   for (auto& [id, gradients] : units_) {
     if (!gradients.unit().is_dropped) {
+      gradients.drop_consumed();
       gradients.follow_zero_grad();
       gradients.check_nothing_lost();
       gradients.check_assigned();
     }
   }
   in_backward_ = true;
+  has_all_gradients_ = false;
+}
+
+Reducer::Merged Reducer::merge(const std::vector<Message>& messages) const {
+  std::map<std::int64_t, std::array<std::uint64_t, kArrivalWords - 1>> anywhere;
+  for (const Message& message : messages) {
+    for (std::size_t i = 0; i < message.size(); ++i) {
+      if (const std::size_t word = i % kArrivalWords; word > 0) {
+        anywhere[message[i - word]].at(word - 1) |= static_cast<std::uint64_t>(message[i]);
+      }
+    }
+  }
+  Merged merged;
+  for (const auto& [group, words] : anywhere) {
+    const auto [arrived, hooks, trains] = words;
+    const auto unit = units_.find(static_cast<UnitId>(group / kGroupsPerUnit));
+    const std::size_t size = unit == units_.end() ? 0 : unit->second.unit().size();
+    const std::size_t first = static_cast<std::size_t>(group % kGroupsPerUnit) * kWordBits;
+    for (std::size_t index = first; index < std::min(first + kWordBits, size); ++index) {
+      const auto is_set = [&](std::uint64_t bits) { return ((bits >> (index - first)) & 1U) != 0; };
+      merged.trains.try_emplace(unit->first, size).first->second[index] = is_set(arrived | trains);
+      if (is_set(arrived)) {
+        merged.arrivals.push_back({unit->first, index, is_set(hooks)});
+      }
+    }
+  }
+  return merged;
 }
 
 void Reducer::note_arrivals(const std::vector<Message>& arrivals) {
-  arrivals_.clear();
-  std::map<std::int64_t, std::pair<std::uint64_t, std::uint64_t>> anywhere;
-  for (const Message& message : arrivals) {
-    for (std::size_t i = 0; i < message.size(); i += 3) {
-      anywhere[message[i]].first |= static_cast<std::uint64_t>(message[i + 1]);
-      anywhere[message[i]].second |= static_cast<std::uint64_t>(message[i + 2]);
-    }
+  Merged merged = merge(arrivals);
+  arrivals_ = std::move(merged.arrivals);
+  for (const Arrival& arrival : arrivals_) {
+    units_.at(arrival.unit).note_arrival(arrival.index);
   }
-  for (const auto& [group, words] : anywhere) {
-    const auto [bits, hooks] = words;
-    const auto unit = units_.find(static_cast<UnitId>(group / kGroupsPerUnit));
-    for (std::size_t bit = 0; bit < kWordBits && unit != units_.end(); ++bit) {
-      if (((bits >> bit) & 1U) != 0) {
-        const auto index = (static_cast<std::size_t>(group % kGroupsPerUnit) * kWordBits) + bit;
-        unit->second.note_arrival(index);
-        arrivals_.push_back({unit->first, index, ((hooks >> bit) & 1U) != 0});
-      }
-    }
+  for (auto& [unit, trains] : merged.trains) {
+    units_.at(unit).select(std::move(trains));
   }
 }
 
@@ -129,11 +230,14 @@ Reducer::Hooked Reducer::publish() {
   for (auto& [id, gradients] : units_) {
     gradients.end_pass();
   }
+  recycler_ = {};
   return hooked;
 }
 
 void Reducer::abandon_pass() {
   stop_pass();
+  finished_.clear();
+  recycler_ = {};
   for (auto& [id, gradients] : units_) {
     gradients.abandon_pass();
   }

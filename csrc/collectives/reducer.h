@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <deque>
 #include <functional>
 #include <list>
 #include <map>
@@ -23,8 +24,28 @@ class Reducer {
   void add(Unit& unit, UnitGradients::MakeGradient make_gradient);
   UnitGradients& of(const Unit& unit) { return units_.at(unit.id()); }
 
-  /// The scheduler's action.
-  void reduce(const Unit& unit, bool is_partial);
+  /// Gives every rank's message, by rank.
+  using Exchange = std::function<std::vector<Message>(const Message& own)>;
+
+  /// The scheduler's action. If all ranks step in backward, they first use `exchange` to learn
+  /// whether this is the unit's last reduction.
+  void reduce(const Unit& unit, bool is_partial, const Exchange& exchange);
+
+  /// What this rank says at a vote, and what all do with all of that.
+  [[nodiscard]] std::int64_t wishes() const;
+  void follow_wishes(const std::vector<std::int64_t>& by_rank);
+
+  /// A unit whose last reduction has ended before backward has, and that has its `.grad`s.
+  struct Finished {
+    UnitId unit = 0;
+    Tensors shards;
+    std::vector<HookedGradient> hooked;
+  };
+  /// In the same order on every rank.
+  std::optional<Finished> take_finished();
+
+  /// This rank's backward will bring no more gradients.
+  void note_last_gradient() { has_all_gradients_ = true; }
 
   /// Finishes the reductions under way. That may issue collectives, so all ranks do it at once.
   void finish_all();
@@ -32,7 +53,8 @@ class Reducer {
   /// The units whose settings ask for a reduction that has not been issued, last first.
   [[nodiscard]] std::vector<UnitId> unreduced() const;
 
-  /// A message that says which parameters have got a gradient on this rank, and which have hooks.
+  /// A message that says which parameters have got a gradient on this rank, which have hooks,
+  /// and which train.
   [[nodiscard]] Message arrivals() const;
 
   void begin_pass();
@@ -66,16 +88,33 @@ class Reducer {
     bool is_hooked = false;
   };
 
+  struct InFlight {
+    Reduction reduction;
+    std::optional<std::vector<Arrival>> last;  // If it is the unit's last one.
+  };
+
+  struct Merged {
+    std::vector<Arrival> arrivals;
+    std::map<UnitId, std::vector<bool>> trains;  // Or has a gradient, on any rank.
+  };
+
+  [[nodiscard]] Merged merge(const std::vector<Message>& messages) const;
+  std::optional<std::vector<Arrival>> agree_if_last(const Unit& unit, const Exchange& exchange);
+  void finish_early(Unit& unit, const std::vector<Arrival>& arrivals);
   void advance();
   [[nodiscard]] bool is_in_flight(const Unit& unit, bool only_partial = false) const;
 
   Memory* memory_;
   Tracer* tracer_;
   std::function<void(const Unit&)> working_on_;
+  Recycler recycler_;
   std::map<UnitId, UnitGradients> units_;
-  std::list<Reduction> in_flight_;  // One in each stage at most, which bounds the memory.
+  std::list<InFlight> in_flight_;  // One in each stage at most, which bounds the memory.
   std::vector<Arrival> arrivals_;
+  std::deque<Finished> finished_;
   bool in_backward_ = false;
+  bool has_all_gradients_ = false;
+  bool all_step_ = false;  // As of the last vote.
   std::int64_t count_ = 0;
 };
 

@@ -19,13 +19,19 @@ class Reduction {
   /// Issues the first stage. With `is_partial`, the others wait for a later reduction.
   Reduction(UnitGradients& gradients, Memory& memory, bool is_partial, bool in_backward);
 
-  [[nodiscard]] const Unit& unit() const { return gradients_->unit(); }
+  [[nodiscard]] Unit& unit() const { return gradients_->unit(); }
   [[nodiscard]] bool is_partial() const { return is_partial_; }
 
   /// Waits for the stage under way and issues the next. Returns true when all is done.
   bool advance(bool in_backward);
 
  private:
+  void start_whole(bool in_backward);
+  void start_packed(bool in_backward);
+  void scatter(const Tensors& segments, std::int64_t piece_bytes);
+  void unpack();
+  /// What the reduction has results for, in a flat shard of that form.
+  [[nodiscard]] Tensors parts_of(const Form& form, const Buffer& flat_shard) const;
   void start_hooks(const Tensors& segments);
   bool continue_hooks();
   void finish_hooks();
@@ -35,6 +41,7 @@ class Reduction {
 
   UnitGradients* gradients_;
   Memory* memory_;
+  std::shared_ptr<const PackedGradients> packed_;
 
   bool is_partial_;
   bool scattered_ = false;

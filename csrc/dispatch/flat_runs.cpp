@@ -25,7 +25,7 @@ const Managed* find_updatable(const at::Tensor& tensor) {
       shard->parameter().unreduced_gradient || !tensor.is_same(shard->parameter().shard.lock())) {
     return nullptr;
   }
-  return lie_alike(tensor.grad(), tensor) ? shard : nullptr;
+  return lie_alike(tensor.grad(), tensor) && !is_consumed(tensor.grad()) ? shard : nullptr;
 }
 
 void update_shards(std::span<const ShardUpdate> updates, c10::function_ref<void()> work) {

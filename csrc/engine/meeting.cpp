@@ -48,6 +48,19 @@ void Meeting::all_gather(Transport& among, Tensors full, Tensors pieces) {
   context().communicate([&] { among.all_gather(std::move(full), std::move(pieces)).wait(); });
 }
 
+Pending Meeting::start_all_to_all(const at::Tensor& received,
+                                  const std::vector<std::int64_t>& received_bytes,
+                                  const at::Tensor& sent,
+                                  const std::vector<std::int64_t>& sent_bytes) {
+  return context().communicate([&] {
+    return context().groups().world().all_to_all(received, received_bytes, sent, sent_bytes);
+  });
+}
+
+void Meeting::wait(Pending& pending) {
+  context().communicate([&] { pending.wait(); });
+}
+
 Lease Meeting::gather(const Unit& unit) {
   return context().communicate([&] {
     Lease full = memory().lease(unit.gathered().layout().full_bytes(), Use::Gathered);
@@ -76,6 +89,7 @@ std::shared_ptr<Unit> Meeting::add_unit(std::string type, std::vector<Parameter>
 void Meeting::lay_out(Unit& unit, const std::vector<Outline>& outlines) {
   engine_->units().reducer().of(unit).free();
   unit.lay_out(outlines);
+  engine_->units().reducer().of(unit).select({});
   const auto shard = memory().allocate(unit.layout().shard_bytes(), Use::Shards, unit.place());
   shard->bytes().zero_();
   for (Unit* const each : {&unit, &unit.exact()}) {

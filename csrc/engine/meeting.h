@@ -47,6 +47,13 @@ class Meeting {
   void broadcast(const at::Tensor& tensor);
   void all_gather(Transport& among, Tensors full, Tensors pieces);
 
+  [[nodiscard]] const Transport& world() const { return context().groups().world(); }
+  /// On the world's ranks. It must be waited for before the meeting ends.
+  Pending start_all_to_all(const at::Tensor& received,
+                           const std::vector<std::int64_t>& received_bytes, const at::Tensor& sent,
+                           const std::vector<std::int64_t>& sent_bytes);
+  void wait(Pending& pending);
+
   /// Blocks the host until the current stream's collectives have ended. A vote after it fails if
   /// one of them was cut short.
   void synchronize() { context().synchronize(); }

@@ -66,8 +66,9 @@ void Pager::begin_local(bool writes_shard) {
   if (writes_shard) {
     agreement_->writes().note_change();
   }
-  if (!backward_->is_under_way() &&
-      (!writes_shard || (lent_.empty() && !coordinator.may_hold_copies()))) {
+  if (agreement_->is_stepping() ||
+      (!backward_->is_under_way() &&
+       (!writes_shard || (lent_.empty() && !coordinator.may_hold_copies())))) {
     return;
   }
   const BackwardPass::Entry entry(*backward_);

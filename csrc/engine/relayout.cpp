@@ -37,7 +37,7 @@ class Relayout {
       const auto is_dead = [&](const Message& listing) { return listing[index] < 0; };
       if (std::ranges::all_of(meeting_.payloads(), is_dead)) {
         is_needed_ |= outlines_.back().whole_bytes() > 0;
-        outlines_.back().sizes = {0};
+        outlines_.back() = {{0}, outlines_.back().dtype};
       }
     }
   }
@@ -187,6 +187,9 @@ void check_reshapable(const Managed& shard, at::ScalarType dtype) {
   };
   if (shard.engine->pager().is_lent(unit)) {
     refuse("inside a FullParameters scope. End the scope first.");
+  }
+  if (shard.parameter().decoded) {
+    refuse("once a frozen_codec has encoded it. Convert the model before fully_shard.");
   }
   if (!unit.exact_unit && cast_dtype(dtype, unit.param_dtype()) != dtype) {
     refuse(

@@ -109,4 +109,21 @@ Lease Memory::lease(std::int64_t bytes, Use use, Place place) {
           }};
 }
 
+std::shared_ptr<Buffer> Recycler::take(Memory& memory, const Request& request) {
+  std::shared_ptr<Buffer> buffer;
+  std::erase_if(recent_, [&](const std::shared_ptr<Buffer>& each) {
+    const bool is_idle = each.use_count() == 1 && each->bytes().storage().use_count() == 1;
+    if (is_idle && each->size() == request.bytes &&
+        each->counted().request().place == request.place) {
+      buffer = each;
+    }
+    return is_idle;
+  });
+  buffer = buffer ? buffer : memory.allocate(request.bytes, request.use, request.place);
+  if (memory.has_pool() && recent_.size() < 2) {
+    recent_.push_back(buffer);
+  }
+  return buffer;
+}
+
 }  // namespace fsdp::detail

@@ -98,4 +98,14 @@ class Memory {
   std::vector<std::unique_ptr<Buffer>> idle_;
 };
 
+/// For buffers that the program gets and soon drops, one after another. On the CPU it uses the last
+/// two again, since faulting new pages in takes longer than filling them.
+class Recycler {
+ public:
+  std::shared_ptr<Buffer> take(Memory& memory, const Request& request);
+
+ private:
+  std::vector<std::shared_ptr<Buffer>> recent_;
+};
+
 }  // namespace fsdp::detail

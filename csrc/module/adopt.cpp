@@ -1,5 +1,6 @@
 #include "module/adopt.h"
 
+#include <ATen/ops/empty.h>
 #include <fsdp/annotations.h>
 
 #include <algorithm>
@@ -67,30 +68,36 @@ void take_values(Meeting& meeting, const Unit& unit, const std::vector<Found>& p
   const bool have_same_files = std::ranges::all_of(
       meeting.payloads(), [&](const Message& each) { return each == meeting.payloads().front(); });
   std::vector<std::pair<std::size_t, std::int64_t>> offsets;
+  const auto built = [&](std::size_t index) -> const Outline& { return unit[index].as_built(); };
+  const auto own_sizes = [&](std::size_t index) {
+    return built(index).with_rows(unit[index].own_rows);
+  };
   std::int64_t bytes = 0;
   for (std::size_t index = 0; index < unit.size(); ++index) {
     if (const auto stored = Tape::stored_values_of(parameters[index].tensor());
         stored && have_same_files) {
-      stored->read(unit.rows(index).first, unit.stored().shard_in(*unit.flat_shard, index));
+      const at::Tensor own = unit.stored().shard_in(*unit.flat_shard, index);
+      const at::Tensor rows =
+          unit[index].decoded ? at::empty(own_sizes(index), built(index).dtype) : own;
+      stored->read(unit.rows(index).first, rows);
+      unit.store(index, rows);
     } else if (!unit[index].lacks_values) {
       wait_for_values(parameters[index].tensor());
       offsets.emplace_back(index, bytes);
-      bytes += round_up(unit[index].whole_bytes(), kAlignment);
+      bytes += round_up(built(index).whole_bytes(), kAlignment);
     }
   }
   const std::shared_ptr<Buffer> all = meeting.memory().allocate(bytes);
   all->bytes().zero_();
   for (const auto& [index, offset] : offsets) {
-    all->view(offset, unit[index].dtype, unit[index].sizes).copy_(parameters[index].tensor());
+    all->view(offset, built(index).dtype, built(index).sizes).copy_(parameters[index].tensor());
   }
   if (bytes > 0) {
     meeting.broadcast(all->bytes());
   }
   for (const auto& [index, offset] : offsets) {
-    const std::int64_t skipped = unit.rows(index).first * unit[index].extent().row_bytes;
-    unit.stored()
-        .shard_in(*unit.flat_shard, index)
-        .copy_(all->view(offset + skipped, unit[index].dtype, unit[index].own_sizes));
+    const std::int64_t skipped = unit.rows(index).first * built(index).extent().row_bytes;
+    unit.store(index, all->view(offset + skipped, built(index).dtype, own_sizes(index)));
   }
 }
 
@@ -112,7 +119,7 @@ void fill_shard(Meeting& meeting, Unit& unit, const std::vector<Found>& paramete
 // A view or `detach()` from before would keep the old values for ever, where in one process it
 // follows the training. Make it throw instead.
 void revoke_aliases(const c10::Storage& old, const Parameter& parameter) {
-  if (std::cmp_equal(old.nbytes(), parameter.whole_bytes()) && old.resizable() &&
+  if (std::cmp_equal(old.nbytes(), parameter.as_built().whole_bytes()) && old.resizable() &&
       !old.device().is_meta()) {
     Tape::forget(old);
     compat::revoke(
@@ -226,7 +233,9 @@ std::shared_ptr<UnitOwner> make_unit(Meeting& meeting, const std::shared_ptr<Eng
                                      const UnitOptions& options) {
   std::vector<Parameter> parameters;
   for (const Found& fresh : found) {
-    Parameter& parameter = parameters.emplace_back(Parameter{fresh.outline(), fresh.name});
+    Parameter& parameter =
+        parameters.emplace_back(Parameter{fresh.outline(options.precision), fresh.name});
+    parameter.starts_frozen = !fresh.tensor().requires_grad();
     parameter.recipe = Tape::recipe_of(fresh.tensor());
     parameter.lacks_values = parameter.recipe || fresh.tensor().is_meta();
   }

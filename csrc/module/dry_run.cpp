@@ -68,6 +68,7 @@ class DryRun {
     for (const DryRunSpec::Member& member : spec.units) {
       add(member);
     }
+    reducer_.follow_wishes({reducer_.wishes()});
   }
 
   void step() {
@@ -97,7 +98,13 @@ class DryRun {
       if (moment.kind >= Moment::Kind::Use && left != uses.end() && --left->second == 0) {
         give_gradient(unit, moment.index);
         if (--awaited[moment.unit] == 0) {
+          reducer_.note_last_gradient();
           require({.need = Need::Reduce, .unit = moment.unit});
+          while (const auto finished = reducer_.take_finished()) {
+            for (const at::Tensor& shard : finished->shards) {
+              shard.mutable_grad().reset();
+            }
+          }
         }
       }
     }
@@ -129,11 +136,13 @@ class DryRun {
     std::vector<Parameter> parameters;
     parameters.reserve(member.parameters.size());
     for (const Outline& outline : member.parameters) {
-      parameters.push_back({outline});
+      const bool trains = member.trains[parameters.size()];
+      parameters.emplace_back(Parameter{outline}).starts_frozen = !trains;
     }
     const auto id = static_cast<UnitId>(units_.size());
     Unit& unit = *units_.emplace_back(
         std::make_unique<Unit>(id, "", std::move(parameters), groups, at::kMeta, options));
+    unit.settings.early = spec_->steps_in_backward;
     unit.flat_shard = memory_.allocate(unit.layout().shard_bytes(), Use::Shards, unit.place());
     for (std::size_t i = 0; i < unit.size(); ++i) {
       const auto dtype = at::TensorOptions(at::kMeta).dtype(unit[i].dtype);
@@ -147,9 +156,12 @@ class DryRun {
                                  unit[index].dtype, unit[index].own_sizes);
     });
 
-    const std::int64_t rows = trained_bytes(member, unit.layout(), rank_);
-    optimizer_ += spec_->optimizer_states * rows;
-    offloaded_optimizer_ += unit.is_offloaded() ? spec_->optimizer_states * rows : 0;
+    for (std::size_t i = 0; i < unit.size(); ++i) {
+      const std::int64_t bytes =
+          member.trains[i] ? unit[i].own_rows * spec_->state_row_bytes(unit[i]) : 0;
+      optimizer_ += bytes;
+      offloaded_optimizer_ += unit.is_offloaded() ? bytes : 0;
+    }
   }
 
   void use(const Unit& unit, Need need, bool holds) {
@@ -189,7 +201,8 @@ class DryRun {
       } else if (action.kind == Action::Kind::Release) {
         gatherer_.release(unit);
       } else {
-        reducer_.reduce(unit, /*is_partial=*/false);
+        reducer_.reduce(unit, /*is_partial=*/false,
+                        [](const Message& own) { return std::vector<Message>(1, own); });
       }
     }
   }
@@ -202,6 +215,8 @@ class DryRun {
     reducer_.finish_all();
     reducer_.note_arrivals({reducer_.arrivals()});
     reducer_.publish();
+    while (reducer_.take_finished()) {
+    }
     scheduler_.residency().release_all(actions, /*end_of_backward=*/true);
     perform(actions);
     for (const auto& unit : units_) {

@@ -6,6 +6,7 @@
 #include <fsdp/stats.h>
 
 #include <cstddef>
+#include <functional>
 #include <string>
 #include <vector>
 
@@ -36,7 +37,9 @@ struct DryRunSpec {
 
   std::vector<Member> units;
   std::vector<Moment> forward;
-  int optimizer_states = 0;
+  /// The optimizer's bytes for one row of a parameter.
+  std::function<std::int64_t(const Outline&)> state_row_bytes;
+  bool steps_in_backward = false;
   std::string backend;  ///< "nccl", "gloo" or "shm".
   std::int64_t resident_budget = 0;
 

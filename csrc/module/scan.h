@@ -43,8 +43,9 @@ struct ModuleScan {
     bool has_member = true;
 
     [[nodiscard]] const at::Tensor& tensor() const { return *entries.front(); }
-    [[nodiscard]] Outline outline() const {
-      return {tensor().sizes().vec(), tensor().scalar_type()};
+    [[nodiscard]] Outline outline(const MixedPrecisionPolicy& policy) const {
+      return Outline{tensor().sizes().vec(), tensor().scalar_type()}.stored_under(
+          policy, !tensor().requires_grad());
     }
   };
 

@@ -6,6 +6,9 @@
 #include <algorithm>
 #include <utility>
 
+#include "codecs/coding.h"
+#include "support/fail.h"
+
 namespace fsdp::detail {
 namespace {
 
@@ -15,15 +18,32 @@ std::int64_t width_of(at::ScalarType dtype) {
 
 }  // namespace
 
+Outline Outline::stored_under(const MixedPrecisionPolicy& policy, bool is_frozen) const {
+  if (!policy.frozen_codec || !is_frozen || !is_encodable(sizes, dtype)) {
+    return *this;
+  }
+  const std::int64_t bytes = policy.frozen_codec->row_bytes(row_width(sizes));
+  if (bytes < 1) {
+    fail("the row_bytes of the codec {} are {}", policy.frozen_codec->name(), bytes);
+  }
+  return {{sizes[0], bytes}, at::kByte, std::make_shared<Outline>(*this)};
+}
+
 Extent Outline::extent() const {
-  const auto row = at::IntArrayRef(sizes).slice(sizes.empty() ? 0 : 1);
   return {.rows = sizes.empty() ? 1 : sizes[0],
-          .row_bytes = c10::multiply_integers(row) * width_of(dtype),
+          .row_bytes = row_width(sizes) * width_of(dtype),
           .dtype = static_cast<int>(dtype)};
 }
 
 std::int64_t Outline::whole_bytes() const {
   return c10::multiply_integers(sizes) * width_of(dtype);
+}
+
+std::vector<std::int64_t> Outline::with_rows(std::int64_t count) const {
+  std::vector<std::int64_t> result = sizes;
+  result.resize(std::max<std::size_t>(result.size(), 1));
+  result[0] = count;
+  return result;
 }
 
 std::string describe_tensor(const char* kind, const std::string& name, at::ScalarType dtype,
@@ -51,10 +71,7 @@ at::ScalarType Form::dtype(std::size_t index) const {
 }
 
 std::vector<std::int64_t> Form::shard_sizes(std::size_t index) const {
-  std::vector<std::int64_t> sizes = outlines_[index].sizes;
-  sizes.resize(std::max<std::size_t>(sizes.size(), 1));
-  sizes[0] = rows(index).count;
-  return sizes;
+  return outlines_[index].with_rows(rows(index).count);
 }
 
 at::Tensor Form::view(const Buffer& buffer, const Segment& segment, std::int64_t offset,
@@ -103,8 +120,10 @@ Tensors Form::pieces_in(const Buffer& flat_shard) const {
   return views;
 }
 
+namespace {
+
 // The cuts are made for the narrowest form, so that all three are aligned.
-Forms make_forms(std::span<const Outline> outlines, const MixedPrecisionPolicy& policy, int ranks,
+Forms cast_forms(std::span<const Outline> outlines, const MixedPrecisionPolicy& policy, int ranks,
                  int rank, Cuts cuts) {
   const auto reduce_dtype = policy.reduce_dtype ? policy.reduce_dtype : policy.param_dtype;
   const auto narrowest = [&](at::ScalarType stored) {
@@ -125,6 +144,27 @@ Forms make_forms(std::span<const Outline> outlines, const MixedPrecisionPolicy& 
     return Form(outlines, narrow.widened(factor), cast, rank);
   };
   return {form(std::nullopt), form(policy.param_dtype), form(reduce_dtype)};
+}
+
+}  // namespace
+
+Forms make_forms(std::span<const Outline> outlines, const MixedPrecisionPolicy& policy, int ranks,
+                 int rank, Cuts cuts) {
+  Forms forms = cast_forms(outlines, policy, ranks, rank, cuts);
+  std::vector<Outline> as_built;
+  std::vector<PackedForm::Entry> entries;
+  for (const Outline& outline : outlines) {
+    const Outline& built = as_built.emplace_back(outline.as_built());
+    const CodecPtr& codec = outline.decoded ? policy.frozen_codec : policy.param_codec;
+    entries.push_back({.width = row_width(built.sizes),
+                       .dtype = cast_dtype(built.dtype, policy.param_dtype),
+                       .codec = is_encodable(built.sizes, built.dtype) ? codec : nullptr});
+  }
+  if (std::ranges::any_of(entries, [](const auto& entry) { return !!entry.codec; })) {
+    forms.gathered = cast_forms(as_built, policy, ranks, rank, cuts).gathered;
+    forms.sent.emplace(forms.stored.layout(), std::move(entries), rank);
+  }
+  return forms;
 }
 
 void copy_pieces(const Tensors& to, const Tensors& from) {

@@ -16,6 +16,7 @@
 #include "comm/transport/transport.h"
 #include "layout/layout.h"
 #include "memory/memory.h"
+#include "param/packed_form.h"
 
 namespace fsdp::detail {
 
@@ -23,9 +24,18 @@ namespace fsdp::detail {
 struct Outline {
   std::vector<std::int64_t> sizes;
   at::ScalarType dtype = at::kFloat;
+  /// If the parameter is stored as the bytes of a `frozen_codec`, what those stand for.
+  std::shared_ptr<const Outline> decoded{};
+
+  /// As the model sees it.
+  [[nodiscard]] const Outline& as_built() const { return decoded ? *decoded : *this; }
+  /// As a unit with this policy stores it.
+  [[nodiscard]] Outline stored_under(const MixedPrecisionPolicy& policy, bool is_frozen) const;
 
   [[nodiscard]] Extent extent() const;
   [[nodiscard]] std::int64_t whole_bytes() const;
+  /// The shape of that many of its rows.
+  [[nodiscard]] std::vector<std::int64_t> with_rows(std::int64_t count) const;
 };
 
 /// A line for a meeting's purpose, such as "parameter 'fc.weight' of Float[4, 3]".
@@ -44,6 +54,7 @@ class Form {
   /// Whether any dtype differs from the stored one.
   [[nodiscard]] bool is_cast() const { return is_cast_; }
   [[nodiscard]] at::ScalarType dtype(std::size_t index) const;
+  [[nodiscard]] at::IntArrayRef sizes(std::size_t index) const { return outlines_[index].sizes; }
 
   /// This rank's rows of a parameter, and the shape of its shard.
   [[nodiscard]] Rows rows(std::size_t index) const { return layout_.rows(index, rank_); }
@@ -75,6 +86,8 @@ struct Forms {
   Form stored;
   Form gathered;
   Form reduced;
+  /// Set if a gather sends encoded rows. Only the whole parameters of `gathered` then have a use.
+  std::optional<PackedForm> sent{};
 };
 
 Forms make_forms(std::span<const Outline> outlines, const MixedPrecisionPolicy& policy, int ranks,

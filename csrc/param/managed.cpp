@@ -1,5 +1,6 @@
 #include "param/managed.h"
 
+#include <ATen/ops/empty.h>
 #include <c10/util/accumulate.h>
 
 #include <algorithm>
@@ -94,7 +95,9 @@ at::Tensor sharded_tensor(Managed managed, at::IntArrayRef sizes) {
   const Managed& kept = storage->managed;
   at::Tensor tensor =
       compat::tensor_over(c10::Storage(std::move(storage)), 0, dtype, sizes, /*keyed=*/true);
-  enlist(tensor, kept);
+  if (!kept.contents.is_consumed) {
+    enlist(tensor, kept);
+  }
   return tensor;
 }
 
@@ -118,13 +121,13 @@ std::uint64_t Managed::identity() const {
 at::Tensor new_handle(Managed managed) {
   const at::ScalarType dtype = managed.unit->gathered().dtype(managed.index);
   Parameter& parameter = (*managed.unit)[managed.index];
+  const at::IntArrayRef sizes = managed.unit->gathered().sizes(managed.index);
   const c10::Device device = managed.unit->device();
   auto storage = c10::make_intrusive<ManagedStorage>(
-      std::move(managed), c10::multiply_integers(parameter.sizes) * c10::elementSize(dtype),
-      device);
+      std::move(managed), c10::multiply_integers(sizes) * c10::elementSize(dtype), device);
   storage->add_users(-1);
   parameter.handle_storage = c10::weak_intrusive_ptr<c10::StorageImpl>(storage);
-  return compat::tensor_over(c10::Storage(storage), 0, dtype, parameter.sizes, /*keyed=*/true);
+  return compat::tensor_over(c10::Storage(storage), 0, dtype, sizes, /*keyed=*/true);
 }
 
 at::Tensor rows_over(const Managed& managed, const std::shared_ptr<Buffer>& buffer,
@@ -158,6 +161,39 @@ at::Tensor derived_tensor(const Managed& source, at::Tensor rows, History histor
     tensor.unsafeGetTensorImpl()->set_sizes_and_strides(pattern.sizes(), pattern.strides());
   }
   return tensor;
+}
+
+at::Tensor consumed_gradient(const Managed& shard) {
+  const Parameter& parameter = shard.parameter();
+  const at::Tensor one = at::empty({1}, at::device(shard.rows_device()).dtype(parameter.dtype));
+  return sharded_tensor(
+      {.role = Role::Gradient,
+       .engine = shard.engine,
+       .unit = shard.unit,
+       .index = shard.index,
+       .contents = {.rows = one.expand(parameter.own_sizes), .is_consumed = true}},
+      parameter.sizes);
+}
+
+bool is_consumed(const at::Tensor& gradient) {
+  const Managed* const managed = find_sharded(gradient);
+  return managed != nullptr && managed->contents.is_consumed;
+}
+
+void refuse_if_consumed(const at::Tensor& gradient, std::string_view what) {
+  if (is_consumed(gradient)) {
+    const Managed& managed = *find_sharded(gradient);
+    fail_on(managed.unit->groups().world->rank(),
+            "{} needs {}, but backward has stepped the optimizer and freed it. Clipping by the "
+            "global norm, a GradScaler and a step of your own can't follow {}.",
+            what, managed.describe(), by_language("fsdp::StepInBackward", "step_in_backward"));
+  }
+}
+
+void restore_as_zeros(const at::Tensor& gradient) {
+  const Managed& managed = *find_sharded(gradient);
+  managed.contents = {.rows = managed.contents.rows.new_zeros(managed.contents.rows.sizes())};
+  enlist(gradient, managed);
 }
 
 void detach_views(const at::Tensor& shard) {
@@ -263,8 +299,9 @@ void check_attached(const Unit& unit, std::size_t index, int rank) {
       return false;
     }
     const Managed& managed = storage->managed;
+    const Form& form = role == Role::Handle ? managed.unit->gathered() : unit.stored();
     return managed.unit->flat_shard == unit.flat_shard && managed.index == index &&
-           managed.role == role && tensor.sizes() == parameter.sizes && tensor.is_contiguous();
+           managed.role == role && tensor.sizes() == form.sizes(index) && tensor.is_contiguous();
   };
   if (!is_attached(parameter.handle, Role::Handle) || !is_attached(parameter.shard, Role::Shard)) {
     fail_on(rank,

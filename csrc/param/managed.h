@@ -35,6 +35,8 @@ struct Contents {
   /// How often the program has been given the rows, with which it may have done anything.
   std::int64_t local_uses = 0;
   std::shared_ptr<const Formula> formula{};
+  bool is_consumed =
+      false;  ///< See `consumed_gradient`. The rows then have no memory of their own.
 };
 
 struct Managed {
@@ -74,6 +76,13 @@ at::Tensor sharded_over(Managed managed, const std::shared_ptr<Buffer>& buffer,
 /// A derived tensor of the parameter's shape, or else of a dense pattern's. It takes over the rows.
 at::Tensor derived_tensor(const Managed& source, at::Tensor rows, History history,
                           const at::Tensor& pattern = {});
+
+/// What `.grad` is once backward has stepped the shard. With no `.grad` at all, clipping would
+/// silently do nothing. Only zeroing it is allowed, which `restore_as_zeros` then does.
+at::Tensor consumed_gradient(const Managed& shard);
+bool is_consumed(const at::Tensor& gradient);
+void refuse_if_consumed(const at::Tensor& gradient, std::string_view what);
+void restore_as_zeros(const at::Tensor& gradient);
 
 /// Gives the shard a storage of its own. Its views keep the old one, with a copy of the rows.
 void detach_views(const at::Tensor& shard);

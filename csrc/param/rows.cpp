@@ -6,6 +6,7 @@
 
 #include "compat/aliasing.h"
 #include "compat/autograd.h"
+#include "compat/dispatch.h"
 #include "compat/leaves.h"
 #include "support/hash.h"
 
@@ -45,8 +46,13 @@ bool lie_alike(const at::Tensor& one, const at::Tensor& other) {
 bool is_cut_like(const at::Tensor& tensor, const Parameter& parameter) {
   const Managed* const managed = find_sharded(tensor);
   return managed != nullptr && managed->parameter().cut == parameter.cut &&
-         tensor.sizes() == parameter.sizes && tensor.is_contiguous() &&
-         is_all_of_its_storage(tensor);
+         (tensor.sizes() == parameter.sizes ||
+          has_encoded_rows(tensor.sizes(), tensor.scalar_type(), parameter.sizes)) &&
+         tensor.is_contiguous() && is_all_of_its_storage(tensor);
+}
+
+bool has_encoded_rows(at::IntArrayRef sizes, at::ScalarType dtype, at::IntArrayRef of) {
+  return dtype == at::kByte && sizes.size() == 2 && of.size() > 1 && sizes[0] == of[0];
 }
 
 at::Tensor rows_of(const at::Tensor& tensor) {

@@ -14,8 +14,12 @@ bool lie_alike(const at::Tensor& one, const at::Tensor& other);
 bool lie_alike(const at::Tensor& one, const Managed& first, const at::Tensor& other,
                const Managed& second);
 
-/// Whether it is sharded as the parameter is: with its shape, in its order, and cut alike.
+/// Whether it is sharded as the parameter is: with its shape or its encoded rows, in its order, and
+/// cut alike.
 bool is_cut_like(const at::Tensor& tensor, const Parameter& parameter);
+
+/// Whether a tensor like this is what a codec makes of one with the other sizes, as 8-bit state is.
+bool has_encoded_rows(at::IntArrayRef sizes, at::ScalarType dtype, at::IntArrayRef of);
 
 /// The rows of a tensor that covers its storage, or a plain tensor itself. They have the shape of
 /// the parameter's rows if the tensor has its shape and order, and are flat otherwise.

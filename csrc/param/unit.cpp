@@ -1,10 +1,12 @@
 #include "param/unit.h"
 
+#include <ATen/ops/empty.h>
 #include <fmt/format.h>
 
 #include <algorithm>
 #include <utility>
 
+#include "codecs/coding.h"
 #include "compat/storage.h"
 #include "support/fail.h"
 #include "support/hash.h"
@@ -15,6 +17,10 @@ namespace {
 
 std::string name_or_none(std::optional<at::ScalarType> dtype) {
   return dtype ? c10::toString(*dtype) : "none";
+}
+
+std::string name_or_none(const CodecPtr& codec) {
+  return codec ? codec->name() : "none";
 }
 
 template <typename Function>
@@ -31,12 +37,15 @@ void for_each_handle_storage(const std::vector<Parameter>& parameters, Function 
 std::string UnitOptions::describe() const {
   const bool smaller_group = mesh.shards_after_forward < mesh.shards;
   return fmt::format(
-      "\na mesh of {} x {} with reshard_after_forward = {}\nparam_dtype {} and reduce_dtype {}\n{}",
+      "\na mesh of {} x {} with reshard_after_forward = {}\nparam_dtype {} and reduce_dtype {}\n{}"
+      "\nparam_codec {}, reduce_codec {} and frozen_codec {}\nthe layout {}",
       mesh.copies, mesh.shards,
       smaller_group ? fmt::to_string(mesh.shards_after_forward)
                     : fmt::to_string(reshard_after_forward),
       name_or_none(precision.param_dtype), name_or_none(precision.reduce_dtype),
-      place == Place::Device ? "no offload" : "CPU offload");
+      place == Place::Device ? "no offload" : "CPU offload", name_or_none(precision.param_codec),
+      name_or_none(precision.reduce_codec), name_or_none(precision.frozen_codec),
+      cuts == Cuts::Flat ? "flat" : "dtensor");
 }
 
 Unit::Unit(UnitId id, std::string type, std::vector<Parameter> parameters, const UnitGroups& groups,
@@ -79,15 +88,20 @@ void Unit::lay_out(const std::vector<Outline>& outlines) {
   note_rows();
   if (exact_unit) {
     exact_unit->lay_out(outlines);
-    exact_unit->forms_.gathered = stored();
+    exact_unit->gather_as_stored();
   }
+}
+
+void Unit::gather_as_stored() {
+  forms_.gathered = stored();
+  forms_.sent.reset();
 }
 
 void Unit::add_exact_unit(UnitId id) {
   exact_unit = std::make_shared<Unit>(*this);
   exact_unit->id_ = id;
   exact_unit->primary_ = this;
-  exact_unit->forms_.gathered = stored();
+  exact_unit->gather_as_stored();
   exact_unit->groups_.after_forward = nullptr;
   std::ranges::for_each(exact_unit->parameters_, &Parameter::note_values);  // Ours are asked.
 }
@@ -127,6 +141,26 @@ void Unit::explain_absence() const {
   if (exact_unit) {
     for_each_handle_storage(exact_unit->parameters_, explain);
   }
+}
+
+void Unit::store(std::size_t index, const at::Tensor& rows) const {
+  const at::Tensor own = stored().shard_in(*flat_shard, index);
+  if (parameters_[index].decoded) {
+    encode_rows(*precision_.frozen_codec, rows, own);
+  } else {
+    own.copy_(rows);
+  }
+}
+
+at::Tensor Unit::decoded(std::size_t index, const at::Tensor& rows) const {
+  const std::shared_ptr<const Outline>& built = parameters_[index].decoded;
+  if (!built) {
+    return rows;
+  }
+  const at::Tensor values =
+      at::empty(built->with_rows(rows.size(0)), rows.options().dtype(built->dtype));
+  decode_rows(*precision_.frozen_codec, rows, values);
+  return values;
 }
 
 void Unit::require_values(std::size_t index) const {

@@ -6,7 +6,7 @@
 //
 // Under a `param_dtype`, the handles are rounded. Whatever reads or writes a parameter as a whole,
 // outside the model's own computation, then goes to the unit's *exact unit*: a second unit over the
-// same shards, which gathers them as they are and has no gradients.
+// same shards, which gathers them as they are and has no gradients. The same goes for a codec.
 
 #include <ATen/core/Tensor.h>
 #include <fsdp/comm_hook.h>
@@ -53,7 +53,13 @@ struct Parameter : Outline {
   std::shared_ptr<const Recipe> recipe{};  ///< For those values, if it was deferred.
 
   bool syncs_batch_norm = false;
+  bool starts_frozen = false;     ///< At `fully_shard`, and so on every rank.
   bool has_had_gradient = false;  ///< On any rank, in any backward.
+
+  /// An optimizer of a `StepInBackward` scope holds it.
+  bool steps_in_backward = false;
+  /// In such a scope, all ranks have said that this backward has no more gradients for it.
+  bool is_final = false;
 
   /// The backward before which autograd last recorded arithmetic on its rounded values alone.
   std::int64_t rounded_before_pass = -1;
@@ -102,6 +108,7 @@ struct ReduceSettings {
   bool all_reduce = true;
   std::optional<double> divide_factor{};  ///< By default the number of ranks.
   CommHook hook{};
+  bool early = false;  ///< In a `StepInBackward` scope, `.grad` doesn't wait for backward's end.
 };
 
 class Unit {
@@ -126,10 +133,16 @@ class Unit {
   [[nodiscard]] const Form& stored() const { return forms_.stored; }
   [[nodiscard]] const Form& gathered() const { return forms_.gathered; }
   [[nodiscard]] const Form& reduced() const { return forms_.reduced; }
+  /// Null unless its gathers send encoded rows.
+  [[nodiscard]] const PackedForm* sent() const { return forms_.sent ? &*forms_.sent : nullptr; }
+  /// Whether the handles have other values than the shards.
+  [[nodiscard]] bool is_converted() const { return gathered().is_cast() || forms_.sent; }
+  [[nodiscard]] const MixedPrecisionPolicy& precision() const { return precision_; }
   [[nodiscard]] const Layout& layout() const { return stored().layout(); }
   [[nodiscard]] std::optional<at::ScalarType> param_dtype() const { return precision_.param_dtype; }
   /// Where the unit is gathered and computes.
   [[nodiscard]] c10::Device device() const { return device_; }
+  [[nodiscard]] Cuts cuts() const { return cuts_; }
   [[nodiscard]] Place place() const { return place_; }
   [[nodiscard]] bool is_offloaded() const { return place_ != Place::Device; }
   [[nodiscard]] const UnitGroups& groups() const { return groups_; }
@@ -152,6 +165,11 @@ class Unit {
 
   /// This rank's rows of a parameter.
   [[nodiscard]] Rows rows(std::size_t index) const { return stored().rows(index); }
+
+  /// Gives this rank's rows of a parameter these values, which have its shape as it was built.
+  void store(std::size_t index, const at::Tensor& rows) const;
+  /// Takes any rows of a parameter as it is stored, and returns them as it was built.
+  [[nodiscard]] at::Tensor decoded(std::size_t index, const at::Tensor& rows) const;
 
   /// Throws if the parameter has no values yet.
   void require_values(std::size_t index) const;
@@ -188,6 +206,7 @@ class Unit {
 
  private:
   void note_rows();
+  void gather_as_stored();
 
   UnitId id_;
   std::string type_;

@@ -3,6 +3,7 @@
 // `libfsdp._C`. The engine works on C++ modules, so each call gets a *mirror* of the Python module
 // tree: C++ modules with the same names and the same tensors.
 
+#include <fsdp/codec.h>
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 #include <pybind11/stl/filesystem.h>
@@ -24,6 +25,10 @@ using Unlocked = py::call_guard<py::gil_scoped_release>;
 /// One module of a mirror.
 struct Node {
   std::shared_ptr<torch::nn::Module> module;
+};
+
+struct NativeCodec {
+  CodecPtr codec;
 };
 
 /// Any thread may copy and drop it, also once the interpreter is gone.
@@ -79,6 +84,7 @@ void bind_tensors(py::module_& module);
 void bind_dtensor(py::module_& module);
 void bind_communication(py::module_& module);
 void bind_optimizer(py::module_& module);
+void bind_own_optimizers(py::module_& module);
 void bind_pretrained(py::module_& module);
 void bind_state(py::module_& module);
 

@@ -72,7 +72,8 @@ void bind_dtensor(py::module_& module) {
   });
   module.def("set_distribution", [](const at::Tensor& shard, const py::dict& by_shard_count) {
     const detail::Managed* const managed = detail::find_sharded(shard);
-    if (managed != nullptr && !managed->unit->distribution) {
+    if (managed != nullptr && !managed->unit->distribution &&
+        managed->unit->cuts() == detail::Cuts::Chunks) {
       const py::int_ count(managed->unit->layout().ranks());
       if (by_shard_count.contains(count)) {
         managed->unit->distribution = share(by_shard_count[count]);

@@ -36,8 +36,9 @@ void bind_all(py::module_& module) {
       error.restore();
     }
   });
-  for (const auto bind : {bind_interpreter, bind_world, bind_mirror, bind_sharding, bind_tensors,
-                          bind_dtensor, bind_communication, bind_optimizer, bind_state}) {
+  for (const auto bind :
+       {bind_interpreter, bind_world, bind_mirror, bind_sharding, bind_tensors, bind_dtensor,
+        bind_communication, bind_optimizer, bind_own_optimizers, bind_state}) {
     bind(module);
   }
 }

@@ -13,17 +13,25 @@
 namespace fsdp::python {
 namespace {
 
-// The mesh's two sizes, `reshard_after_forward`, `param_dtype`, `reduce_dtype`, and for an
-// offloaded unit `pin_memory`. The package makes the casts at a boundary itself.
-using Shape =
-    std::tuple<std::optional<int>, std::optional<int>, std::variant<bool, int>,
-               std::optional<at::ScalarType>, std::optional<at::ScalarType>, std::optional<bool>>;
+// The mesh's two sizes, `reshard_after_forward`, `param_dtype`, `reduce_dtype`, for an offloaded
+// unit `pin_memory`, the three codecs, and `keep_matrices_whole`. The package makes the casts at a
+// boundary itself.
+using Codecs = std::array<std::optional<NativeCodec>, 3>;
+using Shape = std::tuple<std::optional<int>, std::optional<int>, std::variant<bool, int>,
+                         std::optional<at::ScalarType>, std::optional<at::ScalarType>,
+                         std::optional<bool>, Codecs, bool>;
 
 void set_shape(ShardOptions& options, const Shape& shape) {
+  MixedPrecisionPolicy& policy = options.mp_policy;
   std::optional<bool> pin_memory;
+  Codecs codecs;
   std::tie(options.mesh.replicate, options.mesh.shard, options.reshard_after_forward,
-           options.mp_policy.param_dtype, options.mp_policy.reduce_dtype, pin_memory) = shape;
+           policy.param_dtype, policy.reduce_dtype, pin_memory, codecs,
+           options.keep_matrices_whole) = shape;
   options.offload_policy = pin_memory ? std::optional(CPUOffloadPolicy{*pin_memory}) : std::nullopt;
+  policy.param_codec = codecs[0].value_or(NativeCodec()).codec;
+  policy.reduce_codec = codecs[1].value_or(NativeCodec()).codec;
+  policy.frozen_codec = codecs[2].value_or(NativeCodec()).codec;
 }
 
 std::vector<ModuleRef> modules_of(const std::vector<Node>& nodes) {
@@ -69,7 +77,8 @@ MemoryUse estimate(const Node& root, int ranks, const Shape& shape,
                    const std::optional<wrap::Policy>& auto_wrap,
                    const std::vector<Node>& ignored_modules,
                    const std::vector<at::Tensor>& ignored_params, int optimizer_states,
-                   const std::optional<std::string>& backend, std::optional<std::int64_t> budget) {
+                   const std::optional<std::string>& backend, std::optional<std::int64_t> budget,
+                   bool eight_bit_state, bool step_in_backward) {
   EstimateOptions options{.ranks = ranks,
                           .shard = {.auto_wrap = auto_wrap,
                                     .ignored_modules = modules_of(ignored_modules),
@@ -77,7 +86,9 @@ MemoryUse estimate(const Node& root, int ranks, const Shape& shape,
                           .optimizer_states = optimizer_states,
                           .through_call = true,
                           .backend = backend,
-                          .resident_budget = budget.value_or(kDefaultResidentBudget)};
+                          .resident_budget = budget.value_or(kDefaultResidentBudget),
+                          .eight_bit_state = eight_bit_state,
+                          .step_in_backward = step_in_backward};
   set_shape(options.shard, shape);
   return estimate_memory(root.module, options);
 }

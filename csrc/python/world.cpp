@@ -120,6 +120,7 @@ py::dict dict_of(const Stats& s) {
            {"all_gather_bytes", s.all_gather_bytes},
            {"reduce_scatter_bytes", s.reduce_scatter_bytes},
            {"all_reduce_bytes", s.all_reduce_bytes},
+           {"all_to_all_bytes", s.all_to_all_bytes},
            {"live_bytes", s.live_bytes},
            {"peak_live_bytes", s.peak_live_bytes},
            {"resident_bytes", s.resident_bytes},

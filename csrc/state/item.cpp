@@ -18,9 +18,12 @@ Item Item::of(std::string name, const at::Tensor& tensor) {
     if (!is_cut_like(tensor, managed->parameter())) {
       fail("'{}' is a view of {}. Take it from fsdp::full_tensor.", item.name, managed->describe());
     }
-    item.local = detail::rows_of(tensor);
     item.unit = managed->unit.get();
     item.index = managed->index;
+    item.local = detail::rows_of(tensor);
+    if (item.local.dim() < tensor.dim()) {
+      item.local = item.local.view(item.local_sizes());
+    }
   }
   return item;
 }
@@ -35,7 +38,12 @@ RowRange Item::rows_of(int shard_rank) const {
 }
 
 Sizes Item::local_sizes() const {
-  return is_cut() ? (*unit)[index].own_sizes : type.sizes;
+  return is_cut() ? Outline{type.sizes}.with_rows(own_rows().count) : type.sizes;
+}
+
+TensorType Item::built_type() const {
+  return is_encoded() ? TensorType{(*unit)[index].decoded->dtype, (*unit)[index].decoded->sizes}
+                      : type;
 }
 
 at::Tensor Item::local_or_zeros() const {

@@ -31,6 +31,10 @@ struct Item {
   static Item of(std::string name, const at::Tensor& tensor);
 
   [[nodiscard]] bool is_cut() const { return unit != nullptr; }
+  /// Whether it is a parameter that a `frozen_codec` has encoded.
+  [[nodiscard]] bool is_encoded() const { return is_cut() && (*unit)[index].decoded; }
+  /// Of a model's tensor as it was built.
+  [[nodiscard]] TensorType built_type() const;
   [[nodiscard]] RowRange own_rows() const;
   /// For a rank among those that share one copy.
   [[nodiscard]] RowRange rows_of(int shard_rank) const;

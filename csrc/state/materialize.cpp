@@ -9,8 +9,7 @@
 namespace fsdp {
 namespace {
 
-void initialize_shard(detail::Session& session, const at::Tensor& shard,
-                      const detail::Managed& managed) {
+void initialize_shard(detail::Session& session, const detail::Managed& managed) {
   detail::Parameter& parameter = (*managed.unit)[managed.index];
   at::Tensor whole;
   // Every rank makes it, so that its generators go on as if it had built the model.
@@ -21,7 +20,7 @@ void initialize_shard(detail::Session& session, const at::Tensor& shard,
     whole = parameter.recipe->make().to(session.device()).contiguous();
   });
   session.meeting().broadcast(whole);
-  shard.copy_(detail::own_rows_of(whole, managed));
+  managed.unit->store(managed.index, detail::own_rows_of(whole, managed));
   parameter.note_values();
 }
 
@@ -40,7 +39,7 @@ void materialize(ModuleRef module) {
     for (const detail::Item& item : model.items) {
       const detail::Managed* const managed = detail::find_by_storage(item.tensor);
       if (managed != nullptr && managed->parameter().lacks_values) {
-        initialize_shard(session, item.local, *managed);
+        initialize_shard(session, *managed);
       }
     }
     detail::Tape::settle_all();

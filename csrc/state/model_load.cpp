@@ -1,5 +1,7 @@
 #include "state/model_load.h"
 
+#include <ATen/ops/empty.h>
+
 #include <map>
 #include <memory>
 #include <unordered_set>
@@ -8,6 +10,13 @@
 #include "support/hash.h"
 
 namespace fsdp::detail {
+namespace {
+
+bool is_to_be_encoded(const Source& source, const std::string& key, const Item& item) {
+  return item.is_encoded() && source.types().at(key).dtype != at::kByte;
+}
+
+}  // namespace
 
 ModelLoad::ModelLoad(const ModelState& model, Source& source, const Rename& rename)
     : source_(&source) {
@@ -32,7 +41,9 @@ ModelLoad::ModelLoad(const ModelState& model, Source& source, const Rename& rena
       if (!source.types().contains(key)) {
         continue;
       }
-      source.require_fit(key, item);
+      Item wanted = item;
+      wanted.type = is_to_be_encoded(source, key, item) ? item.built_type() : item.type;
+      source.require_fit(key, wanted);
       if (first == nullptr) {
         first = &key;
         reads_.emplace_back(key, &item);
@@ -56,7 +67,15 @@ ModelLoad::ModelLoad(const ModelState& model, Source& source, const Rename& rena
 
 void ModelLoad::apply() const {
   for (const auto& [key, item] : reads_) {
-    source_->read(key, item->own_rows().first, item->local);
+    if (is_to_be_encoded(*source_, key, *item)) {
+      const TensorType type = item->built_type();
+      const at::Tensor rows = at::empty(type.sizes_of_rows(item->own_rows().count),
+                                        item->local.options().dtype(type.dtype));
+      source_->read(key, item->own_rows().first, rows);
+      item->unit->store(item->index, rows);
+    } else {
+      source_->read(key, item->own_rows().first, item->local);
+    }
     // A file is read through the raw pointer, and a rank with no rows must count the write too.
     item->tensor.unsafeGetTensorImpl()->bump_version();
     set_history(item->tensor, stable_hash(key));

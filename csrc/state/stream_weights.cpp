@@ -10,7 +10,7 @@
 namespace fsdp {
 namespace detail {
 
-struct WholeUnit {
+struct WholeUnit {  // NOLINT(misc-use-internal-linkage): a member of a class that is not.
   std::shared_ptr<AsyncResult> result = std::make_shared<AsyncResult>();
   Tensors parameters;
 };
@@ -19,7 +19,8 @@ namespace {
 
 // Each rank casts its piece into its own place in the result, so the all-gather runs in place and
 // sends the narrower dtype. The layout is the stored one, counted in elements.
-WholeUnit start_gathering(Meeting& meeting, const Unit& unit, std::optional<at::ScalarType> cast) {
+WholeUnit start_gathering(Meeting& meeting, const Unit& unit, std::optional<at::ScalarType> cast,
+                          Recycler& buffers) {
   const Layout& layout = unit.layout();
   const Tensors stored = unit.stored().pieces_in(*unit.flat_shard);
   Transport& shards = *unit.groups().shards;
@@ -30,7 +31,7 @@ WholeUnit start_gathering(Meeting& meeting, const Unit& unit, std::optional<at::
     offsets.push_back(offsets.back() + round_up(piece.numel() * shards.size() * width, kAlignment));
   }
   WholeUnit whole;
-  whole.result->output = meeting.memory().allocate(offsets.back(), Use::Gathered);
+  whole.result->output = buffers.take(meeting.memory(), {offsets.back(), Use::Gathered});
   const Buffer& buffer = *whole.result->output;
   Tensors segments;
   Tensors pieces;
@@ -94,12 +95,14 @@ class WeightStream::State {
     if (!coming_ && !units_.empty()) {
       const detail::Unit& unit = *model_.items[units_.front().front().second].unit;
       detail::Meeting meeting(*model_.engine, "streaming the weights of " + unit.label());
-      coming_ = detail::start_gathering(meeting, unit, dtype_);
+      coming_ = detail::start_gathering(meeting, unit, dtype_, buffers_);
     }
     if (ready_.empty() && coming_) {
       model_.engine->async_queue().finish(*coming_->result);
       for (const auto& [name, item] : units_.front()) {
-        ready_.emplace_back(name, coming_->parameters[model_.items[item].index]);
+        const detail::Item& each = model_.items[item];
+        const at::Tensor whole = each.unit->decoded(each.index, coming_->parameters[each.index]);
+        ready_.emplace_back(name, whole.to(detail::cast_dtype(whole.scalar_type(), dtype_)));
       }
       units_.pop_front();
       coming_.reset();
@@ -112,6 +115,7 @@ class WeightStream::State {
       unsharded_.pop_front();
     }
     if (ready_.empty()) {
+      buffers_ = {};
       return std::nullopt;
     }
     Weight weight = std::move(ready_.front());
@@ -128,6 +132,7 @@ class WeightStream::State {
   std::deque<Key> unsharded_;
   std::optional<detail::WholeUnit> coming_;  // The first of those units.
   std::deque<Weight> ready_;
+  detail::Recycler buffers_;
 };
 
 WeightStream::WeightStream(ModuleRef module, const StreamOptions& options)

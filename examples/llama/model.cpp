@@ -15,11 +15,6 @@ std::shared_ptr<nn::Module> add_group(nn::Module& parent, const std::string& nam
   return parent.register_module(name, std::make_shared<nn::Module>("Group"));
 }
 
-nn::Linear add_linear(nn::Module& parent, const std::string& name, std::int64_t in,
-                      std::int64_t out, bool bias) {
-  return parent.register_module(name, nn::Linear(nn::LinearOptions(in, out).bias(bias)));
-}
-
 torch::Tensor rotary_frequencies(const Config& config) {
   const torch::Tensor exponents =
       torch::arange(0, config.head_width, 2, torch::kFloat) / config.head_width;
@@ -52,7 +47,11 @@ torch::Tensor RmsNorm::forward(const torch::Tensor& x) const {
   return weight * (wide * (wide.square().mean(-1, /*keepdim=*/true) + epsilon).rsqrt()).type_as(x);
 }
 
-Layer::Layer(const Config& config) : config_(config) {
+Layer::Layer(const Config& config, std::int64_t lora) : config_(config) {
+  const auto add_linear = [&](nn::Module& parent, const std::string& name, std::int64_t in,
+                              std::int64_t out, bool bias) {
+    return parent.register_module(name, Projection(nn::LinearOptions(in, out).bias(bias), lora));
+  };
   const std::int64_t all_heads = config.heads * config.head_width;
   const std::int64_t shared_heads = config.key_value_heads * config.head_width;
   before_attention_ = register_module("input_layernorm", std::make_shared<RmsNorm>(config));
@@ -69,7 +68,7 @@ Layer::Layer(const Config& config) : config_(config) {
 }
 
 torch::Tensor Layer::attend(const torch::Tensor& x, const torch::Tensor& rotation) {
-  const auto heads = [&](nn::Linear& projection) {
+  const auto heads = [&](Projection& projection) {
     return projection(x).unflatten(-1, {-1, config_.head_width}).transpose(1, 2);
   };
   const torch::Tensor mixed = torch::scaled_dot_product_attention(
@@ -85,7 +84,7 @@ torch::Tensor Layer::forward(const torch::Tensor& x, const torch::Tensor& rotati
   return attended + down_(torch::silu(gate_(normal)) * up_(normal));
 }
 
-Llama::Llama(const Config& config, bool recompute)
+Llama::Llama(const Config& config, bool recompute, std::int64_t lora)
     : recompute_(recompute), frequencies_(rotary_frequencies(config)) {
   const auto body = add_group(*this, "model");
   embedding_ = body->register_module(
@@ -94,7 +93,8 @@ Llama::Llama(const Config& config, bool recompute)
           nn::EmbeddingOptions(config.vocabulary, config.width).padding_idx(config.padding_token)));
   const auto layers = add_group(*body, "layers");
   for (std::int64_t i = 0; i < config.layers; ++i) {
-    layers_.push_back(layers->register_module(std::to_string(i), std::make_shared<Layer>(config)));
+    layers_.push_back(
+        layers->register_module(std::to_string(i), std::make_shared<Layer>(config, lora)));
   }
   norm_ = body->register_module("norm", std::make_shared<RmsNorm>(config));
   head_ =
@@ -104,10 +104,11 @@ Llama::Llama(const Config& config, bool recompute)
 
   const torch::NoGradGuard no_grad;
   for (const auto& parameter : named_parameters()) {
-    if (parameter->dim() == 2) {
-      parameter->normal_(0, config.init_deviation);
-    } else if (parameter.key().ends_with("bias")) {
+    parameter->requires_grad_(lora == 0 || is_adapter(parameter.key()));
+    if (parameter.key().ends_with("bias") || parameter.key().ends_with("lora_B.weight")) {
       parameter->zero_();
+    } else if (parameter->dim() == 2) {
+      parameter->normal_(0, config.init_deviation);
     }
   }
 }

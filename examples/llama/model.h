@@ -4,11 +4,11 @@
 
 #include <torch/nn/module.h>
 #include <torch/nn/modules/embedding.h>
-#include <torch/nn/modules/linear.h>
 
 #include <memory>
 #include <vector>
 
+#include "llama/adapters.h"
 #include "llama/config.h"
 
 namespace llama {
@@ -23,7 +23,7 @@ struct RmsNorm : torch::nn::Module {
 
 class Layer : public torch::nn::Module {
  public:
-  explicit Layer(const Config& config);
+  Layer(const Config& config, std::int64_t lora);
 
   /// `rotation` holds cosines and sines, in fp32 whatever `x` is.
   torch::Tensor forward(const torch::Tensor& x, const torch::Tensor& rotation);
@@ -33,15 +33,16 @@ class Layer : public torch::nn::Module {
 
   Config config_;
   std::shared_ptr<RmsNorm> before_attention_;
-  torch::nn::Linear query_{nullptr}, key_{nullptr}, value_{nullptr}, output_{nullptr};
+  Projection query_{nullptr}, key_{nullptr}, value_{nullptr}, output_{nullptr};
   std::shared_ptr<RmsNorm> before_mlp_;
-  torch::nn::Linear gate_{nullptr}, up_{nullptr}, down_{nullptr};
+  Projection gate_{nullptr}, up_{nullptr}, down_{nullptr};
 };
 
 class Llama : public torch::nn::Module {
  public:
   /// With `recompute`, backward runs each layer again in place of keeping its activations.
-  Llama(const Config& config, bool recompute);
+  /// With a `lora` rank, only adapters train.
+  Llama(const Config& config, bool recompute, std::int64_t lora = 0);
 
   /// From tokens to the logits of those that follow, in fp32.
   torch::Tensor forward(const torch::Tensor& tokens);

@@ -32,12 +32,28 @@ std::optional<int> parse_options(const Program& program, int argc, char** argv, 
   app.add_option("--warmup", options.warmup, "Steps up to that peak")->check(count);
   app.add_option("--weight-decay", options.weight_decay, "For the matrices")
       ->check(finite & CLI::NonNegativeNumber);
-  app.add_option("--max-grad-norm", options.max_grad_norm, "Clip to this")
-      ->check(finite & CLI::PositiveNumber);
+  CLI::Option* const clipping =
+      app.add_option("--max-grad-norm", options.max_grad_norm, "Clip to this")
+          ->check(finite & CLI::PositiveNumber);
   app.add_option("--seed", options.seed, "For the windows' order, and any new weights");
   app.add_flag("--in-order", options.in_order, "Don't shuffle the windows");
-  if (program.can_initialize) {
-    app.add_flag("--from-scratch", options.from_scratch, "Start from random weights");
+  app.add_option("--optimizer", options.optimizer,
+                 "Muon takes the layers' matrices, and AdamW the rest")
+      ->check(CLI::IsMember({"adamw", "adamw8bit", "adafactor", "muon"}));
+  app.add_flag("--step-in-backward", options.step_in_backward,
+               "Free each layer's gradients at once. There is no clipping then")
+      ->excludes(clipping);
+  app.add_flag("--quantize-communication", options.quantize_communication,
+               "Send weights and gradients as int8");
+  if (program.builds_model) {
+    CLI::Option* const scratch =
+        app.add_flag("--from-scratch", options.from_scratch, "Start from random weights");
+    CLI::Option* const lora =
+        app.add_option("--lora", options.lora, "Train only adapters of this rank, and export those")
+            ->check(positive)
+            ->excludes(scratch);
+    app.add_flag("--quantize-base", options.quantize_base, "Keep the frozen layers in 4 bits")
+        ->needs(lora);
   }
   app.add_option("--dtype", options.dtype, "To compute in. The weights stay fp32")
       ->check(CLI::IsMember({"fp32", "bf16", "fp16"}));
@@ -55,6 +71,11 @@ std::optional<int> parse_options(const Program& program, int argc, char** argv, 
   app.callback([&] {
     if (options.estimate == 0 && tokens->empty()) {
       throw CLI::RequiredError("tokens");
+    }
+    if (options.step_in_backward &&
+        (options.dtype == "fp16" || !options.optimizer.starts_with("adamw"))) {
+      throw CLI::ValidationError(
+          "--step-in-backward needs an AdamW, and a dtype with no loss scale");
     }
   });
   return parse_arguments(app, argc, argv);

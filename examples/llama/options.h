@@ -23,6 +23,11 @@ struct Options {
   double max_grad_norm = 1;
   std::uint64_t seed = 0;
   std::string dtype = "fp32";
+  std::string optimizer = "adamw";
+  bool step_in_backward = false;
+  bool quantize_communication = false;
+  std::int64_t lora = 0;  ///< The adapters' rank, or 0 to train the whole model.
+  bool quantize_base = false;
   bool in_order = false;
   bool from_scratch = false;
   bool recompute = false;
@@ -34,8 +39,8 @@ struct Options {
 struct Program {
   std::string name;
   std::string purpose;
-  std::string model;            ///< What its first argument is.
-  bool can_initialize = false;  ///< Whether it has `--from-scratch`.
+  std::string model;          ///< What its first argument is.
+  bool builds_model = false;  ///< Whether it has `--from-scratch` and `--lora`.
 };
 
 /// Returns the status to exit with instead, after `--help` or a mistake.

@@ -6,6 +6,7 @@
 
 #include <iostream>
 
+#include "llama/adapters.h"
 #include "llama/model.h"
 #include "llama/trainer.h"
 
@@ -20,10 +21,16 @@ int train(const Options& options) {
                     options.context, config.sliding_window.value_or(0)));
   }
   torch::manual_seed(options.seed);
-  Llama model = fsdp::deferred_init([&] { return Llama(config, options.recompute); });
+  Llama model = fsdp::deferred_init([&] { return Llama(config, options.recompute, options.lora); });
   const auto initialize = [&] {
-    options.from_scratch ? fsdp::materialize(model)
-                         : void(fsdp::load_pretrained(options.model, model));
+    if (options.lora > 0) {
+      fsdp::load_pretrained(options.model, model, {.rename = [](const std::string& name) {
+                              return is_adapter(name) ? "" : name;
+                            }});
+    } else if (!options.from_scratch) {
+      fsdp::load_pretrained(options.model, model);
+    }
+    fsdp::materialize(model);  // What has no values yet.
   };
   return fine_tune({.model = &model,
                     .vocabulary = config.vocabulary,
@@ -44,7 +51,7 @@ int main(int argc, char** argv) try {
       .name = "train-llama",
       .purpose = "Fine-tunes a Llama, Mistral or Qwen2 from a Hugging Face folder.",
       .model = "A folder with config.json and safetensors weights",
-      .can_initialize = true};
+      .builds_model = true};
   if (const auto status = llama::parse_options(program, argc, argv, options)) {
     return *status;
   }

@@ -1,7 +1,6 @@
 #include "llama/trainer.h"
 
 #include <fmt/format.h>
-#include <torch/optim/adamw.h>
 #include <torch/utils.h>
 
 #include <algorithm>
@@ -9,31 +8,14 @@
 #include <cmath>
 #include <iostream>
 #include <numbers>
-#include <unordered_set>
 
+#include "llama/adapters.h"
 #include "llama/config.h"
+#include "llama/optimizers.h"
 #include "llama/tokens.h"
 
 namespace llama {
 namespace {
-
-// `parameters()` lists a tied head twice, and an optimizer would step it twice.
-fsdp::optim::AdamW make_adamw(const torch::nn::Module& model, const Options& options) {
-  std::vector<torch::Tensor> matrices;
-  std::vector<torch::Tensor> others;
-  std::unordered_set<const void*> seen;
-  for (const torch::Tensor& parameter : model.parameters()) {
-    if (seen.insert(parameter.unsafeGetTensorImpl()).second) {
-      (parameter.dim() == 2 ? matrices : others).push_back(parameter);
-    }
-  }
-  const auto decaying = [](double decay) {
-    return std::make_unique<torch::optim::AdamWOptions>(
-        torch::optim::AdamWOptions().weight_decay(decay));
-  };
-  return fsdp::optim::AdamW(std::vector<torch::optim::OptimizerParamGroup>{
-      {matrices, decaying(options.weight_decay)}, {others, decaying(0)}});
-}
 
 // Steps count from 1.
 double rate_at(const Options& options, std::int64_t step) {
@@ -53,8 +35,14 @@ class Trainer {
         initialize_(std::move(trainee.initialize)),
         tokens_(&tokens),
         options_(options),
-        optimizer_(make_adamw(*model_, options)),
-        scaler_({.enabled = options.dtype == "fp16"}) {}
+        optimizers_(make_optimizers(*model_, options)),
+        scaler_({.enabled = options.dtype == "fp16"}),
+        state_{.models = {{"", *model_}}} {
+    for (const auto& [name, optimizer] : optimizers_) {
+      state_.optimizers.emplace(name, *optimizer);
+      all_.emplace_back(*optimizer);
+    }
+  }
 
   // Returns the status to exit with.
   int run() {
@@ -67,20 +55,17 @@ class Trainer {
           (stops || step % options_.checkpoint_every == 0 || step == options_.steps)) {
         fsdp::Values values = scaler_.state_dict();
         values.insert({{"windows", windows_taken_}, {"dtype", options_.dtype}});
-        fsdp::save_checkpoint(options_.checkpoint_dir / fmt::format("step-{}", step), *model_,
-                              optimizer_, {.step = step, .values = values, .keep_last = 2});
+        fsdp::save_checkpoint(options_.checkpoint_dir / fmt::format("step-{}", step), state_,
+                              {.step = step, .values = values, .keep_last = 2});
       }
       if (stops) {
         say(fmt::format("stopped by SIGTERM after step {}", step));
         return 128 + SIGTERM;
       }
     }
-    say(c10::str(fsdp::memory_report(*model_, optimizer_)));
+    say(c10::str(fsdp::memory_report(*model_, all_)));
     if (!options_.export_dir.empty()) {
-      fsdp::save_pretrained(options_.export_dir, *model_);
-      if (world_.rank() == 0) {
-        copy_companions(options_.model, options_.export_dir);
-      }
+      export_model();
       say("exported to " + options_.export_dir.string());
     }
     return 0;
@@ -90,6 +75,17 @@ class Trainer {
   void say(const std::string& line) const {
     if (world_.rank() == 0) {
       std::cout << line << '\n' << std::flush;
+    }
+  }
+
+  void export_model() const {
+    if (options_.lora > 0) {
+      export_adapters(*model_, options_.lora, options_.model, options_.export_dir);
+      return;
+    }
+    fsdp::save_pretrained(options_.export_dir, *model_);
+    if (world_.rank() == 0) {
+      copy_companions(options_.model, options_.export_dir);
     }
   }
 
@@ -103,7 +99,7 @@ class Trainer {
       fsdp::seed_ranks(options_.seed);
       return 0;
     }
-    const fsdp::LoadedCheckpoint loaded = fsdp::load_checkpoint(*latest, *model_, optimizer_);
+    const fsdp::LoadedCheckpoint loaded = fsdp::load_checkpoint(*latest, state_);
     if (!loaded.values.contains("windows") || !loaded.values.contains("dtype")) {
       throw std::runtime_error(latest->string() + " is another program's checkpoint");
     }
@@ -128,6 +124,10 @@ class Trainer {
       const double weight =
           static_cast<double>(own.size(0) * world_.size()) / static_cast<double>(options_.batch);
       const torch::Tensor windows = (weight > 0 ? own : batch.narrow(0, 0, 1)).to(world_.device());
+      std::optional<fsdp::StepInBackward> stepping;
+      if (options_.step_in_backward && round == rounds - 1) {
+        stepping.emplace(*model_, all_);
+      }
       const torch::Tensor logits = logits_of_(windows.slice(1, 0, -1));
       const torch::Tensor loss =
           torch::cross_entropy_loss(logits.flatten(0, 1), windows.slice(1, 1).flatten()) * weight;
@@ -137,28 +137,43 @@ class Trainer {
     return total;
   }
 
-  void take_step(std::int64_t step) {
-    const auto start = std::chrono::steady_clock::now();
-    for (auto& group : optimizer_.param_groups()) {
-      group.options().set_lr(rate_at(options_, step));
+  // Returns what to say about it.
+  std::string clip_and_update(std::int64_t step) {
+    for (torch::optim::Optimizer& optimizer : all_) {
+      scaler_.unscale(optimizer);
     }
-    optimizer_.zero_grad();
-    const torch::Tensor own_loss = accumulate(tokens_->take(windows_taken_, options_.batch));
-    windows_taken_ += options_.batch;
-    scaler_.unscale(optimizer_);
     const auto norm = fsdp::clip_grad_norm(*model_, options_.max_grad_norm).item<double>();
     if (!std::isfinite(norm) && options_.dtype != "fp16") {
       throw std::runtime_error(fmt::format("the gradient's norm is {} in step {}", norm, step));
     }
-    const bool stepped = scaler_.step(optimizer_);
+    bool stepped = true;
+    for (torch::optim::Optimizer& optimizer : all_) {
+      stepped &= scaler_.step(optimizer);
+    }
     scaler_.update();
+    return fmt::format("  norm {:.3f}{}", norm, stepped ? "" : "  skipped: fp16 overflowed");
+  }
+
+  void take_step(std::int64_t step) {
+    const auto start = std::chrono::steady_clock::now();
+    for (torch::optim::Optimizer& optimizer : all_) {
+      for (auto& group : optimizer.param_groups()) {
+        group.options().set_lr(rate_at(options_, step));
+      }
+      optimizer.zero_grad();
+    }
+    const torch::Tensor own_loss = accumulate(tokens_->take(windows_taken_, options_.batch));
+    windows_taken_ += options_.batch;
+    const std::string update = options_.step_in_backward ? "" : clip_and_update(step);
 
     const auto loss = fsdp::mean_over_ranks(own_loss).item<double>();
+    if (!std::isfinite(loss) && options_.dtype != "fp16") {
+      throw std::runtime_error(fmt::format("the loss is {} in step {}", loss, step));
+    }
     const std::chrono::duration<double> elapsed = std::chrono::steady_clock::now() - start;
-    say(fmt::format("step {:>5}/{}  loss {:.6f}  norm {:.3f}  {:.0f} tokens/s{}", step,
-                    options_.steps, loss, norm,
-                    static_cast<double>(options_.batch * options_.context) / elapsed.count(),
-                    stepped ? "" : "  skipped: fp16 overflowed"));
+    say(fmt::format("step {:>5}/{}  loss {:.6f}{}  {:.0f} tokens/s", step, options_.steps, loss,
+                    update,
+                    static_cast<double>(options_.batch * options_.context) / elapsed.count()));
   }
 
   fsdp::World world_ = fsdp::init();
@@ -167,8 +182,10 @@ class Trainer {
   decltype(Trainee::initialize) initialize_;
   TokenFile* tokens_;
   Options options_;
-  fsdp::optim::AdamW optimizer_;
+  Optimizers optimizers_;
   fsdp::GradScaler scaler_;
+  fsdp::TrainingState state_;
+  std::vector<std::reference_wrapper<torch::optim::Optimizer>> all_;
   std::int64_t windows_taken_ = 0;
 };
 
@@ -178,6 +195,17 @@ fsdp::ShardOptions sharding(const Trainee& trainee, const Options& options) {
     shard.mp_policy = {.param_dtype = options.dtype == "bf16" ? torch::kBFloat16 : torch::kHalf,
                        .reduce_dtype = torch::kFloat,
                        .exempt_inputs = trainee.exempt_inputs};
+  }
+  if (options.quantize_communication) {
+    shard.mp_policy.param_dtype = shard.mp_policy.param_dtype.value_or(torch::kFloat);
+    shard.mp_policy.param_codec = shard.mp_policy.reduce_codec = fsdp::codecs::int8();
+  }
+  if (options.quantize_base) {  // Not the embedding and the head, which would lose too much.
+    shard.auto_wrap = fsdp::wrap::custom(
+        [layers = trainee.layers](const fsdp::wrap::Candidate& module, fsdp::ShardOptions& unit) {
+          unit.mp_policy.frozen_codec = fsdp::codecs::nf4();
+          return layers.selects(module, unit);
+        });
   }
   if (options.offload) {
     shard.offload_policy = fsdp::CPUOffloadPolicy();
@@ -192,14 +220,20 @@ int fine_tune(const Trainee& trainee, const Options& options) {
   if (options.estimate > 0) {
     std::cout << fsdp::estimate_memory(
         *trainee.model,
-        {.ranks = options.estimate, .shard = shard, .through_call = trainee.through_call});
+        {.ranks = options.estimate,
+         .shard = shard,
+         .optimizer_states =
+             std::map<std::string, int>{{"adamw", 2}, {"muon", 1}}[options.optimizer],
+         .through_call = trainee.through_call,
+         .eight_bit_state = options.optimizer == "adamw8bit",
+         .step_in_backward = options.step_in_backward});
     return 0;
   }
   TokenFile tokens(options.tokens, trainee.vocabulary, options.context,
                    options.in_order ? std::nullopt : std::optional(options.seed));
   if (!options.export_dir.empty()) {  // Before the work that a failure would lose.
     std::filesystem::create_directories(options.export_dir);
-    check_export_folder(options.export_dir);
+    (options.lora > 0 ? check_adapter_folder : check_export_folder)(options.export_dir);
   }
   fsdp::fully_shard(*trainee.model, shard);
   return Trainer(trainee, tokens, options).run();

@@ -21,6 +21,7 @@
 #include <fsdp/archive.h>
 #include <fsdp/checkpoint.h>
 #include <fsdp/clip.h>
+#include <fsdp/codec.h>
 #include <fsdp/collectives.h>
 #include <fsdp/comm_hook.h>
 #include <fsdp/default_comm_hooks.h>
@@ -50,6 +51,7 @@
 #include <fsdp/sharded_module.h>
 #include <fsdp/state_dict.h>
 #include <fsdp/stats.h>
+#include <fsdp/step_in_backward.h>
 #include <fsdp/stop_signal.h>
 #include <fsdp/stream_weights.h>
 #include <fsdp/values.h>

@@ -31,8 +31,8 @@ struct EstimateOptions {
   /// The options that the job passes to `fully_shard`. Set `auto_wrap` to describe its units.
   ShardOptions shard = {};
 
-  /// How many tensors the optimizer keeps for each trained parameter: 2 for Adam, and 1 for SGD
-  /// with momentum.
+  /// How many tensors the optimizer keeps for each trained parameter: 2 for Adam, 1 for Muon or SGD
+  /// with momentum, and 0 for Adafactor, whose factors are small.
   int optimizer_states = 2;
 
   /// Whether the job calls its units through `fsdp::call`, which keeps each one gathered for its
@@ -45,6 +45,12 @@ struct EstimateOptions {
 
   /// The bytes that the job passes to `World::set_resident_budget`.
   std::int64_t resident_budget = kDefaultResidentBudget;
+
+  /// Whether the optimizer is `optim::AdamW8bit`. If so, `optimizer_states` is not used.
+  bool eight_bit_state = false;
+
+  /// Whether the job steps its optimizer in a `StepInBackward` scope.
+  bool step_in_backward = false;
 };
 
 /// Predicts the peaks that `memory_report` would give during training, on the rank that holds the

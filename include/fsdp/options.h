@@ -56,6 +56,9 @@ struct ShardOptions {
 
   /// The world to shard over. The default is that of `init()`.
   std::optional<World> world = std::nullopt;
+
+  /// Internal: it matters only in a Python process, where shards are otherwise cut as DTensors are.
+  bool keep_matrices_whole = false;
 };
 
 }  // namespace fsdp

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <c10/core/ScalarType.h>
+#include <fsdp/codec.h>
 
 #include <optional>
 #include <vector>
@@ -27,6 +28,18 @@ struct MixedPrecisionPolicy {
 
   /// The positions, counted from 0, of arguments that `fsdp::call` must not cast.
   std::vector<int> exempt_inputs = {};
+
+  /// Encodes the weights for each all-gather, so the unit computes with the decoded values. It
+  /// needs a `param_dtype`. Like the next two, it leaves parameters of under two dimensions as they
+  /// are.
+  CodecPtr param_codec = nullptr;
+
+  /// Encodes each rank's gradients for the reduction. They are summed once they are decoded.
+  CodecPtr reduce_codec = nullptr;
+
+  /// Encodes the parameters that are frozen at `fully_shard`, for good. Their entries of
+  /// `parameters()` then hold the bytes, and their member tensors the decoded values.
+  CodecPtr frozen_codec = nullptr;
 };
 
 /// Keeps the shards and their gradients in host memory, so the optimizer steps on the CPU.

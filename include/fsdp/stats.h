@@ -51,6 +51,10 @@ struct Stats {
   /// The total size of the tensors in all all-reduces. It stays 0 in a world of one rank.
   std::int64_t all_reduce_bytes = 0;
 
+  /// The bytes that this rank has sent to others in all-to-alls: gradients under a `reduce_codec`,
+  /// and the matrices of `Muon`.
+  std::int64_t all_to_all_bytes = 0;
+
   /// The memory that libfsdp holds now: shards, their gradients and its communication buffers.
   std::int64_t live_bytes = 0;
 

@@ -9,7 +9,7 @@ from typing import Any, NoReturn, cast
 import torch
 from torch import nn
 
-from ._engine import _C, refuse_to_pickle
+from ._engine import _C, refuse, refuse_to_pickle
 from ._managed import plain_class, plain_state
 from ._records import Record, Unit, record_of
 
@@ -54,6 +54,8 @@ def copy_parameter(parameter: torch.Tensor, memo: dict[int, Any], device: torch.
     """Puts one plain, whole copy in the memo for both shard and attribute."""
     if (pair := _C.handle_and_shard(parameter)) and id(parameter) not in memo:
         whole, shard = pair
+        if _C.is_encoded(shard):
+            raise refuse("a model with a frozen_codec can't be copied. Build and load another.")
         exact = _C.whole_parameter(shard.detach())
         copied = nn.Parameter(exact.to(device, copy=True), whole.requires_grad)
         memo[id(whole)] = memo[id(shard)] = copied

@@ -4,7 +4,7 @@
 #: `CPUOffloadPolicy(pin_memory=True)` keeps the shards and their gradients in host memory.
 from torch.distributed.fsdp import CPUOffloadPolicy, OffloadPolicy
 
-from . import collectives, default_comm_hooks, wrap
+from . import codecs, collectives, default_comm_hooks, optim, wrap
 from ._boundary import register_fsdp_forward_method
 from ._C import (
     CheckpointError,
@@ -61,6 +61,7 @@ from ._state import (
     stream_weights,
     update_ema,
 )
+from ._stepping import step_in_backward
 from ._stock_optimizers import rebind_optimizer
 from ._world import Mesh, init, mean_over_ranks, seed_ranks
 
@@ -90,6 +91,7 @@ __all__ = [
     "UsageError",
     "World",
     "clip_grad_norm",
+    "codecs",
     "collectives",
     "default_comm_hooks",
     "estimate_memory",
@@ -111,6 +113,7 @@ __all__ = [
     "mean_over_ranks",
     "memory_report",
     "no_sync",
+    "optim",
     "rebind_optimizer",
     "refresh_copy",
     "register_fsdp_forward_method",
@@ -122,6 +125,7 @@ __all__ = [
     "shard_tensor",
     "sharded_optimizer_state_dict",
     "sharded_state_dict",
+    "step_in_backward",
     "stream_weights",
     "update_ema",
     "whole_parameter",

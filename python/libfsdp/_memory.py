@@ -46,6 +46,8 @@ def estimate_memory(
     optimizer_states: int = 2,
     backend: str | None = None,
     resident_budget: int | None = None,
+    eight_bit_state: bool = False,
+    step_in_backward: bool = False,
 ) -> _C.MemoryUse:
     """Predicts the peaks of `memory_report` for training on `ranks` ranks. It doesn't communicate.
 
@@ -55,10 +57,12 @@ def estimate_memory(
     - `auto_wrap`, `mesh`, `reshard_after_forward`, `mp_policy`, `offload_policy`, `ignored_modules`
       and `ignored_params`: as for `fully_shard`, except that a mesh must be a `Mesh`.
     - `optimizer_states`: how many tensors the optimizer keeps for each trained parameter, which is
-      2 for Adam and 1 for SGD with momentum.
+      2 for Adam, 1 for Muon or SGD with momentum, and 0 for Adafactor.
     - `backend`: "nccl" for GPUs, or "gloo" or "shm" for CPUs. The default is the environment
       variable `FSDP_BACKEND`, or else "nccl".
     - `resident_budget`: the bytes that the job passes to `World.set_resident_budget`.
+    - `eight_bit_state`: whether the optimizer is `optim.AdamW8bit`.
+    - `step_in_backward`: whether the job steps inside that function's block.
     """
     if not isinstance(mesh, Mesh | None):
         raise refuse(f"an estimate's mesh is {mesh!r}; expected a libfsdp.Mesh")
@@ -76,4 +80,6 @@ def estimate_memory(
         optimizer_states,
         backend,
         resident_budget,
+        eight_bit_state,
+        step_in_backward,
     )

@@ -6,6 +6,7 @@ DTensor. All leave a plain tensor as it was.
 
 import contextlib
 import functools
+import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -30,10 +31,10 @@ from ._dtensor import (
     stand_in_for,
     to_local,
 )
-from ._engine import _C, is_tracing
+from ._engine import _C, is_tracing, never_compiled
 from ._meta import to_empty
 from ._records import note_change
-from ._stock_optimizers import before_step
+from ._stock_optimizers import before_step, step_adafactor
 from ._table import ParameterTable
 from ._whole_tensor import hold
 
@@ -59,6 +60,7 @@ def patch_torch() -> None:
     _wrap(nn.Module, "_apply", _without_swapping)
     _wrap(nn.Module, "_load_from_state_dict", _without_swapping)
     _wrap(torch.serialization, "_open_zipfile_writer", _open_at_first_write)
+    _wrap(sys.modules["torch.optim._adafactor"], "adafactor", never_compiled(step_adafactor))
     _wrap(OutputGraph, "call_user_compiler", _compile)
     for name in ("_enable_profiler", "_disable_profiler"):
         _wrap(torch.autograd.profiler, name, _switch_profiler)

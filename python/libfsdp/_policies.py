@@ -9,14 +9,16 @@ import torch
 from torch.distributed import fsdp
 from torch.distributed.utils import _apply_to_tensors
 
-from ._engine import refuse
+from ._engine import _C, refuse
+from .codecs import Codec
 
+_CODECS = ("param_codec", "reduce_codec", "frozen_codec")
 _FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 
 
 @dataclasses.dataclass(frozen=True)
 class MixedPrecisionPolicy(fsdp.MixedPrecisionPolicy):
-    """FSDP2's policy with one more option. `fully_shard` accepts either class.
+    """FSDP2's policy with more options. `fully_shard` accepts either class.
 
     It inherits `param_dtype` for gathering and computing, `reduce_dtype` for summing gradients,
     `output_dtype` for the module's result, and `cast_forward_inputs`, which casts its arguments to
@@ -25,6 +27,19 @@ class MixedPrecisionPolicy(fsdp.MixedPrecisionPolicy):
 
     #: The positions, counted from 0, or the names of arguments that must not be cast.
     exempt_inputs: tuple[int | str, ...] = ()
+    #: Encodes the weights for each all-gather, so the unit computes with the decoded values. It
+    #: needs a `param_dtype`. Like the next two, it leaves parameters of under two dimensions alone.
+    param_codec: Codec | None = None
+    #: Encodes each rank's gradients for the reduction. They are summed once they are decoded.
+    reduce_codec: Codec | None = None
+    #: Encodes the parameters that are frozen at `fully_shard`, for good. Their entries of
+    #: `parameters()` then hold the bytes, and in a forward the module has the decoded values.
+    frozen_codec: Codec | None = None
+
+
+def native_codecs(policy: MixedPrecisionPolicy) -> list[_C.Codec | None]:
+    codecs = [getattr(policy, name) for name in _CODECS]
+    return [each if isinstance(each, _C.Codec | None) else _C.Codec(each) for each in codecs]
 
 
 def checked_precision(policy: object) -> MixedPrecisionPolicy:
@@ -35,7 +50,9 @@ def checked_precision(policy: object) -> MixedPrecisionPolicy:
     known = ("param_dtype", "reduce_dtype", "output_dtype", "cast_forward_inputs", "exempt_inputs")
     for field in dataclasses.fields(policy):
         value = getattr(policy, field.name)
-        if field.name not in known and value != field.default:
+        if field.name in _CODECS and not (value is None or isinstance(value, Codec)):
+            raise refuse(f"mp_policy's {field.name} is {value!r}; expected a libfsdp.codecs.Codec")
+        if field.name not in known + _CODECS and value != field.default:
             raise refuse(f"mp_policy's {field.name} is not supported")
         if field.name.endswith("_dtype") and value not in (None, *_FLOATS):
             raise refuse(f"mp_policy's {field.name} is {value!r}; expected one of {_FLOATS}")

@@ -10,7 +10,7 @@ from torch import nn
 from torch.distributed.fsdp import CPUOffloadPolicy, OffloadPolicy
 
 from ._engine import _C, refuse, refuse_to_pickle
-from ._policies import MixedPrecisionPolicy
+from ._policies import MixedPrecisionPolicy, native_codecs
 from ._table import ParameterTable, Tables
 from ._world import Mesh
 
@@ -31,6 +31,7 @@ class Unit:
     mp_policy: MixedPrecisionPolicy
     offload_policy: OffloadPolicy
     sync_batch_norm: bool = False
+    keep_matrices_whole: bool = False
     number: int = field(default_factory=itertools.count().__next__)
 
     @property
@@ -43,6 +44,8 @@ class Unit:
             self.mp_policy.param_dtype,
             self.mp_policy.reduce_dtype,
             offload.pin_memory if isinstance(offload, CPUOffloadPolicy) else None,
+            native_codecs(self.mp_policy),
+            self.keep_matrices_whole,
         )
 
 

@@ -42,6 +42,7 @@ def fully_shard(
     auto_wrap: wrap.Policy | None = None,
     ignored_modules: Iterable[nn.Module] | None = None,
     sync_batch_norm: bool = False,
+    keep_matrices_whole: bool = False,
     world: _C.World | None = None,
 ) -> Modules:
     """Shards the parameters of a module, or of a list of modules, and returns its argument.
@@ -66,13 +67,15 @@ def fully_shard(
     - `auto_wrap`: a policy from `libfsdp.wrap` that picks submodules to become units of their own.
     - `sync_batch_norm`: whether every BatchNorm below the module trains on the statistics of all
       ranks' batches. All ranks must then call them in the same order.
+    - `keep_matrices_whole`: cuts each unit as a whole, as in C++, so that most parameters lie on
+      one rank. `Muon` then sends little, but the shards are no DTensors.
     - `world`: the ranks to shard over. The default is those of the `DeviceMesh`, or else `init()`.
     - `shard_placement_fn`: it raises `UsageError` if it returns anything but None or `Shard(0)`.
     - `dp_mesh_dims`: not supported. Anything but None raises `UsageError`.
     """
     world, mesh = resolve_mesh(mesh, world)
     policies = checked_precision(mp_policy), checked_offload(offload_policy)
-    unit = Unit(world, mesh, checked_reshard(reshard_after_forward), *policies, sync_batch_norm)
+    unit = Unit(world, mesh, checked_reshard(reshard_after_forward), *policies, sync_batch_norm, keep_matrices_whole)
     roots = list(module) if isinstance(module, list | tuple) else [module]
     _refuse_unsupported(roots, shard_placement_fn, dp_mesh_dims)
     shard(roots, unit, auto_wrap, list(ignored_modules or ()), list(ignored_params or ()))

@@ -1,6 +1,7 @@
 """Looks at each `torch.optim` optimizer before it first steps a sharded model."""
 
 import weakref
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -84,3 +85,21 @@ def _refuse_strays(plain: list[torch.Tensor], *, beside_shards: bool) -> None:
             "not train it together. Call fully_shard on the root module, or name this one in "
             "ignored_params."
         )
+
+
+def step_adafactor(
+    original: Callable[..., object], parameters: list[torch.Tensor], *lists: Any, **options: Any  # noqa: ANN401
+) -> object:
+    """Stands in for the function behind `torch.optim.Adafactor`, which would gather each matrix."""
+    if not any(map(_C.is_sharded, parameters)):
+        return original(parameters, *lists, **options)
+    _, *tensors, steps = lists
+    before = [(int(step), [each[i] for each in tensors]) for i, step in enumerate(steps)]
+    numbers = {"lr": float(options["lr"]), "eps1": -1 if options["eps1"] is None else options["eps1"]}
+    after = _C.step_adafactor(parameters, before, options | numbers)
+    for step, (_, olds), (_, news) in zip(steps, before, after, strict=True):
+        step += 1
+        for old, new in zip(olds, news, strict=True):
+            if new is not old:
+                old.copy_(new)
+    return None

@@ -193,6 +193,19 @@ class Backend final : public c10d::Backend {
                  });
   }
 
+  WorkPtr alltoall_base(at::Tensor& output, at::Tensor& input,
+                        std::vector<std::int64_t>& output_sizes,
+                        std::vector<std::int64_t>& input_sizes,
+                        const c10d::AllToAllOptions& options) override {
+    TORCH_CHECK(lie_apart(input, output), "an all-to-all can't work in place");
+    return issue("an all-to-all", {input}, {output}, options.asyncOp,
+                 [this, output_sizes, input_sizes](at::Tensor& in, at::Tensor& out) {
+                   std::vector<std::int64_t> received = output_sizes;
+                   std::vector<std::int64_t> sent = input_sizes;
+                   gloo_->alltoall_base(out, in, received, sent)->wait();
+                 });
+  }
+
   WorkPtr barrier(const c10d::BarrierOptions& /*options*/) override {
     Tensors token{at::zeros({1}, stream_ ? stream_->device() : kType)};
     WorkPtr work = allreduce(token, {});

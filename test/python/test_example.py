@@ -13,6 +13,7 @@ from running import children_of, free_port, outcomes, read_until, run, started, 
 
 EXAMPLE = Path(__file__).parents[2] / "examples/finetune.py"
 LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo"}
+TEXT = "the mill by the river opens at nine . " * 30
 
 
 def delay_one_restarted_rank(agent, first_attempt):
@@ -29,9 +30,9 @@ def delay_one_restarted_rank(agent, first_attempt):
     return output
 
 
-def test_the_example_follows_fsdp2_through_a_restart_and_exports(tmp_path):
-    text = "the mill by the river opens at nine . " * 30
-    words = {word: i for i, word in enumerate(sorted(set(text.split())))}
+@pytest.fixture
+def command(tmp_path):
+    words = {word: i for i, word in enumerate(sorted(set(TEXT.split())))}
     tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel(words, "."))
     tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
     transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer).save_pretrained(
@@ -41,17 +42,36 @@ def test_the_example_follows_fsdp2_through_a_restart_and_exports(tmp_path):
     config = transformers.GPT2Config(vocab_size=len(words), bos_token_id=0, eos_token_id=0, **sizes)
     torch.manual_seed(0)
     transformers.GPT2LMHeadModel(config).save_pretrained(tmp_path / "base")
-    (tmp_path / "text").write_text(text)
+    (tmp_path / "text").write_text(TEXT)
 
-    def command(*options):
+    def with_options(*options):
         torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
         place = ["--master-addr=127.0.0.1", f"--master-port={free_port()}", "--max-restarts=1"]
         common = [tmp_path / "text", "--model", tmp_path / "base", "--context", 12, "--lr", 0.01]
         return [*torchrun, *place, EXAMPLE, *common, *options]
 
-    def losses_in(output):
-        return [float(loss) for loss in re.findall(r"step \d+ loss (\S+)", output)]
+    return with_options
 
+
+def losses_in(output):
+    return [float(loss) for loss in re.findall(r"step \d+ loss (\S+)", output)]
+
+
+@pytest.mark.parametrize(
+    ("options", "file"),
+    [
+        ("--optimizer muon --quantize-communication", "model.safetensors"),
+        ("--optimizer adamw8bit --step-in-backward --lora 4 --quantize-base", "adapter_model.safetensors"),
+    ],
+)
+def test_the_example_learns_with_less_memory(command, tmp_path, options, file):
+    saving = ["--output", tmp_path / "tuned", "--checkpoint-dir", tmp_path / "run"]
+    losses = losses_in(run(*command(*options.split(), *saving), **LOOPBACK).stdout)
+    assert max(losses[-3:]) < losses[0] - 0.05
+    assert (tmp_path / "tuned" / file).exists()
+
+
+def test_the_example_follows_fsdp2_through_a_restart_and_exports(command, tmp_path):
     saving = ["--output", tmp_path / "tuned", "--checkpoint-dir", tmp_path / "run"]
     with started(command(*saving), [LOOPBACK]) as (agent,):
         output = read_until(agent, "step 1 loss")
@@ -67,5 +87,5 @@ def test_the_example_follows_fsdp2_through_a_restart_and_exports(tmp_path):
     assert len(ours) == 30
     assert ours == pytest.approx(losses_in(run(*command("--fsdp2"), **LOOPBACK).stdout), abs=1e-4)
     tuned = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "tuned")
-    tokens = transformers.AutoTokenizer.from_pretrained(tmp_path / "tuned").encode(text)[:12]
+    tokens = transformers.AutoTokenizer.from_pretrained(tmp_path / "tuned").encode(TEXT)[:12]
     assert tuned(torch.tensor([tokens]), labels=torch.tensor([tokens])).loss < ours[0] / 2

@@ -9,7 +9,9 @@ import shutil
 from pathlib import Path
 
 import huggingface_hub
+import libfsdp
 import numpy as np
+import peft
 import pytest
 import tokenizers
 import torch
@@ -251,3 +253,39 @@ def test_a_bad_text_is_named_and_spares_the_old_tokens(base, tmp_path):
     with pytest.raises(ValueError, match="latin is not UTF-8"):
         write_tokens(str(base), [TEXT, tmp_path / "latin"], tmp_path / "tokens")
     assert (tmp_path / "tokens").read_bytes() == b"old!"
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        ["--optimizer", "muon", "--dtype", "bf16"],
+        ["--optimizer", "adafactor", "--quantize-communication"],
+        ["--optimizer", "adamw8bit", "--step-in-backward", "--recompute"],
+    ],
+    ids=lambda options: options[1],
+)
+def test_each_optimizer_learns_and_resumes_on_other_ranks(base, tmp_path, options):
+    options = [*options, "--checkpoint-dir", tmp_path, "--checkpoint-every", 6]
+    whole = losses_in(train(base, base / "tokens", *options, rate=0.02))
+    assert whole[-1] < whole[0] - 0.1
+    shutil.rmtree(tmp_path / f"step-{STEPS}")
+    resumed = losses_in(train(base, base / "tokens", *options, rate=0.02, ranks=3))
+    assert resumed == pytest.approx(whole[6:], abs=0.02)
+
+
+def test_adapters_on_a_4_bit_base_load_in_peft(base, tmp_path):
+    options = ["--lora", 4, "--quantize-base", "--in-order", "--checkpoint-dir", tmp_path / "run"]
+    train(base, base / "tokens", *options, "--export", tmp_path / "lora", rate=0.02)
+    command = ["train-llama", base, base / "tokens", "--batch", BATCH, "--context", CONTEXT]
+    (found,) = losses_in(run("fsdp-run", "-n", 3, *command, *options, "--steps", STEPS + 1))
+
+    model, codec = transformers.AutoModelForCausalLM.from_pretrained(base), libfsdp.codecs.nf4()
+    for weight in (p.detach() for p in model.model.layers.parameters() if p.dim() == 2):
+        codec.decode(codec.encode(weight), weight)
+    tokens = torch.from_numpy(np.fromfile(base / "tokens", "<i4")).long()
+    batch = tokens.unfold(0, CONTEXT + 1, CONTEXT).split(BATCH)[STEPS]
+    before = model(batch, labels=batch).loss.item()
+    tuned = peft.PeftModel.from_pretrained(model, tmp_path / "lora")
+    assert tuned(batch, labels=batch).loss.item() == pytest.approx(found, abs=1e-4)
+    assert found < before - 0.05
+    assert "holds a model" in train(base, base / "tokens", "--lora", 4, "--export", base, status=1).stderr

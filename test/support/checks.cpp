@@ -29,10 +29,10 @@ Stats cost_of(const std::function<void()>& work) {
   const Stats before = world().stats();
   work();
   Stats after = world().stats();
-  for (const auto count :
-       {&Stats::gathers, &Stats::reductions, &Stats::all_reduces, &Stats::votes,
-        &Stats::allocations, &Stats::prefetch_hits, &Stats::prefetch_misses,
-        &Stats::all_gather_bytes, &Stats::reduce_scatter_bytes, &Stats::all_reduce_bytes}) {
+  for (const auto count : {&Stats::gathers, &Stats::reductions, &Stats::all_reduces, &Stats::votes,
+                           &Stats::allocations, &Stats::prefetch_hits, &Stats::prefetch_misses,
+                           &Stats::all_gather_bytes, &Stats::reduce_scatter_bytes,
+                           &Stats::all_reduce_bytes, &Stats::all_to_all_bytes}) {
     after.*count -= before.*count;
   }
   return after;

@@ -2,6 +2,7 @@
 
 import argparse
 import importlib
+import subprocess
 import sys
 from pathlib import Path
 
@@ -11,10 +12,13 @@ from checkpoints import compare_checkpoints
 from contender import Shape, StoppedEarlyError
 from drop_in import compare_drop_in
 from imagined import compare_overhead, compare_overlap
+from largest import find_largest
+from muon import compare_muon
 from steps import compare_steps
 
 SHAPES = {
     "tiny": Shape(64, 48, 16, steps=20, burst=3),
+    "small": Shape(256, 4, 64),
     "medium": Shape(512, 12, 128),
     "wide": Shape(1024, 12, 64, steps=12),
     "large": Shape(2048, 20, 1024, batch=2, steps=10),
@@ -29,6 +33,9 @@ PARTS = {
     "checkpoints": "saves and loads, in TMPDIR",
     "drop-in": "torch.distributed.checkpoint and whole weights, from Python",
     "exported": "a Llama from torch.export, beside the same in C++ and in Python",
+    "muon": "a step of Muon",
+    "quality": "the loss under 8-bit state and quantized collectives",
+    "largest": "the largest model under a cap on memory",
     "capped": "a model that one process can't hold",
 }
 
@@ -79,6 +86,13 @@ def main() -> None:
         compare_drop_in(name, shape, arguments.device, arguments.ranks)
     if shapes := shapes_for("exported", "tiny", "medium"):
         importlib.import_module("exported").compare_exported(shapes, arguments)
+    for name, shape in shapes_for("muon", "small").items():
+        compare_muon(name, shape, arguments.device, arguments.ranks)
+    if "quality" in parts:
+        program = [sys.executable, str(Path(__file__).with_name("quality.py"))]
+        subprocess.run(["fsdp-run", "-n", str(arguments.ranks), *program], check=True)
+    if "largest" in parts and arguments.device == "cpu":
+        find_largest(arguments.ranks)
     if "capped" in parts and arguments.device == "cpu":
         train_under_a_cap()
 

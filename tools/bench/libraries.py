@@ -62,7 +62,7 @@ class DeepSpeedTraining(Training):
         return loss
 
 
-def wrap(library: str, model: Gpt, mesh: DeviceMesh) -> nn.Module:
+def wrap(library: str, model: Gpt, mesh: DeviceMesh, **options: bool) -> nn.Module:
     if library == "plain":
         return model.to(mesh.device_type)
     if library == "ddp":
@@ -79,7 +79,7 @@ def wrap(library: str, model: Gpt, mesh: DeviceMesh) -> nn.Module:
         return wrapper
     fully_shard = package_of(library).fully_shard
     for module in (*model.blocks, model):
-        fully_shard(module, mesh=mesh)
+        fully_shard(module, mesh=mesh, **options)
     return model
 
 
@@ -87,9 +87,13 @@ def prepare(library: str, model: Gpt, mesh: DeviceMesh, optimizer: str) -> Train
     def make_optimizer(parameters: Iterable[nn.Parameter]) -> Optimizer:
         if optimizer == "none":
             return Idle(parameters)
+        if optimizer.startswith("muon"):
+            kind = package_of(library).optim.Muon if library == "libfsdp" else torch.optim.Muon
+            muon: Optimizer = kind([p for p in model.blocks.parameters() if p.dim() == 2])
+            return muon
         return torch.optim.AdamW(parameters, 1e-4, fused=optimizer == "fused" or None)
 
     if library == "deepspeed":
         return DeepSpeedTraining(model, make_optimizer)
-    wrapped = wrap(library, model, mesh)
+    wrapped = wrap(library, model, mesh, **({"keep_matrices_whole": True} if optimizer == "muon-whole" else {}))
     return Training(wrapped, make_optimizer(wrapped.parameters()))

@@ -1,6 +1,8 @@
 """One rank of the benchmark, in Python. It does what worker.cpp does.
 
-worker.py STORE_FILE LIBRARY fused|stock|none real|fake|slow DEVICE WIDTH BLOCKS TOKENS BATCH
+worker.py STORE_FILE LIBRARY OPTIMIZER real|fake|slow DEVICE WIDTH BLOCKS TOKENS BATCH
+
+OPTIMIZER is fused, stock, none, muon or muon-whole.
 """
 
 import ctypes
@@ -100,6 +102,11 @@ def main() -> None:
             windows = torch.randint(VOCABULARY, (batch, tokens + 1), generator=draws).to(device)
             start = time.perf_counter()
             figure = training.step(windows).item()
+            seconds = time.perf_counter() - start
+        elif verb == "update":
+            start = time.perf_counter()
+            training.optimizer.step()
+            figure = sum(p.detach().to_local().double().square().sum().item() for p in model.parameters())  # type: ignore[attr-defined]
             seconds = time.perf_counter() - start
         elif verb == "link":
             link().set_link_bandwidth(float(argument))

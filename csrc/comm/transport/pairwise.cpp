@@ -9,7 +9,6 @@
 #include "comm/transport/transport.h"
 #include "compat/dispatch.h"
 #include "support/align.h"
-#include "support/interpreter.h"
 
 namespace fsdp::detail {
 namespace {
@@ -86,16 +85,6 @@ class PairwiseTransport final : public Transport {
 
   [[nodiscard]] int ahead(int distance) const { return (rank() + distance) % size(); }
   [[nodiscard]] int behind(int distance) const { return ahead(size() - distance); }
-
-  void send(const at::Tensor& tensor, int peer, Pending& pending) {
-    Tensors tensors{tensor};
-    pending.add(interpreter().interruptible(backend().send(tensors, peer, kDataTag), backend()));
-  }
-
-  void receive(const at::Tensor& tensor, int peer, Pending& pending) {
-    Tensors tensors{tensor};
-    pending.add(interpreter().interruptible(backend().recv(tensors, peer, kDataTag), backend()));
-  }
 };
 
 }  // namespace

@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "compat/dispatch.h"
+#include "support/interpreter.h"
 
 namespace fsdp::detail {
 namespace {
@@ -114,6 +115,7 @@ void Transport::count_into(Stats& stats) const {
   stats.all_gather_bytes += sent_.all_gather_bytes;
   stats.reduce_scatter_bytes += sent_.reduce_scatter_bytes;
   stats.all_reduce_bytes += sent_.all_reduce_bytes;
+  stats.all_to_all_bytes += sent_.all_to_all_bytes;
 }
 
 Pending Transport::all_gather(Tensors full, Tensors pieces) {
@@ -124,6 +126,44 @@ Pending Transport::all_gather(Tensors full, Tensors pieces) {
 Pending Transport::reduce_scatter(Tensors pieces, Tensors full, const at::Tensor& scratch) {
   sent_.reduce_scatter_bytes += bytes_sent(full);
   return start_reduce_scatter(std::move(pieces), std::move(full), scratch);
+}
+
+void Transport::send(const at::Tensor& tensor, int peer, Pending& pending) {
+  Tensors tensors{tensor};
+  pending.add(interpreter().interruptible(backend().send(tensors, peer, kDataTag), backend()));
+}
+
+void Transport::receive(const at::Tensor& tensor, int peer, Pending& pending) {
+  Tensors tensors{tensor};
+  pending.add(interpreter().interruptible(backend().recv(tensors, peer, kDataTag), backend()));
+}
+
+Pending Transport::all_to_all(const at::Tensor& received,
+                              const std::vector<std::int64_t>& received_bytes,
+                              const at::Tensor& sent, const std::vector<std::int64_t>& sent_bytes) {
+  sent_.all_to_all_bytes += sent.numel() - sent_bytes[rank()];
+  Pending pending;
+  if (!sent.is_cpu() && !sent.is_meta() && !is_local()) {
+    at::Tensor output = received;
+    at::Tensor input = sent;
+    std::vector<std::int64_t> output_sizes = received_bytes;
+    std::vector<std::int64_t> input_sizes = sent_bytes;
+    pending.add(backend().alltoall_base(output, input, output_sizes, input_sizes));
+    return pending;
+  }
+  // Only ranks that have something for one another then wait for one another.
+  const Tensors from = received.split_with_sizes(received_bytes);
+  const Tensors to = sent.split_with_sizes(sent_bytes);
+  for (int peer = 0; peer < size() && sent.is_cpu(); ++peer) {
+    if (peer != rank() && received_bytes[peer] > 0) {
+      receive(from[peer], peer, pending);
+    }
+    if (peer != rank() && sent_bytes[peer] > 0) {
+      send(to[peer], peer, pending);
+    }
+  }
+  from[rank()].copy_(to[rank()]);
+  return pending;
 }
 
 Pending Transport::all_reduce(const Tensors& tensors, c10d::ReduceOp::RedOpType op) {

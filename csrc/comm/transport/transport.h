@@ -60,6 +60,10 @@ class Transport {
   /// Whether a reduce-scatter can write the sum of one dtype as another.
   [[nodiscard]] bool can_cast(at::ScalarType from, at::ScalarType to) const;
 
+  /// Both are flat bytes, with a part of the given size for each rank in turn.
+  Pending all_to_all(const at::Tensor& received, const std::vector<std::int64_t>& received_bytes,
+                     const at::Tensor& sent, const std::vector<std::int64_t>& sent_bytes);
+
   // These two work in place, on contiguous tensors.
   Pending all_reduce(const Tensors& tensors, c10d::ReduceOp::RedOpType op);
   Pending broadcast(const at::Tensor& tensor, int root);
@@ -72,6 +76,10 @@ class Transport {
   virtual Pending start_reduce_scatter(Tensors pieces, Tensors full, const at::Tensor& scratch) = 0;
 
   [[nodiscard]] c10d::Backend& backend() const { return *backend_; }
+
+  // For CPU tensors.
+  void send(const at::Tensor& tensor, int peer, Pending& pending);
+  void receive(const at::Tensor& tensor, int peer, Pending& pending);
 
  private:
   [[nodiscard]] std::int64_t bytes_sent(const Tensors& tensors) const;

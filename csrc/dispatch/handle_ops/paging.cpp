@@ -71,6 +71,7 @@ void run_pinned(const TrappedCall& call) {
   for (const Operand& operand : call.operands()) {
     if (operand.managed != nullptr) {
       check_values(call, operand);
+      refuse_if_final(operand.managed->unit->primary(), operand.managed->index);
     }
   }
   Pins use;

@@ -40,8 +40,15 @@ bool is_float_with_policy(const Operand& operand) {
   return has_policy(operand) && is_castable(operand.tensor);
 }
 
+// The member of a parameter that is stored as codes has no more exact values.
+bool is_decoded(const Operand& operand) {
+  return operand.has_role(Role::Handle) && operand.managed->unit->exact_unit &&
+         operand.managed->parameter().decoded;
+}
+
 bool is_rounded(const Operand& operand) {
-  return operand.has_role(Role::Handle) && operand.managed->unit->exact_unit;
+  return operand.has_role(Role::Handle) && operand.managed->unit->exact_unit &&
+         !is_decoded(operand);
 }
 
 // As in type promotion, a zero-dim tensor doesn't count.
@@ -155,10 +162,10 @@ bool may_be_written_back(const TrappedCall& call, const at::Tensor& weight) {
 
 // With no activations among the operands, as in an embedding, they begin here.
 void run_on_parameters(TrappedCall& call, const Managed& first) {
-  at::ScalarType built = first.parameter().dtype;
+  at::ScalarType built = first.parameter().as_built().dtype;
   for (const Operand& operand : call.operands()) {
     if (is_float_with_policy(operand)) {
-      built = c10::promoteTypes(built, operand.managed->parameter().dtype);
+      built = c10::promoteTypes(built, operand.managed->parameter().as_built().dtype);
     }
   }
   const at::ScalarType low = first.unit->param_dtype().value_or(built);
@@ -213,7 +220,7 @@ Activations ActivationScope::current() {
 }
 
 at::Tensor exact_alias(const at::Tensor& tensor, const Managed& managed) {
-  if (!managed.unit->exact_unit) {
+  if (!managed.unit->exact_unit || managed.parameter().decoded) {
     return tensor;
   }
   const at::Tensor exact = (*managed.unit->exact_unit)[managed.index].handle.lock();
@@ -264,6 +271,13 @@ void refuse_rounded_source(const TrappedCall& call) {
 void run_in_precision(TrappedCall& call) {
   const OpTraits& traits = call.traits();
   const Operands& operands = call.operands();
+  for (const Operand& operand : operands) {
+    if (operand.written && is_decoded(operand)) {
+      call.refuse(*operand.managed,
+                  "would write to values that are decoded from a frozen_codec. Give it new ones "
+                  "with fsdp::load_state_dict, which encodes them.");
+    }
+  }
   if (traits.writes && traits.kind != OpKind::View &&
       std::ranges::any_of(operands, [](const Operand& o) { return o.written && is_rounded(o); })) {
     write_exactly(call);

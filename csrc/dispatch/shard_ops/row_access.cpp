@@ -28,6 +28,9 @@ void RowAccess::open(const at::Tensor& tensor, const Managed& managed, Touch tou
     return;  // It is not the engine's memory.
   }
   Engine& engine = *managed.engine;
+  if (managed.contents.is_consumed) {
+    touch == Touch::Zero ? restore_as_zeros(tensor) : refuse_if_consumed(tensor, what);
+  }
   const auto& unreduced = managed.parameter().unreduced_gradient;
   if (managed.role == Role::Shard && touch < Touch::Overwrite) {
     managed.unit->require_values(managed.index);
@@ -43,6 +46,9 @@ void RowAccess::open(const at::Tensor& tensor, const Managed& managed, Touch tou
     engine.backward().forget_unreduced(*managed.unit, managed.index);
   }
   const bool writes_shard = touch != Touch::Read && managed.role == Role::Shard;
+  if (writes_shard && engine.agreement().is_stepping()) {
+    engine.backward().require_own_step(managed);
+  }
   const bool known = std::ranges::find(engines_, &engine) != engines_.end();
   if (!known || writes_shard) {
     engine.pager().begin_local(writes_shard);

@@ -34,7 +34,18 @@ Agreement::Agreement(Context& context, UnitRegistry& units)
       coordinator_(context, units, writes_, rows_),
       join_(context, units) {}
 
+void Agreement::refuse_while_stepping(std::string_view what) const {
+  if (is_stepping_) {
+    fail_on(
+        context_->rank(),
+        "an optimizer or a hook that runs in backward may only work element by element on its "
+        "own parameter, but this one needs the other ranks for {}. Step after backward instead.",
+        what.substr(0, what.find('\n')));
+  }
+}
+
 void Agreement::require(const Unit& unit, Need need) {
+  refuse_while_stepping(unit.label());
   Progress& progress = context_->progress();
   progress.note_unit(unit.label(), /*trains=*/need == Need::Forward);
   progress.note(need == Need::Reduce || need == Need::Scatter ? "asking the others to reduce"
@@ -70,6 +81,7 @@ bool Agreement::propose(const std::string& purpose, const Message& request) {
 
 Coordinator::Outcome Agreement::attend(const std::string& purpose, const Message& payload,
                                        MeetingKind kind) {
+  refuse_while_stepping(purpose);
   context_->progress().note(std::string_view(purpose).substr(0, purpose.find('\n')));
   auto outcome = context_->communicate([&] { return coordinator_.meet(purpose, payload, kind); });
   units_->finish_reductions();

@@ -59,6 +59,11 @@ class Agreement {
   /// Throws if a kernel has written to a gathered copy. See `Gatherer::take_lost_write`.
   void check_raw_writes(bool waits);
 
+  /// While this rank steps a unit in backward, the others may be anywhere in theirs. So it can't
+  /// ask anything of them.
+  void set_stepping(bool is_stepping) { is_stepping_ = is_stepping; }
+  [[nodiscard]] bool is_stepping() const { return is_stepping_; }
+
   /// Every rank throws the error, with no backward under way and nothing gathered.
   [[noreturn]] void fail_together(const std::string& error);
 
@@ -67,6 +72,7 @@ class Agreement {
   JoinStatus exchange_join_status(MeetingKind kind, const std::string& purpose = {},
                                   const Message& payload = {});
   void answer_all_reduces_before(const std::string& purpose);
+  void refuse_while_stepping(std::string_view what) const;
   [[nodiscard]] std::string with_advice(const Disagreement& disagreement) const;
 
   Context* context_;
@@ -77,6 +83,7 @@ class Agreement {
   JoinScope join_;
   Listener listener_;
   std::atomic<std::int64_t> meetings_ = 0;
+  std::atomic<bool> is_stepping_ = false;
 };
 
 }  // namespace fsdp::detail

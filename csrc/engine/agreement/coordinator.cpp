@@ -21,6 +21,7 @@ enum Word : std::uint8_t {
   kKind,
   kWrites,
   kFactors,
+  kWishes,
   kDroppedWords,
   kHeaderWords
 };
@@ -140,12 +141,14 @@ Coordinator::Vote Coordinator::vote(std::optional<Event> want, std::uint64_t pur
               static_cast<std::int64_t>(kind),
               static_cast<std::int64_t>(writes),
               static_cast<std::int64_t>(factors),
+              units_->reducer().wishes(),
               std::ssize(dropped)};
   own.insert(own.end(), dropped.begin(), dropped.end());
   own.insert(own.end(), payload.begin(), payload.end());
 
   Vote result;
   std::vector<Ballot> ballots;
+  Message wishes;
   const std::vector<Message> messages = [&] {
     const Tracer::Span span(context_->tracer(), Tracer::Activity::Vote);
     return channel_.exchange(own);
@@ -155,6 +158,7 @@ Coordinator::Vote Coordinator::vote(std::optional<Event> want, std::uint64_t pur
     ballots.push_back({.want = wants ? std::optional(Event::decode(message[kWant])) : std::nullopt,
                        .log_hash = static_cast<std::uint64_t>(message[kLogHash]),
                        .mode = static_cast<std::uint64_t>(message[kMode])});
+    wishes.push_back(message[kWishes]);
     result.all_meet &= !wants;
     result.purposes_agree &= message[kPurpose] == own[kPurpose];
     result.kinds.insert(kind_in(message));
@@ -167,6 +171,7 @@ Coordinator::Vote Coordinator::vote(std::optional<Event> want, std::uint64_t pur
     result.payloads.emplace_back(end_of_dropped, message.end());
   }
 
+  units_->reducer().follow_wishes(wishes);
   for (const UnitId unit : result.removed) {
     scheduler_.remove_unit(unit, actions_);
     perform();

@@ -8,16 +8,17 @@ namespace fsdp::detail {
 
 void WriteLog::note(ParameterId parameter, std::uint64_t digest) {
   const std::scoped_lock lock(mutex_);
-  if (writes_.empty() || writes_.back().first != parameter) {
-    writes_.emplace_back(parameter, 0);
+  Entries& writes = current().writes;
+  if (writes.empty() || writes.back().first != parameter) {
+    writes.emplace_back(parameter, 0);
   }
-  writes_.back().second += digest | 1U;
+  writes.back().second += digest | 1U;
 }
 
 void WriteLog::note_factors(ParameterId parameter, const History::Factors& factors) {
   for (const auto& factor : factors) {
     const std::scoped_lock lock(mutex_);
-    pending_.emplace_back(parameter, factor);
+    current().factors.emplace_back(parameter, factor);
   }
 }
 
@@ -25,7 +26,7 @@ void WriteLog::note_factors(ParameterId parameter, const History::Factors& facto
 std::pair<std::uint64_t, std::uint64_t> WriteLog::digests(bool meets) {
   const std::scoped_lock lock(mutex_);
   if (meets) {
-    for (const auto& [place, factor] : std::exchange(pending_, {})) {
+    for (const auto& [place, factor] : std::exchange(notes_.factors, {})) {
       factors_.emplace_back(place, factor->get());
     }
   }
@@ -36,13 +37,13 @@ std::pair<std::uint64_t, std::uint64_t> WriteLog::digests(bool meets) {
     }
     return total;
   };
-  return {sum(writes_), sum(factors_)};
+  return {sum(notes_.writes), sum(factors_)};
 }
 
 std::pair<ParameterId, int> WriteLog::first_difference(ControlChannel& channel, bool all_meet) {
   const std::scoped_lock lock(mutex_);
   Message own;
-  for (const Entries& entries : {writes_, all_meet ? factors_ : Entries()}) {
+  for (const Entries& entries : {notes_.writes, all_meet ? factors_ : Entries()}) {
     for (const auto& [place, digest] : entries) {
       own.insert(own.end(), {place.first, static_cast<std::int64_t>(place.second),
                              static_cast<std::int64_t>(digest)});
@@ -66,12 +67,26 @@ std::pair<ParameterId, int> WriteLog::first_difference(ControlChannel& channel, 
   throw std::logic_error("libfsdp: equal writes have different digests");
 }
 
+void WriteLog::postpone() {
+  const std::scoped_lock lock(mutex_);
+  if (!postponed_) {
+    postponed_.emplace();
+  }
+}
+
+void WriteLog::resume() {
+  const std::scoped_lock lock(mutex_);
+  const Notes late = std::exchange(postponed_, std::nullopt).value_or(Notes());
+  notes_.writes.insert(notes_.writes.end(), late.writes.begin(), late.writes.end());
+  notes_.factors.insert(notes_.factors.end(), late.factors.begin(), late.factors.end());
+}
+
 void WriteLog::clear(bool all_meet) {
   const std::scoped_lock lock(mutex_);
-  writes_.clear();
+  notes_.writes.clear();
   if (all_meet) {
     factors_.clear();
-    pending_.clear();
+    notes_.factors.clear();
   }
 }
 

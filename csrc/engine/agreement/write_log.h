@@ -7,6 +7,7 @@
 #include <cstdint>
 #include <memory>
 #include <mutex>
+#include <optional>
 #include <utility>
 #include <vector>
 
@@ -33,13 +34,25 @@ class WriteLog {
 
   void clear(bool all_meet);
 
+  /// Steps in backward come at other moments on each rank, so a vote may fall between two ranks'.
+  /// What is noted from `postpone` on is therefore compared only after `resume`.
+  void postpone();
+  void resume();
+
  private:
   using Entries = std::vector<std::pair<ParameterId, std::uint64_t>>;
 
+  struct Notes {
+    Entries writes;
+    std::vector<std::pair<ParameterId, std::shared_ptr<const PendingDigest>>> factors;
+  };
+
+  Notes& current() { return postponed_ ? *postponed_ : notes_; }
+
   std::mutex mutex_;
-  Entries writes_;
+  Notes notes_;
   Entries factors_;
-  std::vector<std::pair<ParameterId, std::shared_ptr<const PendingDigest>>> pending_;
+  std::optional<Notes> postponed_;
 };
 
 }  // namespace fsdp::detail

@@ -1,6 +1,7 @@
 #include "engine/backward/backward_pass.h"
 
 #include <c10/core/GradMode.h>
+#include <c10/util/ScopeExit.h>
 
 #include <algorithm>
 #include <utility>
@@ -34,6 +35,16 @@ bool is_skipped_backward(const GraphLog::Discarded& discarded, const UnitRegistr
 
 }  // namespace
 
+void refuse_if_final(const Unit& unit, std::size_t index) {
+  if (unit[index].is_final) {
+    fail_on(unit.groups().world->rank(),
+            "backward needs parameter '{}' again after it has stepped it, as when a detached use "
+            "comes first in the forward, or two reentrant checkpoints share it. Step this model "
+            "after backward instead.",
+            unit.name_of(index));
+  }
+}
+
 BackwardPass::BackwardPass(Context& context, UnitRegistry& units, Agreement& agreement)
     : context_(&context), units_(&units), agreement_(&agreement) {
   agreement.listen({.met = [this] { graphs_.forget_uses(); }, .failing = [this] { discard(); }});
@@ -58,8 +69,20 @@ void BackwardPass::begin() {
 }
 
 void BackwardPass::take_gradient(Unit& unit, std::size_t index, const at::Tensor& gradient) {
+  add_gradient(unit, index, gradient);
+  if (step_) {
+    step_finished_units();
+  }
+}
+
+void BackwardPass::add_gradient(Unit& unit, std::size_t index, const at::Tensor& gradient) {
   const Entry entry(*this);
   start_once();
+  refuse_if_final(unit, index);
+  if (unit[index].decoded) {
+    fail_on(context_->rank(), "parameter '{}' has got a gradient, but a frozen_codec stores it",
+            unit.name_of(index));
+  }
   graphs_.note_graph();
   check_attached(unit, index, context_->rank());
   wait_for_values(gradient);
@@ -83,7 +106,11 @@ void BackwardPass::start_once() {
     token_ = token;
     compat::at_end_of_backward([this, alive = context_->engine(), token = std::move(token)] {
       const ThreadRule::Guest guest;  // Autograd calls this on whichever thread finishes last.
-      run_hooks(finish_own(token));
+      const Reducer::Hooked hooked = finish_own(token);
+      step_finished_units();
+      agreement_->writes().log().resume();
+      run_hooks(hooked);
+      step_other_units();
     });
   }
 }
@@ -92,6 +119,9 @@ void BackwardPass::start_once() {
 void BackwardPass::start(bool has_batch) {
   context_->progress().begin_step();
   if (JoinScope& join = agreement_->join(); join.is_open()) {
+    if (step_) {
+      fail_on(context_->rank(), "backward can't step an optimizer inside fsdp::join");
+    }
     const std::vector<Message> ranks =
         agreement_->meet("starting backward", {has_batch ? 1 : 0}, MeetingKind::StartBackward);
     join.start_backward(static_cast<int>(std::ranges::count(ranks, Message{1})));
@@ -113,9 +143,14 @@ Reducer::Hooked BackwardPass::finish_own(const std::shared_ptr<int>& token) {
 
 Reducer::Hooked BackwardPass::finish() {
   Reducer& reducer = units_->reducer();
+  reducer.note_last_gradient();
   for (const UnitId id : reducer.unreduced()) {
-    if (const std::shared_ptr<Unit> unit = units_->find(id)) {
+    // Only a reduction that takes a vote can carry a gradient that was not selected.
+    for (auto unit = units_->find(id); unit; unit = units_->find(id)) {
       agreement_->require(*unit, unit->reduction().value_or(Need::Reduce));
+      if (!units_->find(id) || !reducer.of(*unit).has_unselected_gradient()) {
+        break;
+      }
     }
   }
   Message own = reducer.arrivals();
@@ -123,8 +158,9 @@ Reducer::Hooked BackwardPass::finish() {
       agreement_->join().is_open() ? GraphLog::Discarded() : graphs_.discarded();
   own.push_back(discarded.forwards);
   std::vector<Message> arrivals = agreement_->meet(
-      fmt::format("finishing backward\nno_sync and all-reduce settings with the digest {:x}",
-                  units_->reduction_mode()),
+      fmt::format(
+          "finishing backward\nno_sync, all-reduce and stepping settings with the digest {:x}",
+          units_->reduction_mode()),
       own, MeetingKind::FinishBackward);
   const bool discard_alike = std::ranges::all_of(
       arrivals, [&](const Message& message) { return message.back() == discarded.forwards; });
@@ -141,7 +177,8 @@ Reducer::Hooked BackwardPass::finish() {
   context_->tracer().flush();
   agreement_->join().finish_backward();
   auto hooked = context_->communicate([&] { return reducer.publish(); });
-  agreement_->release_copies(Agreement::Occasion::EndOfBackward);
+  agreement_->release_copies(step_ ? Agreement::Occasion::Reset
+                                   : Agreement::Occasion::EndOfBackward);
   return hooked;
 }
 
@@ -155,6 +192,79 @@ void BackwardPass::check_skipped_backwards(const GraphLog::Discarded& discarded)
         "so they are a step apart. To leave a batch out, call backward on a loss of zero, or use "
         "fsdp::join. Turn gradients off around a forward that needs none.",
         most - skipped.begin(), least - skipped.begin()));
+  }
+}
+
+void BackwardPass::set_step(Step step) {
+  const std::scoped_lock lock(context_->mutex());
+  if (step_) {
+    fail_on(context_->rank(), "backward already steps an optimizer. Give one scope all of them.");
+  }
+  step_ = std::move(step);
+}
+
+void BackwardPass::require_own_step(const Managed& shard) const {
+  if (is_under_way() && !shard.parameter().is_final) {
+    fail_on(context_->rank(), "a hook in backward writes to {}, which backward may still need",
+            shard.describe());
+  }
+}
+
+void BackwardPass::step_finished_units() {
+  const auto next = [&] {
+    const Context::Lock lock(*context_);
+    std::optional<Reducer::Finished> finished = units_->reducer().take_finished();
+    if (const auto unit = finished ? units_->find(finished->unit) : nullptr) {
+      context_->communicate([&] {
+        units_->gatherer().finish(*unit);
+        if (unit->is_offloaded()) {
+          context_->memory().streams().finish_uploads();
+        }
+      });
+    }
+    return finished;
+  };
+  while (std::optional<Reducer::Finished> finished = step_ ? next() : std::nullopt) {
+    agreement_->writes().log().postpone();
+    agreement_->set_stepping(true);
+    const auto end = c10::make_scope_exit([&] { agreement_->set_stepping(false); });
+    for (const HookedGradient& gradient : std::exchange(finished->hooked, {})) {
+      deliver(gradient);
+    }
+    step(std::move(finished->shards));
+  }
+}
+
+// Those that not all ranks were done with, and those whose gradients an earlier backward has left.
+void BackwardPass::step_other_units() {
+  std::vector<Tensors> by_unit;
+  if (step_) {
+    const std::scoped_lock lock(context_->mutex());
+    for (const auto& [id, unit] : units_->all()) {
+      Tensors& shards = by_unit.emplace_back();
+      for (std::size_t i = 0;
+           i < unit->size() && unit->settings.early && unit->reduction() == Need::Reduce; ++i) {
+        shards.push_back((*unit)[i].shard.lock());
+      }
+    }
+  }
+  for (Tensors& shards : by_unit) {
+    step(std::move(shards));
+  }
+}
+
+void BackwardPass::step(Tensors shards) {
+  std::erase_if(shards, [](const at::Tensor& shard) {
+    return !shard.defined() || !find_sharded(shard)->parameter().steps_in_backward ||
+           !shard.grad().defined() || is_consumed(shard.grad());
+  });
+  if (shards.empty()) {
+    return;
+  }
+  step_(shards);
+  const Context::Lock lock(*context_);
+  for (const at::Tensor& shard : shards) {
+    shard.mutable_grad() = consumed_gradient(*find_sharded(shard));
   }
 }
 
@@ -227,6 +337,7 @@ void BackwardPass::recover() {
 
 void BackwardPass::discard() {
   token_.reset();
+  agreement_->writes().log().resume();
   units_->reducer().abandon_pass();
   graphs_.finish();
 }

@@ -6,6 +6,9 @@
 // 2. When a unit has all of its own, the ranks agree to reduce it, and the `Reducer` starts to.
 // 3. At the end, `finish` waits for the reductions, and the ranks tell one another which parameters
 //    got a gradient. Those get a `.grad`, and then their hooks run.
+//
+// In a `StepInBackward` scope the ranks tell one another that with each reduction. A unit that all
+// are done with gets its `.grad`s when its reduction ends, and then its hooks and its step run.
 
 #include <atomic>
 #include <cstddef>
@@ -16,6 +19,9 @@
 #include "engine/backward/graph_log.h"
 
 namespace fsdp::detail {
+
+/// Throws if this backward has stepped the parameter, or is about to.
+void refuse_if_final(const Unit& unit, std::size_t index);
 
 class BackwardPass {
  public:
@@ -52,6 +58,13 @@ class BackwardPass {
   /// backward.
   void set_sync(Unit& unit, bool ReduceSettings::* setting, bool value);
 
+  /// Takes shards that have their gradients, and updates them. It is null outside a scope.
+  using Step = std::function<void(const Tensors& shards)>;
+  void set_step(Step step);
+  void clear_step() noexcept { step_ = nullptr; }
+  /// For a write during a step or a hook.
+  void require_own_step(const Managed& shard) const;
+
   /// For what `finish` has returned. Hooks are the program's code, so they run outside the lock.
   void run_hooks(const Reducer::Hooked& hooked);
 
@@ -70,6 +83,11 @@ class BackwardPass {
  private:
   void start_once();
   Reducer::Hooked finish_own(const std::shared_ptr<int>& token);
+  void add_gradient(Unit& unit, std::size_t index, const at::Tensor& gradient);
+  // These run the program's code, and so outside the lock.
+  void step_finished_units();
+  void step_other_units();
+  void step(Tensors shards);
   void deliver(const HookedGradient& hooked);
   void check_skipped_backwards(const GraphLog::Discarded& discarded);
   void recover_if_failed();
@@ -79,6 +97,7 @@ class BackwardPass {
   UnitRegistry* units_;
   Agreement* agreement_;
   GraphLog graphs_;
+  Step step_;
   // Autograd's end-of-backward callback owns the token, so that expires when backward throws.
   std::optional<std::weak_ptr<int>> token_;
   std::atomic<int> finished_task_ = -1;  // Autograd's number for the last pass.

@@ -33,7 +33,7 @@ std::shared_ptr<Unit> UnitRegistry::add(std::string type, std::vector<Parameter>
                          .keep_alive = buffer},
                         buffer, offset);
   });
-  if (unit->gathered().is_cast()) {
+  if (unit->is_converted()) {
     unit->add_exact_unit(next_id_++);
     units_[unit->exact_unit->id()] = unit->exact_unit;
   }
@@ -51,7 +51,8 @@ void UnitRegistry::perform(Action action) {
     } else {
       // A comm hook does the whole reduction, even if an older route lists only the reduce-scatter.
       reducer_.reduce(unit,
-                      /*is_partial=*/action.kind == Action::Kind::Scatter && !unit.settings.hook);
+                      /*is_partial=*/action.kind == Action::Kind::Scatter && !unit.settings.hook,
+                      [this](const Message& own) { return context_->channel().exchange(own); });
     }
   });
 }
@@ -65,6 +66,9 @@ std::uint64_t UnitRegistry::reduction_mode() const {
   for (const auto& [id, unit] : units_) {
     if (const auto need = unit->reduction(); need != Need::Reduce) {
       exceptions.push_back(Event{.need = need.value_or(Need::Reshard), .unit = id}.encode());
+    }
+    if (unit->settings.early) {
+      exceptions.push_back(-1 - id);
     }
   }
   return stable_hash(exceptions);

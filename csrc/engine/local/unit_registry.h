@@ -29,7 +29,7 @@ class UnitRegistry {
   /// Null if all ranks have dropped it.
   [[nodiscard]] std::shared_ptr<Unit> find(UnitId id) const;
 
-  /// All ranks call it at one meeting. A unit that is gathered in another dtype gets its exact
+  /// All ranks call it at one meeting. A unit that is gathered in another form gets its exact
   /// unit.
   std::shared_ptr<Unit> add(std::string type, std::vector<Parameter> parameters,
                             const UnitOptions& options);
@@ -40,7 +40,8 @@ class UnitRegistry {
   /// That may issue collectives, so all ranks do it at once.
   void finish_reductions();
 
-  /// A digest of the `no_sync` and all-reduce settings, which is the scheduler's `Ballot::mode`.
+  /// A digest of the `no_sync`, all-reduce and `StepInBackward` settings, which is the scheduler's
+  /// `Ballot::mode`.
   [[nodiscard]] std::uint64_t reduction_mode() const;
 
   /// This rank's model is gone. The unit stays until it is gone on every rank.

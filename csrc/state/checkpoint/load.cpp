@@ -35,6 +35,7 @@ class CheckpointLoad {
     peers.together([&] {
       for (const auto& [name, model] : subjects.models) {
         sources_.push_back(folder_.model(name));
+        with_details([&](const Json& details) { require_same_codecs(details, name, model); });
         add_report(models_.emplace_back(model, *sources_.back()).report(), name);
       }
     });
@@ -83,6 +84,21 @@ class CheckpointLoad {
  private:
   void with_details(const std::function<void(const Json&)>& read) const {
     interpreting(folder_.manifest().path(), [&] { read(folder_.manifest().details); });
+  }
+
+  // The bytes of two codecs may well have the same shape.
+  void require_same_codecs(const Json& details, const std::string& name,
+                           const ModelState& model) const {
+    const Json codecs = details.value("codecs", Json::object());
+    for (const auto& [key, number] : model.keys) {
+      const Item& item = model.items[number];
+      const std::string own =
+          item.is_encoded() ? item.unit->precision().frozen_codec->name() : "none";
+      if (const std::string saved = codecs.value(model_tensor_name(name, key), own); saved != own) {
+        fail("'{}' was saved with the frozen_codec {:.100} in '{}', and this model has {}", key,
+             saved, folder_.manifest().path().string(), own);
+      }
+    }
   }
 
   void add_report(const LoadReport& report, const std::string& object) {

@@ -86,7 +86,7 @@ void save_pretrained(const std::filesystem::path& folder, ModuleRef module,
   std::vector<detail::SafetensorsWriter::Entry> entries;
   for (const detail::Item& item : items) {
     detail::require_dense(item, "save_pretrained");
-    entries.push_back({item.name, item.type.with_floats_as(options.dtype)});
+    entries.push_back({item.name, item.built_type().with_floats_as(options.dtype)});
     purpose += fmt::format("\n'{}' as {}", item.name, entries.back().type.text());
   }
   detail::wait_for_background();
@@ -100,7 +100,9 @@ void save_pretrained(const std::filesystem::path& folder, ModuleRef module,
   });
   detail::gather_items(session, items, /*rank0_only=*/true,
                        [&](std::size_t item, std::int64_t /*first_row*/, const at::Tensor& rows) {
-                         writer->append(item, rows);
+                         const detail::Item& each = items[item];
+                         writer->append(
+                             item, each.is_encoded() ? each.unit->decoded(each.index, rows) : rows);
                        });
   session.peers().together([&] {
     if (writer) {

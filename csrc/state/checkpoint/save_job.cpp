@@ -89,6 +89,10 @@ SaveJob::SaveJob(Session& session, const fs::path& folder, const Subjects& subje
       for (const auto& [key, item] : model.keys) {
         add(model_tensor_name(name, key), model.items[item]);
         keys.push_back(key);
+        if (const Item& each = model.items[item]; each.is_encoded()) {
+          manifest_.details["codecs"][model_tensor_name(name, key)] =
+              each.unit->precision().frozen_codec->name();
+        }
       }
     }
     for (const auto& [name, items] : optimizers) {

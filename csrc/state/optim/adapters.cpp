@@ -95,6 +95,18 @@ OptimizerAdapter adagrad_adapter() {
   return adapter;
 }
 
+// The names are those of the state's tensors in their order.
+template <typename Options>
+OptimizerAdapter own_adapter(const char* type, const std::vector<const char*>& names) {
+  return make_adapter<Options, OwnState>(type, &Options::fields, [names](OwnState& state) {
+    Fields fields{{"step", &state.step}};
+    for (std::size_t i = 0; i < names.size(); ++i) {
+      fields[names[i]] = &state.tensors.at(i);
+    }
+    return fields;
+  });
+}
+
 Adapters stock_adapters() {
   Adapters stock{
       {typeid(optim::SGD), sgd_adapter()},
@@ -106,6 +118,12 @@ Adapters stock_adapters() {
   for (auto& [type, adapter] : stock) {
     adapter.is_stock = true;
   }
+  namespace ours = fsdp::optim;
+  stock.emplace(typeid(ours::AdamW8bit),
+                own_adapter<ours::AdamW8bitOptions>("AdamW8bit", {"exp_avg", "exp_avg_sq"}));
+  stock.emplace(typeid(ours::Muon), own_adapter<ours::MuonOptions>("Muon", {"momentum_buffer"}));
+  stock.emplace(typeid(ours::Adafactor), own_adapter<ours::AdafactorOptions>(
+                                             "Adafactor", {"row_var", "col_var", "variance"}));
   return stock;
 }
 

@@ -26,20 +26,20 @@ struct FieldForm {
   bool operator==(const FieldForm&) const = default;
 };
 
-struct OwnState {
+struct HeldState {
   std::map<std::string, FieldForm> forms;
   std::map<std::string, at::Tensor> tensors;
 };
 
 // State that is plain though it has the parameter's shape, as after `torch::load`, is cut here.
-void add_field(OwnState& own, const std::string& key, at::Tensor tensor, bool is_number,
+void add_field(HeldState& own, const std::string& key, at::Tensor tensor, bool is_number,
                const Item& parameter, bool is_stock) {
   using Kind = FieldForm::Kind;
   FieldForm form{.type = TensorType::of(tensor)};
   const Managed* const shard = find_sharded(parameter.tensor);
   if (shard != nullptr && is_cut_like(tensor, shard->parameter())) {
     form.kind = Kind::Cut;
-    tensor = rows_of(tensor);
+    tensor = Item::of(key, tensor).local;
   } else if (tensor.layout() != at::kStrided || find_by_storage(tensor) != nullptr) {
     fail(
         "the optimizer's '{}' is sparse, or is sharded otherwise than its parameter. Keep a dense "
@@ -48,7 +48,9 @@ void add_field(OwnState& own, const std::string& key, at::Tensor tensor, bool is
   } else if (is_number || (shard != nullptr && !is_stock && tensor.dim() == 0 &&
                            tensor.nbytes() <= sizeof(Bits))) {
     form.kind = Kind::Scalar;
-  } else if (shard != nullptr && tensor.sizes() == parameter.type.sizes) {
+  } else if (shard != nullptr &&
+             (tensor.sizes() == parameter.type.sizes ||
+              has_encoded_rows(tensor.sizes(), tensor.scalar_type(), parameter.type.sizes))) {
     form.kind = Kind::Cut;
     tensor = own_rows_of(tensor, *shard);
   }
@@ -56,8 +58,8 @@ void add_field(OwnState& own, const std::string& key, at::Tensor tensor, bool is
   own.tensors[key] = tensor;
 }
 
-OwnState look_at(const OptimizerView& view) {
-  OwnState own;
+HeldState look_at(const OptimizerView& view) {
+  HeldState own;
   for (const auto& [name, group] : view.held()) {
     for (const auto& [field, slot] : view.state(name)) {
       if (const at::Tensor tensor = tensor_of_field(slot); tensor.defined()) {
@@ -146,7 +148,7 @@ void agree_on_scalars(Session& session, std::vector<Item>& scalars) {
 OptimizerItems collect_optimizer(Session& session, torch::optim::Optimizer& optimizer,
                                  const OptimizerView::Models& models) {
   std::unique_ptr<OptimizerView> view;
-  OwnState own;
+  HeldState own;
   OptimizerItems result;
   session.peers().together([&] {
     view = std::make_unique<OptimizerView>(optimizer, models);

@@ -8,6 +8,7 @@
 #include <set>
 #include <string_view>
 
+#include "param/rows.h"
 #include "support/hash.h"
 
 namespace fsdp::detail {
@@ -175,8 +176,9 @@ Item OptimizerLoad::item_for(const std::string& key, const Item& parameter, bool
   } else if (view_->adapter().is_stock) {
     item.type = parameter.type;
     item.unit = parameter.unit;
-  } else if (stored.sizes == parameter.type.sizes) {  // Any other is whole on every rank.
-    item.unit = parameter.unit;
+  } else if (stored.sizes == parameter.type.sizes ||
+             has_encoded_rows(stored.sizes, stored.dtype, parameter.type.sizes)) {
+    item.unit = parameter.unit;  // Any other is whole on every rank.
   }
   item.index = parameter.index;
   return item;
@@ -273,7 +275,8 @@ void OptimizerLoad::replace_state(const std::string& name, const std::vector<Ite
     source_->read(item.name, item.own_rows().first, item.local);
     *std::get<at::Tensor*>(field) =
         item.is_cut()
-            ? derived_tensor(*find_sharded(parameter), item.local, {stable_hash(item.name)})
+            ? derived_tensor(*find_sharded(parameter), item.local, {stable_hash(item.name)},
+                             at::empty(item.type.sizes, at::kMeta))
             : item.local;
   }
   auto& states = view_->optimizer().state();

@@ -65,7 +65,25 @@ bool is_fusable(const Stepped& each, const AdamWOptions& options) {
 bool continues_run(const Stepped& last, const Stepped& next) {
   return last.shard != nullptr && next.shard != nullptr && last.shard->unit == next.shard->unit &&
          last.state->step() == next.state->step() && detail::is_followed_by(last.rows, next.rows) &&
-         detail::is_followed_by(last.gradient_rows, next.gradient_rows);
+         // The CPU's kernel rounds the end of a run differently, so there the runs must not depend
+         // on where the gradients happen to lie.
+         (last.rows.is_cpu() || detail::is_followed_by(last.gradient_rows, next.gradient_rows));
+}
+
+bool gradients_lie_apart(std::span<const Stepped> run) {
+  return std::ranges::adjacent_find(run, [](const Stepped& a, const Stepped& b) {
+           return !detail::is_followed_by(a.gradient_rows, b.gradient_rows);
+         }) != run.end();
+}
+
+at::Tensor joined_gradients(std::span<const Stepped> run, std::int64_t count) {
+  const at::Tensor flat = at::empty({count}, run.front().rows.options());
+  std::int64_t offset = 0;
+  for (const Stepped& each : run) {
+    flat.narrow(0, offset, each.rows.numel()).view_as(each.rows).copy_(each.gradient_rows);
+    offset += each.rows.numel();
+  }
+  return flat;
 }
 
 // Makes the run's moments lie end to end too, at their first step and after a load. So the runs,
@@ -107,7 +125,8 @@ class FusedCall {
       return run.size() == 1 ? tensor : detail::run_from(tensor, count);
     };
     parameters_.push_back(flat(first.rows));
-    gradients_.push_back(flat(first.gradient_rows));
+    gradients_.push_back(gradients_lie_apart(run) ? joined_gradients(run, count)
+                                                  : flat(first.gradient_rows));
     for (std::size_t which = 0; which < moments_under(options); ++which) {
       moments_.at(which).push_back(flat(detail::rows_of(first.moment(which))));
     }
@@ -158,7 +177,11 @@ void step_fused(std::vector<Stepped>& all, const AdamWOptions& options, States& 
     for (std::size_t which = 0; which < moments_under(options); ++which) {
       lay_out_moment({first, end}, which, count);
     }
-    if (count > 0) {
+    if (gradients_lie_apart({first, end})) {  // So that only one such copy exists at a time.
+      FusedCall call;
+      call.add({first, end}, count, options);
+      call.run(options);
+    } else if (count > 0) {
       calls[{{parameter.device().type(), parameter.get_device()}, parameter.scalar_type()}].add(
           {first, end}, count, options);
     }

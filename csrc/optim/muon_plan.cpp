@@ -1,0 +1,43 @@
+#include "optim/muon_plan.h"
+
+#include <algorithm>
+#include <map>
+#include <ranges>
+
+namespace fsdp::detail {
+
+std::vector<std::vector<MuonJob>> plan_muon(std::vector<MuonJob> jobs, int ranks) {
+  // Those with no choice go first, and then the largest.
+  std::ranges::stable_sort(jobs, {}, [&](const MuonJob& job) {
+    return std::pair(job.holders.size() > 1 || job.shards < ranks, -job.cost);
+  });
+  std::vector<double> loads(ranks);
+  std::vector<double> starts;
+  double largest = 0;
+  for (MuonJob& job : jobs) {
+    std::optional<std::pair<double, std::int64_t>> best;
+    for (int first = 0; first < ranks; first += job.shards) {
+      for (const auto& [holder, rows] : job.holders) {
+        if (const std::pair rating(loads[first + holder], -rows.count); !best || rating < *best) {
+          best = rating;
+          job.owner = first + holder;
+        }
+      }
+    }
+    starts.push_back(loads[job.owner]);
+    loads[job.owner] += job.cost;
+    largest = std::max(largest, job.cost);
+  }
+  // More rounds would hold less memory, and take more collectives.
+  constexpr double kRounds = 16;
+  const double round = std::max(largest, std::ranges::max(loads) / kRounds);
+  std::map<std::int64_t, std::vector<MuonJob>> by_start;
+  for (std::size_t i = 0; i < jobs.size(); ++i) {
+    by_start[static_cast<std::int64_t>(starts[i] / round)].push_back(std::move(jobs[i]));
+  }
+  std::vector<std::vector<MuonJob>> rounds;
+  std::ranges::move(std::views::values(by_start), std::back_inserter(rounds));
+  return rounds;
+}
+
+}  // namespace fsdp::detail
