@@ -23,9 +23,7 @@ void append_arrivals(const UnitGradients& gradients, Message& message) {
   for (std::size_t first = 0; first < size; first += kWordBits) {
     std::array<std::uint64_t, 3> bits{};
     for (std::size_t i = first; i < std::min(first + kWordBits, size); ++i) {
-      // A final one gets its `.grad` when its reduction ends, which may be still to come.
-      const bool is_new = gradients.has_gradient(i) && !gradients.unit()[i].is_final;
-      bits[0] |= static_cast<std::uint64_t>(is_new) << (i - first);
+      bits[0] |= static_cast<std::uint64_t>(gradients.has_gradient(i)) << (i - first);
       bits[1] |= static_cast<std::uint64_t>(gradients.has_hooks(i)) << (i - first);
       bits[2] |= static_cast<std::uint64_t>(gradients.trains(i)) << (i - first);
     }
@@ -199,7 +197,8 @@ Reducer::Merged Reducer::merge(const std::vector<Message>& messages) const {
     for (std::size_t index = first; index < std::min(first + kWordBits, size); ++index) {
       const auto is_set = [&](std::uint64_t bits) { return ((bits >> (index - first)) & 1U) != 0; };
       merged.trains.try_emplace(unit->first, size).first->second[index] = is_set(arrived | trains);
-      if (is_set(arrived)) {
+      // A final one gets its `.grad` when its last reduction ends. A message may be older than that.
+      if (is_set(arrived) && !unit->second.unit()[index].is_final) {
         merged.arrivals.push_back({unit->first, index, is_set(hooks)});
       }
     }

@@ -42,16 +42,24 @@ StateDict weights_after(bool steps_in_backward, const ShardOptions& options,
 
 TEST_CASE("stepping in backward gives the same bits as stepping afterwards", "[stepping]") {
   const Mesh mesh = GENERATE(from_range(all_meshes()));
-  const std::array<PathOf, 3> paths{
+  const std::array<PathOf, 2> paths{
       [](int /*step*/) { return std::vector{0, 1, 2, 3, 4}; },
-      [](int step) { return step % 3 == 2 ? std::vector{1, 0, 2, 1} : std::vector{4, 3}; },
-      [](int step) { return std::vector{(rank() + step) % 5, 2, (2 * rank()) % 5}; }};
+      [](int step) { return step % 3 == 2 ? std::vector{1, 0, 2, 1} : std::vector{4, 3}; }};
   for (std::size_t i = 0; i < paths.size() + 1; ++i) {
     ShardOptions options{.mesh = mesh};
     options.offload_policy = i == paths.size() ? std::optional(CPUOffloadPolicy()) : std::nullopt;
     const PathOf& path = paths.at(i % paths.size());
     require_same(weights_after(true, options, path), weights_after(false, options, path));
   }
+}
+
+// Which ranks' gradients share a reduction depends on the schedule, and so does the rounding.
+TEST_CASE("ranks that take different paths can step in backward", "[stepping]") {
+  const ShardOptions options{.mesh = GENERATE(from_range(all_meshes()))};
+  const PathOf path = [](int step) {
+    return std::vector{(rank() + step) % 5, 2, (2 * rank()) % 5};
+  };
+  require_same(weights_after(true, options, path), weights_after(false, options, path), 1e-6);
 }
 
 TEST_CASE("stepping in backward keeps two units' gradients, as estimated", "[stepping]") {
