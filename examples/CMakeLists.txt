@@ -16,10 +16,13 @@ set_example_options(minimal)
 target_link_libraries(minimal PRIVATE fsdp::fsdp)
 
 add_executable(train-gpt gpt/train.cpp gpt/options.cpp gpt/text.cpp)
-set_example_options(train-gpt)
-target_compile_definitions(train-gpt PRIVATE GPT_DEFAULT_TEXT="${PROJECT_SOURCE_DIR}")
-target_link_libraries(train-gpt PRIVATE fsdp::fsdp gpt_model CLI11::CLI11)
-fsdp_compile_in_batches(train-gpt 16)
+add_executable(train-moe moe/train.cpp moe/model.cpp gpt/text.cpp)
+foreach(trainer train-gpt train-moe)
+  set_example_options(${trainer})
+  target_compile_definitions(${trainer} PRIVATE GPT_DEFAULT_TEXT="${PROJECT_SOURCE_DIR}")
+  target_link_libraries(${trainer} PRIVATE fsdp::fsdp gpt_model CLI11::CLI11)
+  fsdp_compile_in_batches(${trainer} 16)
+endforeach()
 
 add_library(llama_parts STATIC llama/adapters.cpp llama/config.cpp llama/model.cpp
                                llama/optimizers.cpp llama/options.cpp llama/tokens.cpp llama/trainer.cpp)

@@ -38,7 +38,9 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--checkpoint-dir", type=Path, help="save here, and resume from the latest")
     parser.add_argument("--checkpoint-every", type=int, default=100, help="steps between saves")
     parser.add_argument("--optimizer", choices=[*OPTIMIZERS, "muon"], default="adamw")
-    parser.add_argument("--step-in-backward", action="store_true", help="free gradients; no clipping")
+    parser.add_argument(
+        "--step-in-backward", action="store_true", help="free gradients; no clipping"
+    )
     parser.add_argument("--quantize-communication", action="store_true", help="send int8")
     parser.add_argument("--lora", type=int, default=0, metavar="RANK", help="train only adapters")
     parser.add_argument("--quantize-base", action="store_true", help="keep frozen layers in 4 bits")
@@ -97,7 +99,9 @@ def make_optimizers(model: torch.nn.Module, kind: str, rate: float) -> Optimizer
     if kind != "muon":
         return {"": OPTIMIZERS[kind](trained, rate)}
     matrices = {p for layer in layers_of(model) for p in layer.parameters() if p.dim() == 2}
-    muon = libfsdp.optim.Muon([p for p in trained if p in matrices], rate, adjust_lr_fn="match_rms_adamw")
+    muon = libfsdp.optim.Muon(
+        [p for p in trained if p in matrices], rate, adjust_lr_fn="match_rms_adamw"
+    )
     rest = [p for p in trained if p not in matrices]
     return {"": torch.optim.AdamW([{"params": rest}], rate), "muon": muon}
 
@@ -146,12 +150,16 @@ def train(model: torch.nn.Module, windows: torch.Tensor, arguments: argparse.Nam
 def shard(model: torch.nn.Module, arguments: argparse.Namespace) -> None:
     # libfsdp joins the job by itself. After a restart, `init_process_group` may read the addresses
     # that the dead ranks left in torchrun's store, and then it fails or hangs.
-    whole = functools.partial(libfsdp.fully_shard, keep_matrices_whole=arguments.optimizer == "muon")
+    whole = functools.partial(
+        libfsdp.fully_shard, keep_matrices_whole=arguments.optimizer == "muon"
+    )
     fully_shard = start_fsdp2() if arguments.fsdp2 else whole
     policy = libfsdp.MixedPrecisionPolicy()
     if arguments.quantize_communication:
         int8 = libfsdp.codecs.int8()
-        policy = dataclasses.replace(policy, param_dtype=torch.float32, param_codec=int8, reduce_codec=int8)
+        policy = dataclasses.replace(
+            policy, param_dtype=torch.float32, param_codec=int8, reduce_codec=int8
+        )
     frozen = libfsdp.codecs.nf4() if arguments.quantize_base else None
     for layer in layers_of(model):
         fully_shard(layer, mp_policy=dataclasses.replace(policy, frozen_codec=frozen))
@@ -176,7 +184,9 @@ def main() -> None:
         import peft  # Only this option needs it.
 
         torch.manual_seed(0)
-        adapter = peft.LoraConfig(r=arguments.lora, lora_alpha=arguments.lora, target_modules="all-linear")
+        adapter = peft.LoraConfig(
+            r=arguments.lora, lora_alpha=arguments.lora, target_modules="all-linear"
+        )
         model = peft.get_peft_model(model, adapter)
     shard(model, arguments)
 

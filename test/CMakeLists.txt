@@ -48,6 +48,7 @@ endfunction()
 foreach(ranks 1 2 3 4)
   add_rank_test(ranks-${ranks} ${ranks} shm)
 endforeach()
+add_rank_test(meshes-8 8 shm CASES "[parallel],[slices],[device_mesh],[blocks]")
 add_rank_test(operators-5 5 shm CASES "[random_operators]")
 # LibTorch comes ahead of libfsdp, as after `dlopen`.
 add_test(NAME link-order-3 COMMAND fsdp-run -n 3 env LD_PRELOAD=$<TARGET_FILE:torch_cpu>
@@ -88,7 +89,8 @@ if(FSDP_BUILD_PYTHON)
            ${CMAKE_CURRENT_SOURCE_DIR}/python/ranks/test_composable.py
            ${CMAKE_CURRENT_SOURCE_DIR}/python/ranks/test_controls.py
            ${CMAKE_CURRENT_SOURCE_DIR}/python/ranks/test_divergence.py
-           ${CMAKE_CURRENT_SOURCE_DIR}/python/ranks/test_dtensor.py)
+           ${CMAKE_CURRENT_SOURCE_DIR}/python/ranks/test_dtensor.py
+           ${CMAKE_CURRENT_SOURCE_DIR}/python/ranks/test_parallel.py)
   add_test(NAME python-programs COMMAND ${pytest} ${CMAKE_CURRENT_SOURCE_DIR}/python
            --ignore ${CMAKE_CURRENT_SOURCE_DIR}/python/ranks
            --ignore ${CMAKE_CURRENT_SOURCE_DIR}/python/frameworks

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 
+#include "api/device_mesh.h"
 #include "module/records.h"
 #include "support/fail.h"
 
@@ -47,12 +48,24 @@ bool has_grown(const Root& root) {
 
 MeshShape resolve_mesh(const Mesh& mesh, const WorldOutline& world, const std::string& where) {
   const int size = world.size;
+  if (mesh.shard_over) {
+    const auto shape = MeshShape::of(size, grid_of(*mesh.shard_over));
+    if (!shape || mesh.shard || mesh.replicate) {
+      fail_on(
+          world.rank,
+          "{} is to be sharded over {}. That must fit the world's {} rank(s), and the mesh must "
+          "have no replicate or shard beside it.",
+          where, names_of(*mesh.shard_over), size);
+    }
+    return *shape;
+  }
   const auto other = [&](std::optional<int> given) {
     return size / std::max(given.value_or(1), 1);
   };
   const int shards = mesh.shard.value_or(other(mesh.replicate));
   const int copies = mesh.replicate.value_or(other(shards));
-  if (shards < 1 || copies < 1 || static_cast<std::int64_t>(shards) * copies != size) {
+  const auto shape = MeshShape::of(size, Grid(shards));
+  if (!shape || shards < 1 || copies < 1 || static_cast<std::int64_t>(shards) * copies != size) {
     const auto shown = [](std::optional<int> given) {
       return given ? fmt::to_string(*given) : "?";
     };
@@ -60,7 +73,7 @@ MeshShape resolve_mesh(const Mesh& mesh, const WorldOutline& world, const std::s
             "the mesh {} x {} (replicate x shard) of {} doesn't fit the world's {} rank(s)",
             shown(mesh.replicate), shown(mesh.shard), where, size);
   }
-  return {.copies = copies, .shards = shards, .shards_after_forward = shards};
+  return *shape;
 }
 
 void check_precision(const MixedPrecisionPolicy& policy, int rank, const std::string& where) {
@@ -166,6 +179,7 @@ std::vector<PlannedUnit> plan_auto_wrap(const Roots& roots, const Ignored& ignor
                      .reshard_after_forward = options.reshard_after_forward,
                      .mp_policy = options.mp_policy,
                      .offload_policy = options.offload_policy,
+                     .shard_dim = options.shard_dim,
                      .keep_matrices_whole = options.keep_matrices_whole};
     if (!options.auto_wrap->selects(candidate, own)) {
       return;
@@ -191,11 +205,30 @@ std::vector<PlannedUnit> plan_auto_wrap(const Roots& roots, const Ignored& ignor
   return units;
 }
 
+void check_units(const Roots& roots, const UnitOptions& options, Ignored& unavailable,
+                 const Engine& engine, const WorldOutline& world) {
+  const ModuleScan found = scan_modules(roots, unavailable, world.rank);
+  for (const UnitSpec& unit : split_into_units(found.fresh, options, world.rank)) {
+    for (const ModuleScan::Found& fresh : unit.parameters) {
+      unavailable.insert(fresh.tensor().unsafeGetTensorImpl());
+      if (const Slice* const slice = find_slice(fresh.tensor());
+          slice != nullptr && (slice->engine != &engine || !world.can_make(unit.options.mesh))) {
+        fail_on(world.rank,
+                "parameter '{}' is a slice along {}. That mesh must be of the world that it is "
+                "sharded over, which with a group of your own needs InitOptions::make_subgroup.",
+                fresh.name, slice->axes);
+      }
+    }
+  }
+}
+
 UnitOptions resolve_options(const ShardOptions& options, const WorldOutline& world,
                             const std::string& where) {
   check_precision(options.mp_policy, world.rank, where);
   UnitOptions resolved{.mesh = resolve_mesh(options.mesh, world, where),
-                       .precision = options.mp_policy};
+                       .precision = options.mp_policy,
+                       .shard_dim = options.shard_dim,
+                       .data_ranks = options.mesh.data_ranks};
   // Python code takes a shard for a DTensor, and works out from that which rows a rank has.
   resolved.cuts =
       interpreter().is_python() && !options.keep_matrices_whole ? Cuts::Chunks : Cuts::Flat;
@@ -203,13 +236,13 @@ UnitOptions resolve_options(const ShardOptions& options, const WorldOutline& wor
     resolved.place = options.offload_policy->pin_memory ? Place::Pinned : Place::Host;
   }
   if (const int* const ranks = std::get_if<int>(&options.reshard_after_forward)) {
-    if (*ranks < 1 || resolved.mesh.shards % *ranks != 0) {
+    if (*ranks < 1 || resolved.mesh.shards.size() % *ranks != 0) {
       fail_on(world.rank,
               "reshard_after_forward of {} is {}; expected true, false or a divisor of {}", where,
-              *ranks, resolved.mesh.shards);
+              *ranks, resolved.mesh.shards.size());
     }
     resolved.reshard_after_forward = *ranks > 1;
-    resolved.mesh.shards_after_forward = *ranks > 1 ? *ranks : resolved.mesh.shards;
+    resolved.mesh.shards_after_forward = *ranks > 1 ? *ranks : resolved.mesh.shards.size();
   } else {
     resolved.reshard_after_forward = std::get<bool>(options.reshard_after_forward);
   }

@@ -35,6 +35,11 @@ void check_nesting(const Roots& roots, const Ignored& ignored, bool auto_wrap, i
 std::vector<PlannedUnit> plan_auto_wrap(const Roots& roots, const Ignored& ignored,
                                         const ShardOptions& options, const WorldOutline& world);
 
+/// Throws if the parameters that are still available below the roots can't become units with these
+/// options. They are then no longer available.
+void check_units(const Roots& roots, const UnitOptions& options, Ignored& unavailable,
+                 const Engine& engine, const WorldOutline& world);
+
 /// Throws if the mesh or the smaller group doesn't fit the world, or the policy is unsound. `where`
 /// names the module.
 UnitOptions resolve_options(const ShardOptions& options, const WorldOutline& world,

@@ -22,11 +22,11 @@ class Planner {
         unavailable_(std::move(ignored)),
         spec_{.units = {},
               .forward = {},
-              .state_row_bytes =
+              .state_bytes =
                   [&options](const Outline& outline) {
                     return options.eight_bit_state
-                               ? eight_bit_row_bytes(outline.sizes, outline.dtype)
-                               : options.optimizer_states * outline.extent().row_bytes;
+                               ? eight_bit_state_bytes(outline.sizes, outline.dtype)
+                               : options.optimizer_states * outline.whole_bytes();
                   },
               .steps_in_backward = options.step_in_backward,
               .backend = std::move(backend),
@@ -38,29 +38,28 @@ class Planner {
       fail("estimate_memory needs a model that is not sharded yet, and '{}' is",
            found.taken.front().name);
     }
-    if (found.fresh.empty()) {
-      return;
-    }
-    const auto id = static_cast<UnitId>(spec_.units.size());
-    DryRunSpec::Member& unit =
-        spec_.units.emplace_back(DryRunSpec::Member{{}, {}, planned.options});
+    UnitOptions options = planned.options;
     for (const at::Tensor& parameter : planned.root.module->parameters()) {
-      unit.options.has_inner_units |= places_.contains(parameter.unsafeGetTensorImpl());
+      options.has_inner_units |= places_.contains(parameter.unsafeGetTensorImpl());
     }
-    for (const ModuleScan::Found& fresh : found.fresh) {
-      places_[fresh.tensor().unsafeGetTensorImpl()] = {id, unit.parameters.size()};
-      unavailable_.insert(fresh.tensor().unsafeGetTensorImpl());
-      unit.parameters.push_back(fresh.outline(planned.options.precision));
-      unit.trains.push_back(fresh.tensor().requires_grad());
+    for (const UnitSpec& each : split_into_units(found.fresh, options, /*rank=*/0)) {
+      const auto id = static_cast<UnitId>(spec_.units.size());
+      DryRunSpec::Member& unit = spec_.units.emplace_back(DryRunSpec::Member{{}, {}, each.options});
+      for (const ModuleScan::Found& fresh : each.parameters) {
+        places_[fresh.tensor().unsafeGetTensorImpl()] = {id, unit.parameters.size()};
+        unavailable_.insert(fresh.tensor().unsafeGetTensorImpl());
+        unit.parameters.push_back(fresh.outline(options));
+        unit.trains.push_back(fresh.tensor().requires_grad());
+      }
+      roots_[planned.root.module].push_back(id);
     }
-    roots_[planned.root.module] = id;
   }
 
   void run(const torch::nn::Module& module) {
     using Kind = DryRunSpec::Moment::Kind;
-    const auto root = through_call_ ? roots_.find(&module) : roots_.end();
-    if (root != roots_.end()) {
-      spec_.forward.push_back({.kind = Kind::Enter, .unit = root->second});
+    const std::vector<UnitId> held = through_call_ ? roots_[&module] : std::vector<UnitId>();
+    for (const UnitId unit : held) {
+      spec_.forward.push_back({.kind = Kind::Enter, .unit = unit});
     }
     const Kind use =
         module.name().find("Embedding") == std::string::npos ? Kind::Use : Kind::Lookup;
@@ -74,8 +73,8 @@ class Planner {
     for (const auto& child : module.children()) {
       run(*child);
     }
-    if (root != roots_.end()) {
-      spec_.forward.push_back({.kind = Kind::Leave, .unit = root->second});
+    for (const UnitId unit : held) {
+      spec_.forward.push_back({.kind = Kind::Leave, .unit = unit});
     }
   }
 
@@ -86,7 +85,7 @@ class Planner {
   Ignored unavailable_;
   DryRunSpec spec_;
   std::unordered_map<const void*, std::pair<UnitId, std::size_t>> places_;
-  std::unordered_map<const void*, UnitId> roots_;
+  std::unordered_map<const void*, std::vector<UnitId>> roots_;
 };
 
 }  // namespace

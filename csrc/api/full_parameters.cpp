@@ -22,7 +22,8 @@ class FullParameters::Scope {
     for (const auto& [tensor, managed] : parameters.entries) {
       const auto owner = managed != nullptr ? managed->unit->owner.lock() : nullptr;
       const auto is_owner = [&](const auto& unit) { return unit.lock() == owner; };
-      if (owner &&
+      // The handle of a slice is not the whole, so its entry stays the shard, which is.
+      if (owner && !owner->unit().is_sliced() &&
           (options.recurse || (record && std::ranges::any_of(record->boundary, is_owner)))) {
         units_[owner->unit().id()].owner = owner;
       }
@@ -110,7 +111,7 @@ class FullParameters::Scope {
       const at::Tensor handle = unit[index].handle.lock();
       if (changed[static_cast<std::int64_t>(index)].item<int>() != 0 && handle.defined()) {
         store_own_rows(unit, index,
-                       detail::merge_writes(meeting, *engine_, elements_of(unit, index, *old),
+                       detail::merge_writes(meeting, unit, elements_of(unit, index, *old),
                                             elements_of(unit, index, full)));
         torch::autograd::impl::bump_version(handle);  // A raw pointer didn't.
       }

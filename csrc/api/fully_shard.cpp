@@ -73,9 +73,12 @@ ShardedModule fully_shard(const std::vector<ModuleRef>& modules, const ShardOpti
   // The ranks agree on all that will be done before any of it is.
   std::string purpose =
       "calling fully_shard" + detail::scan_modules(roots, ignored, world.rank()).description;
+  detail::Ignored unavailable = ignored;
   for (const detail::PlannedUnit& unit : units) {
+    detail::check_units({unit.root}, unit.options, unavailable, *engine, outline);
     purpose += fmt::format("\na unit at '{}'{}", unit.root.path, unit.options.describe());
   }
+  detail::check_units(roots, root_options, unavailable, *engine, outline);
   purpose += options.sync_batch_norm ? "\nsync_batch_norm = true" : "";
   const detail::Meeting agreed(*engine, purpose + root_options.describe());
 
@@ -100,7 +103,7 @@ ShardedModule fully_shard(ModuleRef module, const ShardOptions& options) {
 }
 
 ShardedModule replicate(ModuleRef module, ShardOptions options) {
-  if (options.mesh.replicate || options.mesh.shard) {
+  if (options.mesh.replicate || options.mesh.shard || options.mesh.shard_over) {
     detail::fail("replicate takes no mesh. For one that also shards, call fully_shard.");
   }
   options.mesh.shard = 1;

@@ -9,21 +9,58 @@
 #include <cmath>
 #include <mutex>
 
+#include "api/device_mesh.h"
+#include "compat/generator.h"
+#include "engine/meeting.h"
 #include "support/fail.h"
 #include "support/hash.h"
 
 namespace fsdp {
 
-std::uint64_t seed_ranks(std::optional<std::uint64_t> seed, const World& world) {
-  if (!seed) {
-    at::Generator generator = at::detail::getDefaultCPUGenerator();
-    const std::scoped_lock lock(generator.mutex());
-    seed = generator.get<at::CPUGeneratorImpl>()->random64();
-  }
-  // The CPU generator keeps only the low 32 bits, so those must differ.
-  const std::uint64_t own = detail::stable_hash(std::array{*seed}) + world.rank();
+namespace {
+
+std::uint64_t draw_seed() {
+  at::Generator generator = at::detail::getDefaultCPUGenerator();
+  const std::scoped_lock lock(generator.mutex());
+  return generator.get<at::CPUGeneratorImpl>()->random64();
+}
+
+// The CPU generator keeps only the low 32 bits, so those must differ.
+std::uint64_t seed_by_place(std::uint64_t seed, int place) {
+  const std::uint64_t own = detail::stable_hash(std::array{seed}) + place;
   at::manual_seed(own);
   return own;
+}
+
+}  // namespace
+
+std::uint64_t seed_ranks(std::optional<std::uint64_t> seed, const World& world) {
+  return seed_by_place(seed ? *seed : draw_seed(), world.rank());
+}
+
+std::uint64_t seed_ranks(const DeviceMesh& mesh, std::optional<std::uint64_t> seed) {
+  const detail::Meeting agreed(*mesh.world().engine(),
+                               "calling seed_ranks\nalong " + detail::describe_mesh(mesh),
+                               {static_cast<std::int64_t>(seed ? *seed : draw_seed())});
+  return seed_by_place(agreed.payloads().front().front(), mesh.rank());
+}
+
+ForkedGenerators::ForkedGenerators(const DeviceMesh& mesh) {
+  const std::uint64_t key = detail::hash_together(draw_seed(), mesh.rank());
+  for (const c10::Device device : {c10::Device(at::kCPU), mesh.world().device()}) {
+    const at::Generator& generator = at::globalContext().defaultGenerator(device);
+    if (before_.empty() || !device.is_cpu()) {
+      before_.emplace_back(generator, compat::generator_state(generator));
+      compat::jump(generator, key);
+    }
+  }
+}
+
+// NOLINTNEXTLINE(bugprone-exception-escape): each state came from its generator.
+ForkedGenerators::~ForkedGenerators() {
+  for (const auto& [generator, state] : before_) {
+    compat::set_generator_state(generator, state);
+  }
 }
 
 at::Tensor mean_over_ranks(const at::Tensor& value, double weight, const World& world) {

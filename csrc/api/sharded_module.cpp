@@ -26,7 +26,7 @@ ShardedModule controls_of(const Roots& roots) {
   for (const auto& [key, unit] : sorted) {
     all.push_back(unit);
   }
-  return {{find_record(*roots.front().module)->own_unit}, std::move(all)};
+  return {find_record(*roots.front().module)->own_units, std::move(all)};
 }
 
 Owners lock_all(const ShardedModule::Units& units) {
@@ -75,13 +75,16 @@ void set_prefetch(const ShardedModule::Units& own, const char* name,
   std::string what = name;
   for (const ModuleRef& module : modules) {
     const auto record = detail::find_record(*module);
-    const auto target = record ? record->own_unit.lock() : nullptr;
-    if (!target || owners.empty() || &target->engine() != &owners.front()->engine()) {
+    const detail::Owners targets = record ? lock_all(record->own_units) : detail::Owners();
+    if (targets.empty() || owners.empty() ||
+        &targets.front()->engine() != &owners.front()->engine()) {
       detail::fail("{}: this module and {} must each have a unit of their own, in one world", name,
                    detail::describe_module(*module, record ? record->path : ""));
     }
-    ids.push_back(target->unit().id());
-    what += fmt::format("\nunit {} in the list", ids.back());
+    for (const auto& target : targets) {
+      ids.push_back(target->unit().id());
+      what += fmt::format("\nunit {} in the list", ids.back());
+    }
   }
   configure(own, what, [&](Meeting&, Unit&, UnitPlan& plan) { plan.*list = ids; });
 }

@@ -27,7 +27,8 @@ std::ostream& operator<<(std::ostream& stream, const ShardedModule& module) {
     const std::int64_t padding = unit.layout().padding_bytes();
     rows.push_back(
         {unit.path().empty() ? "(root)" : unit.path(), unit.type(),
-         fmt::format("{}x{}", unit.groups().copies->size(), unit.groups().shards->size()),
+         fmt::format("{}x{}{}", unit.groups().copies->size(), unit.groups().shards->size(),
+                     unit.is_sliced() ? fmt::format("x{}", unit.groups().slices->size()) : ""),
          fmt::to_string(elements), fmt::to_string(bytes), fmt::to_string(padding)});
     all_elements += elements;
     all_bytes += bytes;

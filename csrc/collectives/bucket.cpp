@@ -56,7 +56,7 @@ GradFuture Bucket::all_reduce_max(const at::Tensor& tensor) {
 GradFuture Bucket::start_all_reduce(const at::Tensor& tensor, c10d::ReduceOp::RedOpType op) {
   Call& call = calls_.emplace_back();
   call.result = tensor.contiguous();
-  call.pending = unit_->groups().world->all_reduce({call.result}, op);
+  call.pending = unit_->groups().peers->all_reduce({call.result}, op);
   return GradFuture([this, &call] { return finish(call); });
 }
 

@@ -4,26 +4,49 @@
 #include <utility>
 
 #include "compat/dispatch.h"
+#include "param/blocks.h"
 
 namespace fsdp::detail {
 
 std::pair<at::Tensor, at::Tensor> common_rows(const Unit& unit, std::size_t index,
                                               const at::Tensor& rows, RowSpan span,
                                               const at::Tensor& span_bytes) {
-  const Rows own = unit.rows(index);
-  const std::int64_t first = std::max(span.first, own.first);
-  const std::int64_t count = std::min(span.end, own.first + own.count) - first;
-  const std::int64_t width = span_bytes.numel() / (span.end - span.first);
-  const auto part = [&](const at::Tensor& tensor, std::int64_t skipped) {
-    const std::int64_t start = tensor.storage_offset() * tensor.element_size();
-    return compat::tensor_over(tensor.storage(), start + (skipped * width), at::kByte,
-                               {count * width});
-  };
-  if (count <= 0) {
+  Box own = unit[index].own;
+  Box all = unit[index].all;
+  const std::int64_t first = std::max(span.first, own.origin[0]);
+  const std::int64_t count = std::min(span.end, own.origin[0] + own.sizes[0]) - first;
+  if (count <= 0 || own.cells() == 0) {
     return {span_bytes.narrow(0, 0, 0), span_bytes.narrow(0, 0, 0)};
   }
-  return {part(rows, first - own.first), part(span_bytes, first - span.first)};
+  all.sizes[0] = span.end - span.first;
+  const auto cells_of = [width = span_bytes.numel() / all.cells()](const at::Tensor& tensor,
+                                                                   const Box& box) {
+    return compat::tensor_over(tensor.storage(), tensor.storage_offset() * tensor.element_size(),
+                               at::kByte, box.with_cells_of(width));
+  };
+  const at::Tensor ours = cells_of(rows, own).narrow(0, first - own.origin[0], count);
+  own.origin[0] = first - span.first;
+  own.sizes[0] = count;
+  return {ours, own.in(cells_of(span_bytes, all))};
 }
+
+namespace {
+
+// An all-gather leaves a parameter's blocks end to end.
+Pending with_blocks_in_place(Pending gathering, const Unit& unit, const Buffer& full) {
+  for (std::size_t index = 0; index < unit.size(); ++index) {
+    if (is_reordered(unit[index])) {
+      gathering.then([&unit, &full, index] {
+        const at::Tensor whole = unit.gathered().whole_in(full, index);
+        const at::Tensor blocks = in_block_order(whole, unit[index]);
+        blocks.copy_(whole.clone().view(blocks.sizes()));
+      });
+    }
+  }
+  return gathering;
+}
+
+}  // namespace
 
 struct Gatherer::Copy {
   Copy(Gauge& resident, std::int64_t bytes, std::int64_t number)
@@ -76,7 +99,7 @@ Pending Gatherer::fill(const Unit& unit, const Buffer& flat_shard, const Buffer&
   const Form& form = unit.gathered();
   const Tensors stored = unit.stored().pieces_in(flat_shard);
   if (!unit.is_converted() && !unit.is_offloaded()) {
-    return transport.all_gather(form.segments_in(full), stored);
+    return with_blocks_in_place(transport.all_gather(form.segments_in(full), stored), unit, full);
   }
   const PackedForm* const sent = unit.sent();
   const Lease packed = sent != nullptr ? memory_->lease(sent->bytes(), Use::Gathered) : nullptr;
@@ -107,7 +130,7 @@ Pending Gatherer::fill(const Unit& unit, const Buffer& flat_shard, const Buffer&
       }
     });
   }
-  return pending;
+  return with_blocks_in_place(std::move(pending), unit, full);
 }
 
 // A unit that this rank has dropped has its rows on the host, or none if no peer needs them.

@@ -13,6 +13,7 @@
 #include "compat/autograd.h"
 #include "compat/dispatch.h"
 #include "compat/leaves.h"
+#include "param/blocks.h"
 #include "param/managed.h"
 #include "param/rows.h"
 #include "support/fail.h"
@@ -165,7 +166,7 @@ bool UnitGradients::hold(std::size_t index, const at::Tensor& gradient) {
 bool UnitGradients::copy_directly(std::size_t index, const at::Tensor& gradient) {
   const at::ScalarType dtype = unit_->reduced().dtype(index);
   const BackendTraits& backend = unit_->groups().world->traits();
-  if (!backend.can_sum(dtype, dtype) || slots_[index].in_input ||
+  if (!backend.can_sum(dtype, dtype) || slots_[index].in_input || is_reordered((*unit_)[index]) ||
       !compat::is_plain_memory(gradient) || gradient.scalar_type() != dtype ||
       (gradient.numel() > kLargeGradient && at::get_num_threads() > 1)) {
     return false;
@@ -179,11 +180,16 @@ bool UnitGradients::copy_directly(std::size_t index, const at::Tensor& gradient)
 void UnitGradients::add_to_input(std::size_t index, const at::Tensor& gradient, double scale) {
   const bool adds = std::exchange(slots_[index].in_input, true);
   open_input();
-  const at::Tensor target = input_form().whole_in(*input_, index);
-  if (adds || gradient.is_sparse()) {
-    (adds ? target : target.zero_()).add_(gradient, scale);
+  at::Tensor target = input_form().whole_in(*input_, index);
+  at::Tensor source = gradient;
+  if (const Parameter& parameter = (*unit_)[index]; is_reordered(parameter)) {
+    source = in_block_order(gradient.to_dense(), parameter);
+    target = target.view(source.sizes());
+  }
+  if (adds || source.is_sparse()) {
+    (adds ? target : target.zero_()).add_(source, scale);
   } else {
-    copy_scaled(target, gradient, scale);
+    copy_scaled(target, source, scale);
   }
 }
 

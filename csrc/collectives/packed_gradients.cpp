@@ -34,7 +34,7 @@ std::shared_ptr<const PackedGradients> PackedGradients::of(const Unit& unit,
       dtypes.insert(dtype);
     }
   }
-  if (dtypes.empty() || (!codec && (!leaves_out || dtypes.size() > 1))) {
+  if (dtypes.empty() || unit.has_blocks() || (!codec && (!leaves_out || dtypes.size() > 1))) {
     return nullptr;
   }
   return std::make_shared<PackedGradients>(PackedGradients{

@@ -197,7 +197,8 @@ Reducer::Merged Reducer::merge(const std::vector<Message>& messages) const {
     for (std::size_t index = first; index < std::min(first + kWordBits, size); ++index) {
       const auto is_set = [&](std::uint64_t bits) { return ((bits >> (index - first)) & 1U) != 0; };
       merged.trains.try_emplace(unit->first, size).first->second[index] = is_set(arrived | trains);
-      // A final one gets its `.grad` when its last reduction ends. A message may be older than that.
+      // A final one gets its `.grad` when its last reduction ends. A message may be older than
+      // that.
       if (is_set(arrived) && !unit->second.unit()[index].is_final) {
         merged.arrivals.push_back({unit->first, index, is_set(hooks)});
       }

@@ -111,7 +111,7 @@ struct Copied : autograd::Function<Copied> {
   }
 };
 
-struct SelfAdjoint : autograd::Function<SelfAdjoint> {
+struct Linear : autograd::Function<Linear> {
   struct Saved : torch::CustomClassHolder {
     Saved(LinearMap map, int order) : map(std::move(map)), order(order) {}
     LinearMap map;
@@ -193,7 +193,9 @@ void around_custom_nodes(const std::vector<at::Tensor>& outputs, NewNodes nodes,
   while (!open.empty()) {
     autograd::Node& node = *open.back();
     open.pop_back();
-    if (!is_generated(node)) {
+    // A tensor subclass, such as DTensor, runs its operators with the trap turned off.
+    if (!is_generated(node) ||
+        (node.num_inputs() > 0 && node.input_metadata(0).is_tensor_subclass())) {
       const auto bracket = std::make_shared<Bracket>(Bracket{.before = before, .after = {}});
       node.add_pre_hook(std::make_unique<OpenBracket>(bracket));
       node.add_post_hook(std::make_unique<CloseBracket>(bracket));
@@ -217,8 +219,8 @@ void record_copy(const at::Tensor& target, const at::Tensor& source) {
   Copied::apply(target, source);
 }
 
-at::Tensor apply_self_adjoint(const at::Tensor& input, LinearMap map) {
-  return SelfAdjoint::apply(input, c10::make_intrusive<SelfAdjoint::Saved>(std::move(map), 0));
+at::Tensor apply_linear(const at::Tensor& input, LinearMap map) {
+  return Linear::apply(input, c10::make_intrusive<Linear::Saved>(std::move(map), 0));
 }
 
 void set_gradient_hook(const at::Tensor& leaf, std::unique_ptr<GradientHook> hook) {

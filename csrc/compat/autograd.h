@@ -59,10 +59,10 @@ at::Tensor with_gradient_to(const at::Tensor& leaf, const at::Tensor& values);
 /// Records that `target` has been given the values of `source`, so that its gradient goes there.
 void record_copy(const at::Tensor& target, const at::Tensor& source);
 
-/// Applies a linear map that is its own transpose, as a sum over ranks is, so that autograd can
-/// differentiate it any number of times. `order` is 0 in forward, and counts the backwards.
+/// Applies a linear map so that autograd can differentiate it any number of times. `order` is 0 in
+/// forward, and counts the backwards. Where it is odd, the function must apply the map's transpose.
 using LinearMap = std::function<at::Tensor(const at::Tensor&, int order)>;
-at::Tensor apply_self_adjoint(const at::Tensor& input, LinearMap map);
+at::Tensor apply_linear(const at::Tensor& input, LinearMap map);
 
 using GradientHook = torch::autograd::PostAccumulateGradHook;
 

@@ -111,7 +111,7 @@ void run_synchronized(const TrappedCall& call, const SyncedNorm& norm) {
   const at::Tensor momentum =
       own.new_full({1}, norm.engine->rank() == 0 ? arguments[kMomentum].toDouble() : 0);
   const bool samples = !c10::GradMode::is_enabled();
-  const at::Tensor moments = compat::apply_self_adjoint(
+  const at::Tensor moments = compat::apply_linear(
       at::cat({own, from_rank_0(kMean), from_rank_0(kVar), momentum}),
       [norm, channels, samples](const at::Tensor& part, int order) {
         const at::Tensor sum = part.clone(at::MemoryFormat::Contiguous);

@@ -41,20 +41,33 @@ void Meeting::all_reduce(Transport& among, const at::Tensor& tensor, c10d::Reduc
 }
 
 void Meeting::broadcast(const at::Tensor& tensor) {
-  context().communicate([&] { context().groups().world().broadcast(tensor, /*root=*/0).wait(); });
+  broadcast(world(), tensor);
+}
+
+void Meeting::broadcast(Transport& among, const at::Tensor& tensor) {
+  context().communicate([&] { among.broadcast(tensor, /*root=*/0).wait(); });
+}
+
+void Meeting::reduce_scatter(Transport& among, const at::Tensor& piece, const at::Tensor& full) {
+  const at::Tensor scratch =
+      piece.new_empty({among.scratch_bytes(static_cast<std::int64_t>(piece.nbytes()))}, at::kByte);
+  context().communicate([&] { among.reduce_scatter({piece}, {full}, scratch).wait(); });
+}
+
+Transport& Meeting::along(const Grid& grid) {
+  return *context().communicate([&] { return &context().groups().along(grid); });
 }
 
 void Meeting::all_gather(Transport& among, Tensors full, Tensors pieces) {
   context().communicate([&] { among.all_gather(std::move(full), std::move(pieces)).wait(); });
 }
 
-Pending Meeting::start_all_to_all(const at::Tensor& received,
+Pending Meeting::start_all_to_all(Transport& among, const at::Tensor& received,
                                   const std::vector<std::int64_t>& received_bytes,
                                   const at::Tensor& sent,
                                   const std::vector<std::int64_t>& sent_bytes) {
-  return context().communicate([&] {
-    return context().groups().world().all_to_all(received, received_bytes, sent, sent_bytes);
-  });
+  return context().communicate(
+      [&] { return among.all_to_all(received, received_bytes, sent, sent_bytes); });
 }
 
 void Meeting::wait(Pending& pending) {

@@ -45,11 +45,16 @@ class Meeting {
   void all_reduce(const at::Tensor& tensor, c10d::ReduceOp::RedOpType op);
   void all_reduce(Transport& among, const at::Tensor& tensor, c10d::ReduceOp::RedOpType op);
   void broadcast(const at::Tensor& tensor);
+  void broadcast(Transport& among, const at::Tensor& tensor);
   void all_gather(Transport& among, Tensors full, Tensors pieces);
+  void reduce_scatter(Transport& among, const at::Tensor& piece, const at::Tensor& full);
 
-  [[nodiscard]] const Transport& world() const { return context().groups().world(); }
-  /// On the world's ranks. It must be waited for before the meeting ends.
-  Pending start_all_to_all(const at::Tensor& received,
+  /// This rank's group along the grid. Every rank must ask.
+  Transport& along(const Grid& grid);
+
+  [[nodiscard]] Transport& world() const { return context().groups().world(); }
+  /// It must be waited for before the meeting ends.
+  Pending start_all_to_all(Transport& among, const at::Tensor& received,
                            const std::vector<std::int64_t>& received_bytes, const at::Tensor& sent,
                            const std::vector<std::int64_t>& sent_bytes);
   void wait(Pending& pending);

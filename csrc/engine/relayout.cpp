@@ -46,7 +46,9 @@ class Relayout {
     values_ = values.to(engine_->device(), values.scalar_type(), /*non_blocking=*/false,
                         /*copy=*/true, at::MemoryFormat::Contiguous);
     meeting_.broadcast(values_);
-    outlines_[index] = {values.sizes().vec(), values.scalar_type()};
+    outlines_[index] = {.sizes = values.sizes().vec(),
+                        .dtype = values.scalar_type(),
+                        .shard_dim = outlines_[index].shard_dim};
     changed_ = index;
     is_needed_ = true;
   }
@@ -117,9 +119,7 @@ class Relayout {
 
   void store(std::size_t index, const at::Tensor& whole) const {
     const Rows rows = unit_->rows(index);
-    unit_->stored()
-        .shard_in(*unit_->flat_shard, index)
-        .copy_((whole.dim() == 0 ? whole.unsqueeze(0) : whole).narrow(0, rows.first, rows.count));
+    unit_->stored().shard_in(*unit_->flat_shard, index).copy_((*unit_)[index].own.in(whole));
     for (const at::Tensor& holding : holdings_of(*unit_, index)) {
       if (const Managed& shard = *find_sharded(holding); shard.role == Role::Shard) {
         replace_rows(shard, rows_over(shard, unit_->flat_shard, rows.shard_offset));
@@ -157,14 +157,15 @@ class Relayout {
     const Managed& managed = *find_sharded(holding);
     const at::Tensor before = managed.contents.rows;
     const Parameter& parameter = (*unit_)[index];
-    const std::int64_t rows = parameter.extent().rows;
-    const std::int64_t row_bytes = static_cast<std::int64_t>(holding.storage().nbytes()) / rows;
+    const auto bytes = static_cast<std::int64_t>(holding.storage().nbytes());
+    const RowSpan span{0, parameter.all.sizes[0]};
     const at::Tensor whole = meeting_.gather_rows(
-        {.index = index, .span = {0, rows}, .row_bytes = row_bytes}, old, before);
+        {.index = index, .span = span, .row_bytes = bytes / span.end}, old, before);
     const at::Tensor own =
-        at::empty({parameter.own_rows * row_bytes / before.element_size()}, before.options());
-    own.view(at::kByte).copy_(
-        whole.narrow(0, unit_->rows(index).first * row_bytes, parameter.own_rows * row_bytes));
+        at::empty({bytes / parameter.all.cells() * parameter.own.cells() / before.element_size()},
+                  before.options());
+    const auto [target, source] = common_rows(*unit_, index, own, span, whole);
+    target.copy_(source);
     const bool has_shape = own.numel() == c10::multiply_integers(parameter.own_sizes);
     replace_rows(managed, has_shape ? own.view(parameter.own_sizes) : own);
     transfer(holding, unit_);
@@ -180,13 +181,21 @@ class Relayout {
   bool is_needed_ = false;
 };
 
-void check_reshapable(const Managed& shard, at::ScalarType dtype) {
+void check_reshapable(const Managed& shard, const at::Tensor& values) {
+  const at::ScalarType dtype = values.scalar_type();
   const Unit& unit = *shard.unit;
   const auto refuse = [&](const char* why) {
     fail_on(shard.engine->rank(), "{} can't get another shape or dtype {}", shard.describe(), why);
   };
   if (shard.engine->pager().is_lent(unit)) {
     refuse("inside a FullParameters scope. End the scope first.");
+  }
+  if (unit.is_sliced()) {
+    refuse("once it is sharded, since it is a slice. Convert the model before fully_shard.");
+  }
+  if (const std::int64_t dim = shard.parameter().shard_dim;
+      dim > 0 && (dim >= values.dim() || values.size(dim) % unit.layout().ranks() != 0)) {
+    refuse("that the shards can't split evenly along the dimension that was chosen for it.");
   }
   if (shard.parameter().decoded) {
     refuse("once a frozen_codec has encoded it. Convert the model before fully_shard.");
@@ -201,7 +210,7 @@ void check_reshapable(const Managed& shard, at::ScalarType dtype) {
 }  // namespace
 
 void reshape_parameter(const at::Tensor& shard, const at::Tensor& values) {
-  check_reshapable(*find_sharded(shard), values.scalar_type());
+  check_reshapable(*find_sharded(shard), values);
   Managed managed = *find_sharded(shard);
   Unit& unit = *managed.unit;
   {
@@ -231,8 +240,10 @@ void reshape_parameter(const at::Tensor& shard, const at::Tensor& values) {
 }
 
 void remove_dead_parameters(const UnitOwner& owner) {
-  Relayout(owner, "looking for parameters that have left the model").run();
-  owner.engine().pager().resume_calls();
+  if (!owner.unit().is_sliced()) {
+    Relayout(owner, "looking for parameters that have left the model").run();
+    owner.engine().pager().resume_calls();
+  }
 }
 
 }  // namespace fsdp::detail

@@ -43,7 +43,8 @@ std::vector<StackFrame> forwards_in(std::string_view trace) {
 std::string custom_function_in(const Json& metadata) {
   const std::string trace = metadata.value("stack_trace", "");
   const std::vector<StackFrame> frames = forwards_in(trace);
-  const std::string place(frames.empty() ? "at a place that the file doesn't name" : frames.back().place);
+  const std::string place(frames.empty() ? "at a place that the file doesn't name"
+                                         : frames.back().place);
   if (metadata.contains("source_fn_stack")) {  // A strict export says so.
     const bool is_custom = has(metadata.value("source_fn_stack", ""), ",autograd.Function");
     return is_custom ? place : "";

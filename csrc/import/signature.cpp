@@ -202,7 +202,8 @@ void Signature::append_leaves(const Nesting& nesting, const c10::IValue* value,
   if (value == nullptr && !leaf.constant) {
     fail("the input {} is missing. The model was exported with: {}", name, fmt::join(names_, ", "));
   }
-  const c10::IValue& given = flat.emplace_back(value != nullptr ? *value : leaf.constant.value_or(c10::IValue()));
+  const c10::IValue& given =
+      flat.emplace_back(value != nullptr ? *value : leaf.constant.value_or(c10::IValue()));
   if (leaf.constant && !is_same_constant(given, *leaf.constant)) {
     fail("the input {} is {}, but export fixed it at {}", name, describe_input(given),
          describe_input(*leaf.constant));

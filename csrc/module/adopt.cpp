@@ -63,24 +63,24 @@ Message fingerprint_files(const std::vector<Found>& parameters) {
                               : Message{static_cast<std::int64_t>(stable_hash(fingerprints))};
 }
 
-// Rank 0's values travel together, so that a unit takes one collective.
+// The values are rank 0's, or for a slice those of the first rank that has it. They travel
+// together, so that a unit takes one collective.
 void take_values(Meeting& meeting, const Unit& unit, const std::vector<Found>& parameters) {
   const bool have_same_files = std::ranges::all_of(
       meeting.payloads(), [&](const Message& each) { return each == meeting.payloads().front(); });
   std::vector<std::pair<std::size_t, std::int64_t>> offsets;
   const auto built = [&](std::size_t index) -> const Outline& { return unit[index].as_built(); };
-  const auto own_sizes = [&](std::size_t index) {
-    return built(index).with_rows(unit[index].own_rows);
-  };
   std::int64_t bytes = 0;
   for (std::size_t index = 0; index < unit.size(); ++index) {
     if (const auto stored = Tape::stored_values_of(parameters[index].tensor());
         stored && have_same_files) {
-      const at::Tensor own = unit.stored().shard_in(*unit.flat_shard, index);
+      Box box = unit.stored().box(index);
+      const bool is_direct = !unit[index].decoded && box.depth() == 1;
       const at::Tensor rows =
-          unit[index].decoded ? at::empty(own_sizes(index), built(index).dtype) : own;
-      stored->read(unit.rows(index).first, rows);
-      unit.store(index, rows);
+          is_direct ? unit.stored().shard_in(*unit.flat_shard, index)
+                    : at::empty(built(index).with_rows(box.sizes[0]), built(index).dtype);
+      stored->read(std::exchange(box.origin[0], 0), rows);
+      unit.store(index, box.in(rows));
     } else if (!unit[index].lacks_values) {
       wait_for_values(parameters[index].tensor());
       offsets.emplace_back(index, bytes);
@@ -93,11 +93,11 @@ void take_values(Meeting& meeting, const Unit& unit, const std::vector<Found>& p
     all->view(offset, built(index).dtype, built(index).sizes).copy_(parameters[index].tensor());
   }
   if (bytes > 0) {
-    meeting.broadcast(all->bytes());
+    meeting.broadcast(*unit.groups().peers, all->bytes());
   }
   for (const auto& [index, offset] : offsets) {
-    const std::int64_t skipped = unit.rows(index).first * built(index).extent().row_bytes;
-    unit.store(index, all->view(offset + skipped, built(index).dtype, own_sizes(index)));
+    const at::Tensor whole = all->view(offset, built(index).dtype, built(index).sizes);
+    unit.store(index, unit.stored().box(index).in(whole));
   }
 }
 
@@ -199,7 +199,13 @@ void hook(Managed managed, const Found& found) {
       handle, shard, original,
       [unit = managed.unit, index = managed.index, rank = managed.engine->rank()](
           compat::LeafMisuse misuse) { refuse_misuse(misuse, unit->name_of(index), rank); },
-      [managed](const at::Tensor& gradient) { take_gradient(managed, gradient); });
+      [managed](const at::Tensor& gradient) {
+        if (managed.unit->is_sliced()) {
+          fail("a custom function was given the shard of slice '{}'. Give it the member tensor.",
+               managed.name());
+        }
+        take_gradient(managed, gradient);
+      });
   for (at::Tensor* const entry : found.entries) {
     *entry = shard;
   }
@@ -233,8 +239,7 @@ std::shared_ptr<UnitOwner> make_unit(Meeting& meeting, const std::shared_ptr<Eng
                                      const UnitOptions& options) {
   std::vector<Parameter> parameters;
   for (const Found& fresh : found) {
-    Parameter& parameter =
-        parameters.emplace_back(Parameter{fresh.outline(options.precision), fresh.name});
+    Parameter& parameter = parameters.emplace_back(Parameter{fresh.outline(options), fresh.name});
     parameter.starts_frozen = !fresh.tensor().requires_grad();
     parameter.recipe = Tape::recipe_of(fresh.tensor());
     parameter.lacks_values = parameter.recipe || fresh.tensor().is_meta();
@@ -259,9 +264,11 @@ void mark(torch::nn::Module& module, const std::string& path) {
   const auto record = make_record(module);
   record->path = path;
   record->boundary.clear();
-  if (const auto owner = record->own_unit.lock()) {
-    owner->unit().set_path(path);
-    owner->unit().explain_absence();
+  for (const auto& unit : record->own_units) {
+    if (const auto owner = unit.lock()) {
+      owner->unit().set_path(path);
+      owner->unit().explain_absence();
+    }
   }
   std::unordered_set<const UnitOwner*> seen{nullptr};
   const auto include = [&](const std::weak_ptr<UnitOwner>& unit) {
@@ -288,7 +295,9 @@ void adopt(const std::shared_ptr<Engine>& engine, const Roots& roots, UnitOption
   // A second call on a module takes what it has gained, and leaves its old buffers as they are.
   const torch::nn::Module& first = *roots.front().module;
   const bool is_again = annotations::is_managed(first);
-  const auto earlier = is_again ? find_record(first)->own_unit.lock() : nullptr;
+  auto own_units = is_again ? find_record(first)->own_units : decltype(ModuleRecord::own_units)();
+  std::erase_if(own_units, [](const auto& unit) { return unit.expired(); });
+  const auto earlier = own_units.empty() ? nullptr : own_units.front().lock();
   Ignored settled;
   for_each_module(is_again ? roots : Roots(), {}, [&](const auto& module, const auto& /*path*/) {
     for (const at::Tensor& buffer : module.buffers(/*recurse=*/false)) {
@@ -301,8 +310,13 @@ void adopt(const std::shared_ptr<Engine>& engine, const Roots& roots, UnitOption
     remove_dead_parameters(*earlier);
   }
   const ModuleScan found = scan_modules(roots, settled, engine->rank());
-  Meeting meeting(*engine, "calling fully_shard" + found.description + options.describe(),
-                  fingerprint_files(found.fresh));
+  std::string purpose = "calling fully_shard" + found.description + options.describe();
+  for (const Found& fresh : found.fresh) {
+    if (const std::int64_t dim = fresh.outline(options).shard_dim; dim != 0) {
+      purpose += fmt::format("\n'{}' sharded along dim {}", fresh.name, dim);
+    }
+  }
+  Meeting meeting(*engine, purpose, fingerprint_files(found.fresh));
   for (const at::Tensor& buffer : found.buffers) {
     replicate(meeting, buffer);
   }
@@ -312,17 +326,24 @@ void adopt(const std::shared_ptr<Engine>& engine, const Roots& roots, UnitOption
   for (const Root& root : roots) {
     type += (type.empty() ? "" : " + ") + root.module->name();
   }
-  const auto owner =
-      found.fresh.empty() ? nullptr : make_unit(meeting, engine, type, found.fresh, options);
-  if (owner && earlier) {
-    owner->unit().settings.divide_factor = earlier->unit().settings.divide_factor;
-    owner->unit().settings.hook = earlier->unit().settings.hook;
-    owner->unit().set_path(roots.front().path);
+  std::vector<std::shared_ptr<UnitOwner>> owners;
+  for (const UnitSpec& spec : split_into_units(found.fresh, options, engine->rank())) {
+    Unit& unit = owners
+                     .emplace_back(make_unit(meeting, engine, type + spec.suffix, spec.parameters,
+                                             spec.options))
+                     ->unit();
+    if (earlier) {
+      unit.settings.divide_factor = earlier->unit().settings.divide_factor;
+      unit.settings.hook = earlier->unit().settings.hook;
+      unit.set_path(roots.front().path);
+    } else {
+      own_units.emplace_back(owners.back());
+    }
   }
   for_each_module(roots, {}, mark);
   for (const Root& root : roots) {
     const auto record = make_record(*root.module);
-    record->own_unit = earlier ? earlier : owner;
+    record->own_units = own_units;
     if (!std::exchange(record->is_root, true)) {
       record->precision = options.precision;
     }

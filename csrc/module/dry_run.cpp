@@ -11,6 +11,7 @@
 #include "collectives/gatherer.h"
 #include "collectives/reducer.h"
 #include "compat/dispatch.h"
+#include "param/blocks.h"
 #include "schedule/scheduler.h"
 
 namespace fsdp::detail {
@@ -36,20 +37,22 @@ std::int64_t trained_bytes(const DryRunSpec::Member& member, const Layout& layou
   std::int64_t bytes = 0;
   for (std::size_t i = 0; i < member.trains.size(); ++i) {
     if (member.trains[i]) {
-      bytes +=
-          layout.rows(i, rank % layout.ranks()).count * member.parameters[i].extent().row_bytes;
+      bytes += layout.rows(i, member.options.mesh.shards.index_of(rank)).count *
+               member.parameters[i].extent().row_bytes;
     }
   }
   return bytes;
 }
 
 int fullest_rank(const std::vector<DryRunSpec::Member>& members) {
-  const MeshShape& mesh = members.front().options.mesh;
-  std::vector<std::int64_t> bytes(static_cast<std::size_t>(mesh.copies) * mesh.shards);
-  for (const DryRunSpec::Member& member : members) {
+  std::vector<std::int64_t> bytes(members.front().options.mesh.ranks());
+  for (DryRunSpec::Member member : members) {
     const UnitOptions& options = member.options;
-    const Forms forms =
-        make_forms(member.parameters, options.precision, options.mesh.shards, 0, options.cuts);
+    const int shards = options.mesh.shards.size();
+    for (Outline& outline : member.parameters) {
+      choose_blocks(outline, shards, options.precision, options.cuts);
+    }
+    const Forms forms = make_forms(member.parameters, options.precision, shards, 0, options.cuts);
     for (int rank = 0; rank < std::ssize(bytes); ++rank) {
       bytes[rank] += trained_bytes(member, forms.stored.layout(), rank);
     }
@@ -127,12 +130,20 @@ class DryRun {
   void add(const DryRunSpec::Member& member) {
     const UnitOptions& options = member.options;
     const MeshShape& mesh = options.mesh;
-    const UnitGroups groups{.world = transport(mesh.copies * mesh.shards, rank_),
-                            .shards = transport(mesh.shards, rank_),
-                            .copies = transport(mesh.copies, rank_ / mesh.shards),
-                            .after_forward = mesh.shards_after_forward < mesh.shards
-                                                 ? transport(mesh.shards_after_forward, rank_)
-                                                 : nullptr};
+    const auto along = [&](const Grid& grid) {
+      return transport(grid.size(), grid.index_of(rank_));
+    };
+    const UnitGroups groups{
+        .mesh = mesh,
+        .world = transport(mesh.ranks(), rank_),
+        .slices = along(mesh.slices),
+        .shards = along(mesh.shards),
+        .copies = along(mesh.copies),
+        .holders = along(mesh.holders),
+        .peers = along(mesh.peers),
+        .after_forward = mesh.shards_after_forward < mesh.shards.size()
+                             ? transport(mesh.shards_after_forward, mesh.shards.index_of(rank_))
+                             : nullptr};
     std::vector<Parameter> parameters;
     parameters.reserve(member.parameters.size());
     for (const Outline& outline : member.parameters) {
@@ -157,8 +168,9 @@ class DryRun {
     });
 
     for (std::size_t i = 0; i < unit.size(); ++i) {
+      const std::int64_t rows = std::max<std::int64_t>(unit[i].extent().rows, 1);
       const std::int64_t bytes =
-          member.trains[i] ? unit[i].own_rows * spec_->state_row_bytes(unit[i]) : 0;
+          member.trains[i] ? spec_->state_bytes(unit[i]) / rows * unit[i].own_rows : 0;
       optimizer_ += bytes;
       offloaded_optimizer_ += unit.is_offloaded() ? bytes : 0;
     }

@@ -37,8 +37,8 @@ struct DryRunSpec {
 
   std::vector<Member> units;
   std::vector<Moment> forward;
-  /// The optimizer's bytes for one row of a parameter.
-  std::function<std::int64_t(const Outline&)> state_row_bytes;
+  /// The optimizer's bytes for all rows of a parameter.
+  std::function<std::int64_t(const Outline&)> state_bytes;
   bool steps_in_backward = false;
   std::string backend;  ///< "nccl", "gloo" or "shm".
   std::int64_t resident_budget = 0;

@@ -27,7 +27,8 @@ struct ModuleRecord {
 
   /// It was given to `fully_shard` itself, or auto-wrap picked it.
   bool is_root = false;
-  std::weak_ptr<UnitOwner> own_unit;
+  /// One, and a further one for each set of axes along which it has slices.
+  std::vector<std::weak_ptr<UnitOwner>> own_units;
   MixedPrecisionPolicy precision;
 
   /// The units of its parameters and of those below it, down to the next roots.

@@ -2,6 +2,8 @@
 
 #include <fmt/ranges.h>
 #include <fsdp/annotations.h>
+#include <torch/nn/modules/container/parameterdict.h>
+#include <torch/nn/modules/container/parameterlist.h>
 
 #include <algorithm>
 #include <bit>
@@ -34,7 +36,7 @@ const char* obstacle(const at::Tensor& tensor) {
   if (tensor.grad().defined()) {
     return "it has a gradient already. Call zero_grad() first";
   }
-  if (compat::gradient_hook(tensor) != nullptr) {
+  if (compat::gradient_hook(tensor) != nullptr && find_slice(tensor) == nullptr) {
     return "it has a post-accumulate hook, which would see unreduced gradients";
   }
   return nullptr;
@@ -90,9 +92,20 @@ struct Collector {
     for (auto& entry : compat::parameter_table(module)) {
       if (entry->defined() && !skip.contains(entry->unsafeGetTensorImpl()) && !is_ignored(*entry)) {
         add(entry.value(), join_path(path, entry.key())).has_member = has_members;
+        if (find_slice(*entry) != nullptr && (module.as<torch::nn::ParameterListImpl>() ||
+                                              module.as<torch::nn::ParameterDictImpl>())) {
+          fail_on(rank,
+                  "slice '{}' is in a {}, whose entries become the whole. Register it with a "
+                  "module that keeps it in a member.",
+                  join_path(path, entry.key()), module.name());
+        }
       }
     }
     for (const auto& buffer : module.named_buffers(/*recurse=*/false)) {
+      if (buffer->defined() && find_slice(*buffer) != nullptr) {
+        fail_on(rank, "buffer '{}' is declared a slice, which only a parameter can be",
+                join_path(path, buffer.key()));
+      }
       if (skip.insert(buffer->unsafeGetTensorImpl()).second) {
         result->buffers.push_back(buffer.value());
         result->description += describe_tensor("buffer", join_path(path, buffer.key()),
@@ -117,11 +130,65 @@ struct Collector {
 
   ModuleScan* result;
   Ignored skip;
+  int rank;
   std::vector<Found> parameters{};
   std::unordered_map<const c10::TensorImpl*, std::size_t> positions{};
 };
 
+void check_cut(const Found& found, const UnitOptions& options, int rank) {
+  const Outline outline = found.outline(options);
+  const std::int64_t dim = outline.shard_dim;
+  const at::IntArrayRef sizes = found.tensor().sizes();
+  if (dim != 0 && (dim < 0 || dim >= std::ssize(sizes) || options.precision.has_codec() ||
+                   sizes[dim] % options.mesh.shards.size() != 0)) {
+    fail_on(rank,
+            "can't shard parameter '{}' of shape {} along dim {}. Any dimension but 0 must be a "
+            "multiple of the {} shards, and the unit must have no codec.",
+            found.name, c10::str(sizes), dim, options.mesh.shards.size());
+  }
+  if (outline.decoded && outline.slice_dim != 0) {
+    fail_on(rank, "a frozen_codec encodes whole rows, and '{}' is a slice of dim {}", found.name,
+            outline.slice_dim);
+  }
+}
+
 }  // namespace
+
+Outline ModuleScan::Found::outline(const UnitOptions& options) const {
+  Outline outline = Outline{tensor().sizes().vec(), tensor().scalar_type()}.stored_under(
+      options.precision, !tensor().requires_grad());
+  const Slice* const slice = find_slice(tensor());
+  outline.slice_dim = slice != nullptr && slice->along.size() > 1 ? slice->dim : 0;
+  outline.shard_dim = options.shard_dim ? options.shard_dim(tensor()) : 0;
+  return outline;
+}
+
+std::vector<UnitSpec> split_into_units(const std::vector<Found>& parameters,
+                                       const UnitOptions& options, int rank) {
+  std::vector<UnitSpec> units{{{}, options}};
+  for (const Found& found : parameters) {
+    const Slice* const slice = find_slice(found.tensor());
+    const Grid along = slice != nullptr ? slice->along : Grid();
+    auto unit = std::ranges::find_if(
+        units, [&](const UnitSpec& each) { return each.options.mesh.slices == along; });
+    if (slice != nullptr && unit == units.end()) {
+      const std::optional<MeshShape> mesh = options.mesh.sliced(along);
+      if (!mesh) {
+        fail_on(rank,
+                "parameter '{}' is a slice along {}, of {} ranks, which doesn't fit {} ranks "
+                "that are sharded in groups of {}",
+                found.name, slice->axes, along.describe(), options.mesh.ranks(),
+                options.mesh.shards.describe());
+      }
+      unit = units.insert(unit, {{}, options, " along " + slice->axes});
+      unit->options.mesh = *mesh;
+    }
+    check_cut(found, unit->options, rank);
+    unit->parameters.push_back(found);
+  }
+  std::erase_if(units, [](const UnitSpec& unit) { return unit.parameters.empty(); });
+  return units;
+}
 
 void for_each_module(const Roots& roots, const Ignored& ignored,
                      const std::function<void(torch::nn::Module&, const std::string&)>& visit) {
@@ -133,7 +200,7 @@ void for_each_module(const Roots& roots, const Ignored& ignored,
 
 ModuleScan scan_modules(const Roots& roots, const Ignored& ignored, int rank) {
   ModuleScan result;
-  Collector collector{.result = &result, .skip = ignored};
+  Collector collector{.result = &result, .skip = ignored, .rank = rank};
   for_each_module(roots, ignored, std::ref(collector));
   for (Found& found : collector.parameters) {
     const at::Tensor& tensor = found.tensor();
@@ -157,6 +224,9 @@ ModuleScan scan_modules(const Roots& roots, const Ignored& ignored, int rank) {
     result.description += tensor.requires_grad() ? "" : ", frozen";
     result.description += tensor.is_meta() ? ", on the meta device" : "";
     result.description += Tape::recipe_of(tensor) ? ", deferred" : "";
+    if (const Slice* const slice = find_slice(tensor)) {
+      result.description += fmt::format(", a slice of dim {} along {}", slice->dim, slice->axes);
+    }
     result.fresh.push_back(std::move(found));
   }
   check_disjoint(result.fresh, rank);

@@ -43,10 +43,7 @@ struct ModuleScan {
     bool has_member = true;
 
     [[nodiscard]] const at::Tensor& tensor() const { return *entries.front(); }
-    [[nodiscard]] Outline outline(const MixedPrecisionPolicy& policy) const {
-      return Outline{tensor().sizes().vec(), tensor().scalar_type()}.stored_under(
-          policy, !tensor().requires_grad());
-    }
+    [[nodiscard]] Outline outline(const UnitOptions& options) const;
   };
 
   std::vector<Found> fresh;
@@ -56,6 +53,18 @@ struct ModuleScan {
   /// One line for each thing that all ranks must have alike.
   std::string description;
 };
+
+/// The parameters that become one unit.
+struct UnitSpec {
+  std::vector<ModuleScan::Found> parameters;
+  UnitOptions options;
+  std::string suffix{};  ///< For the unit's type.
+};
+
+/// Slices along other axes are gathered among other ranks, so they make a unit of their own. Throws
+/// if they don't fit the mesh, or a parameter can't be cut as the options say.
+std::vector<UnitSpec> split_into_units(const std::vector<ModuleScan::Found>& parameters,
+                                       const UnitOptions& options, int rank);
 
 /// Throws if a parameter can't be sharded.
 ModuleScan scan_modules(const Roots& roots, const Ignored& ignored, int rank);

@@ -18,7 +18,7 @@ class PartialSums {
  public:
   at::Tensor add(const OwnRows& own, at::Tensor sum) {
     if (own.shard != nullptr && own.shard->is_split()) {
-      Transport* const ranks = own.shard->unit->groups().shards;
+      Transport* const ranks = own.shard->unit->groups().holders;
       const auto batch = std::ranges::find_if(batches_, [&](const auto& each) {
         return each.first == ranks && each.second.front().dtype() == sum.dtype();
       });
@@ -71,7 +71,7 @@ class FactoredStep {
       sizes[dim] = 1;
       const at::Tensor squares = sum_of_squares(own.gradient, dim);
       squares_.at(which) = sums.add(own, at::zeros(sizes, squares.options()));
-      own_part(squares_.at(which), which).copy_(squares);
+      own_part(squares_.at(which)).copy_(squares);
     }
   }
 
@@ -104,9 +104,14 @@ class FactoredStep {
     return own_->parameter.dim() - 1 - static_cast<std::int64_t>(which);
   }
 
-  // All of it, if it is a sum over the rows.
-  [[nodiscard]] at::Tensor own_part(const at::Tensor& factor, std::size_t which) const {
-    return reduced_dim(which) == 0 ? factor : factor.narrow(0, own_->first_row, own_->rows.size(0));
+  // All of it along the dimensions that it is a sum over.
+  [[nodiscard]] at::Tensor own_part(at::Tensor factor) const {
+    for (std::int64_t dim = 0; dim < std::ssize(own_->box.sizes); ++dim) {
+      if (factor.size(dim) == own_->parameter.size(dim)) {
+        factor = factor.narrow(dim, own_->box.origin[dim], own_->box.sizes[dim]);
+      }
+    }
+    return factor;
   }
 
   [[nodiscard]] at::Tensor direction() const {
@@ -114,9 +119,9 @@ class FactoredStep {
         options_->eps1() < 0 ? epsilon_of(own_->rows.scalar_type()) : options_->eps1();
     const auto& [row, column, unused] = own_->state->tensors;
     const at::Tensor variance =
-        is_factored() ? own_part(row, 0)
-                            .mul(own_part(column, 1))
-                            .div_(own_part(row.mean(-2, /*keepdim=*/true), 1).clamp_min(least))
+        is_factored() ? own_part(row)
+                            .mul(own_part(column))
+                            .div_(own_part(row.mean(-2, /*keepdim=*/true)).clamp_min(least))
                       : own_->state_rows(2).clone();
     return variance.clamp_min_(least * least).rsqrt_().mul_(own_->gradient);
   }

@@ -7,6 +7,7 @@
 #include "codecs/block_codec.h"
 #include "codecs/coding.h"
 #include "optim/own_rows.h"
+#include "param/blocks.h"
 #include "support/fail.h"
 
 namespace fsdp::detail {
@@ -61,6 +62,14 @@ bool has_encoded_moments(at::IntArrayRef sizes, at::ScalarType dtype) {
   return is_encodable(sizes, dtype) && row_width(sizes) >= kNarrowestEncodedRow;
 }
 
+// The rows of a stack are those of its matrices, so that ranks can share a matrix.
+std::vector<std::int64_t> encoded_sizes(at::IntArrayRef sizes, const Codec& codec) {
+  const std::size_t kept = is_wide_stack(sizes) ? 2 : 1;
+  std::vector<std::int64_t> encoded = sizes.slice(0, kept).vec();
+  encoded.push_back(codec.row_bytes(row_width(sizes.slice(kept - 1))));
+  return encoded;
+}
+
 void update_by_moments(const at::Tensor& rows, const at::Tensor& gradient,
                        const std::array<at::Tensor, 2>& moments, std::int64_t step,
                        const optim::AdamW8bitOptions& options) {
@@ -77,35 +86,44 @@ void update_by_moments(const at::Tensor& rows, const at::Tensor& gradient,
 
 void update_with_codes(const OwnRows& own, const optim::AdamW8bitOptions& options) {
   const std::array codecs{first_moment_codec(), second_moment_codec(own.state->step)};
-  const std::int64_t width = row_width(own.rows.sizes());
+  const std::int64_t last_kept = is_wide_stack(own.parameter.sizes()) ? 1 : 0;
+  if (std::ssize(own.box.sizes) > last_kept + 1) {
+    fail("AdamW8bit encodes whole rows, and the ranks have parts of those of {}. Give it to AdamW.",
+         own.shard->describe());
+  }
   std::array<at::Tensor, 2> bytes;
   for (std::size_t which = 0; which < 2; ++which) {
-    const std::array sizes{own.parameter.size(0), codecs.at(which).row_bytes(width)};
-    bytes.at(which) = own.state_rows(which, sizes, at::kByte);
+    bytes.at(which) =
+        own.state_rows(which, encoded_sizes(own.parameter.sizes(), codecs.at(which)), at::kByte)
+            .flatten(0, last_kept);
   }
   const at::ScalarType dtype = c10::promoteTypes(own.rows.scalar_type(), at::kFloat);
-  in_row_chunks(own.rows, [&](std::int64_t first, std::int64_t count) {
-    const at::Tensor rows = own.rows.narrow(0, first, count);
+  const at::Tensor all_rows = own.rows.contiguous().flatten(0, last_kept);
+  const at::Tensor gradient = own.gradient.flatten(0, last_kept);
+  in_row_chunks(all_rows, [&](std::int64_t first, std::int64_t count) {
+    const at::Tensor rows = all_rows.narrow(0, first, count);
     std::array<at::Tensor, 2> moments;
     for (std::size_t which = 0; which < 2; ++which) {
       moments.at(which) = at::empty(rows.sizes(), rows.options().dtype(dtype));
       decode_rows(codecs.at(which), bytes.at(which).narrow(0, first, count), moments.at(which));
     }
-    update_by_moments(rows, own.gradient.narrow(0, first, count), moments, own.state->step,
-                      options);
+    update_by_moments(rows, gradient.narrow(0, first, count), moments, own.state->step, options);
     for (std::size_t which = 0; which < 2; ++which) {
       encode_rows(codecs.at(which), moments.at(which), bytes.at(which).narrow(0, first, count));
     }
   });
+  if (!own.rows.is_contiguous()) {  // A plain parameter may be channels-last.
+    own.rows.copy_(all_rows.view(own.rows.sizes()));
+  }
 }
 
 }  // namespace
 
-std::int64_t eight_bit_row_bytes(at::IntArrayRef sizes, at::ScalarType dtype) {
-  const std::int64_t width = row_width(sizes);
+std::int64_t eight_bit_state_bytes(at::IntArrayRef sizes, at::ScalarType dtype) {
   return has_encoded_moments(sizes, dtype)
-             ? first_moment_codec().row_bytes(width) + second_moment_codec(0).row_bytes(width)
-             : 2 * width * static_cast<std::int64_t>(c10::elementSize(dtype));
+             ? c10::multiply_integers(encoded_sizes(sizes, first_moment_codec())) +
+                   c10::multiply_integers(encoded_sizes(sizes, second_moment_codec(0)))
+             : 2 * c10::multiply_integers(sizes) * static_cast<int>(c10::elementSize(dtype));
 }
 
 void take_step(std::span<const StepEntry> entries, optim::AdamW8bitOptions options) {

@@ -4,7 +4,9 @@
 #include <ATen/ops/linalg_vector_norm.h>
 
 #include <cmath>
+#include <map>
 #include <memory>
+#include <ranges>
 
 #include "optim/muon_plan.h"
 #include "optim/own_rows.h"
@@ -55,20 +57,21 @@ std::vector<MuonJob> jobs_for(std::span<const OwnRows> all) {
   std::vector<MuonJob> jobs;
   for (std::size_t number = 0; number < all.size(); ++number) {
     const at::Tensor& parameter = all[number].parameter;
-    const Layout& layout = all[number].shard->unit->layout();
+    const Managed& shard = *all[number].shard;
+    const MeshShape& mesh = shard.unit->groups().mesh;
     const auto [narrow, wide] = std::minmax({parameter.size(-2), parameter.size(-1)});
     const double cost = std::pow(narrow, 2) * static_cast<double>((2 * wide) + narrow);
-    const std::size_t before = jobs.size();
-    for (int holder = 0; holder < layout.ranks() && parameter.numel() > 0; ++holder) {
-      const Rows rows = layout.rows(all[number].shard->index, holder);
-      if (rows.count > 0 && (parameter.dim() == 3 || jobs.size() == before)) {
-        const double matrices = parameter.dim() == 3 ? static_cast<double>(rows.count) : 1;
-        jobs.push_back({number, layout.ranks(), {}, cost * matrices});
-      }
-      if (rows.count > 0) {
-        jobs.back().holders.emplace_back(holder, rows);
+    const bool is_stack = parameter.dim() == 3;
+    std::map<std::int64_t, MuonJob> by_first_matrix;
+    for (int holder = 0; holder < mesh.holders.size() && parameter.numel() > 0; ++holder) {
+      if (Box box = shard.unit->part_of(shard.index, holder); box.cells() > 0) {
+        const std::int64_t first = is_stack ? std::exchange(box.origin[0], 0) : 0;
+        const double matrices = is_stack ? static_cast<double>(box.sizes[0]) : 1;
+        by_first_matrix.try_emplace(first, MuonJob{number, &mesh, {}, cost * matrices})
+            .first->second.holders.emplace_back(holder, box);
       }
     }
+    std::ranges::move(std::views::values(by_first_matrix), std::back_inserter(jobs));
   }
   return jobs;
 }
@@ -80,17 +83,19 @@ class MuonRound {
             Meeting& meeting)
       : jobs_(std::move(jobs)), all_(all), options_(&options), meeting_(&meeting) {
     for (const MuonJob& job : jobs_) {
-      const int copy = job.owner - (job.owner % job.shards);  // Its first rank.
-      const Rows last = job.holders.back().second;
-      const at::Tensor& whole = wholes_.emplace_back(
-          job.owner == rank() ? new_rows(job, last.first + last.count - job.holders[0].second.first)
-                              : at::Tensor());
-      for (const auto& [holder, rows] : job.holders) {
-        if (copy + holder == rank()) {
+      const int copy = job.mesh->copies.index_of(job.owner);
+      const at::Tensor& parameter = all_[job.parameter].parameter;
+      const Box matrices{
+          {0}, {parameter.dim() == 3 ? job.holders[0].second.sizes[0] : parameter.size(0)}};
+      const at::Tensor& whole =
+          wholes_.emplace_back(job.owner == rank() ? new_part(job, matrices) : at::Tensor());
+      for (const auto& [holder, box] : job.holders) {
+        const int sender = job.mesh->rank_of(copy, holder);
+        if (sender == rank()) {
           inward_.send(job.owner, raw_update(all_[job.parameter], options));
         }
         if (whole.defined()) {
-          inward_.receive(copy + holder, part_of(whole, job, rows));
+          inward_.receive(sender, box.in(whole));
         }
       }
     }
@@ -103,13 +108,12 @@ class MuonRound {
       const MuonJob& job = jobs_[i];
       const at::Tensor result =
           wholes_[i].defined() ? orthogonalized(wholes_[i], *options_) : at::Tensor();
-      for (const auto& [holder, rows] : job.holders) {
-        for (int peer = holder; result.defined() && peer < meeting_->world().size();
-             peer += job.shards) {
-          outward_.send(peer, part_of(result, job, rows));
+      for (const auto& [holder, box] : job.holders) {
+        for (int copy = 0; result.defined() && copy < job.mesh->copies.size(); ++copy) {
+          outward_.send(job.mesh->rank_of(copy, holder), box.in(result));
         }
-        if (rank() % job.shards == holder) {
-          updates_.emplace_back(job.parameter, new_rows(job, rows.count));
+        if (job.mesh->holders.index_of(rank()) == holder) {
+          updates_.emplace_back(job.parameter, new_part(job, box));
           outward_.receive(job.owner, updates_.back().second);
         }
       }
@@ -129,14 +133,10 @@ class MuonRound {
  private:
   [[nodiscard]] int rank() const { return meeting_->world().rank(); }
 
-  [[nodiscard]] at::Tensor new_rows(const MuonJob& job, std::int64_t count) const {
+  [[nodiscard]] at::Tensor new_part(const MuonJob& job, const Box& box) const {
     const OwnRows& own = all_[job.parameter];
-    return at::empty(own.shard->parameter().with_rows(count),
+    return at::empty(box.shape_in(own.parameter.sizes()),
                      at::device(meeting_->memory().device()).dtype(update_dtype(own, *options_)));
-  }
-
-  static at::Tensor part_of(const at::Tensor& whole, const MuonJob& job, Rows rows) {
-    return whole.narrow(0, rows.first - job.holders[0].second.first, rows.count);
   }
 
   std::vector<MuonJob> jobs_;

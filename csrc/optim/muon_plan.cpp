@@ -9,18 +9,19 @@ namespace fsdp::detail {
 std::vector<std::vector<MuonJob>> plan_muon(std::vector<MuonJob> jobs, int ranks) {
   // Those with no choice go first, and then the largest.
   std::ranges::stable_sort(jobs, {}, [&](const MuonJob& job) {
-    return std::pair(job.holders.size() > 1 || job.shards < ranks, -job.cost);
+    return std::pair(job.holders.size() > 1 || job.mesh->copies.size() > 1, -job.cost);
   });
   std::vector<double> loads(ranks);
   std::vector<double> starts;
   double largest = 0;
   for (MuonJob& job : jobs) {
     std::optional<std::pair<double, std::int64_t>> best;
-    for (int first = 0; first < ranks; first += job.shards) {
-      for (const auto& [holder, rows] : job.holders) {
-        if (const std::pair rating(loads[first + holder], -rows.count); !best || rating < *best) {
+    for (int copy = 0; copy < job.mesh->copies.size(); ++copy) {
+      for (const auto& [holder, box] : job.holders) {
+        const int rank = job.mesh->rank_of(copy, holder);
+        if (const std::pair rating(loads[rank], -box.cells()); !best || rating < *best) {
           best = rating;
-          job.owner = first + holder;
+          job.owner = rank;
         }
       }
     }

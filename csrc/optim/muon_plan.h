@@ -7,15 +7,16 @@
 #include <cstdint>
 #include <vector>
 
-#include "layout/layout.h"
+#include "comm/transport/mesh_shape.h"
+#include "param/box.h"
 
 namespace fsdp::detail {
 
-/// One matrix, or the matrices of a stack that one rank holds.
+/// One matrix, or the matrices of a stack that the same ranks hold.
 struct MuonJob {
   std::size_t parameter = 0;
-  int shards = 1;  ///< Rank r of the world has the rows of the holder r % shards.
-  std::vector<std::pair<int, Rows>> holders;
+  const MeshShape* mesh = nullptr;
+  std::vector<std::pair<int, Box>> holders;
   double cost = 0;
 
   int owner = 0;  ///< A rank of the world that has some of the rows.

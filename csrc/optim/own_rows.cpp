@@ -41,7 +41,11 @@ OwnRows open_rows(const StepEntry& entry, const char* optimizer) {
     }
     wait_for_values(parameter.grad());
     const compat::PlainScope plain;
-    return {entry, nullptr, with_a_row(parameter), with_a_row(parameter.grad().to_dense())};
+    return {entry,
+            nullptr,
+            with_a_row(parameter),
+            with_a_row(parameter.grad().to_dense()),
+            {{0}, {with_a_row(parameter).size(0)}}};
   }
   if (find_updatable(parameter) == nullptr) {
     shard->unit->require_values(shard->index);
@@ -58,8 +62,7 @@ OwnRows open_rows(const StepEntry& entry, const char* optimizer) {
       state = whole_copy(state, "a step");
     }
   }
-  return {entry, shard, rows_of(parameter), rows_of(parameter.grad()),
-          shard->unit->rows(shard->index).first};
+  return {entry, shard, rows_of(parameter), rows_of(parameter.grad()), shard->parameter().own};
 }
 
 std::string describe_options(const Fields& options) {
@@ -130,13 +133,12 @@ at::Tensor OwnRows::state_rows(std::size_t which) const {
 at::Tensor OwnRows::state_rows(std::size_t which, at::IntArrayRef sizes,
                                at::ScalarType dtype) const {
   at::Tensor& tensor = state->tensors.at(which);
-  const std::vector<std::int64_t> own_sizes = Outline{sizes.vec()}.with_rows(rows.size(0));
+  const std::vector<std::int64_t> own_sizes = box.shape_in(sizes);
   const Managed* const managed = find_sharded(tensor);
   at::Tensor own;
   if (tensor.defined()) {
     require_shape(tensor, sizes, parameter);
-    own = managed != nullptr ? managed->contents.rows.view(own_sizes)
-                             : with_a_row(tensor).narrow(0, first_row, rows.size(0));
+    own = managed != nullptr ? managed->contents.rows.view(own_sizes) : box.in(tensor);
   }
   if (tensor.defined() && (managed != nullptr) == (shard != nullptr) && own.dtype() == dtype &&
       own.device() == rows.device()) {

@@ -14,7 +14,7 @@ struct OwnRows : StepEntry {
   const Managed* shard = nullptr;  ///< Null for a plain parameter.
   at::Tensor rows{};
   at::Tensor gradient{};
-  std::int64_t first_row = 0;
+  Box box{};  ///< Where those lie in the whole.
 
   /// This rank's rows of a tensor of the state that is cut as the parameter is. It starts as zeros.
   [[nodiscard]] at::Tensor state_rows(std::size_t which) const;

@@ -52,7 +52,8 @@ void Shuffle::start() {
   incoming_ = buffer_for(received_bytes);
   for_each_place(std::exchange(sent_, {}), outgoing_,
                  [](const at::Tensor& tensor, const at::Tensor& place) { place.copy_(tensor); });
-  pending_ = meeting_->start_all_to_all(incoming_, received_bytes, outgoing_, sent_bytes);
+  pending_ = meeting_->start_all_to_all(meeting_->world(), incoming_, received_bytes, outgoing_,
+                                        sent_bytes);
 }
 
 void Shuffle::finish() {

@@ -22,7 +22,7 @@ void take_step(std::span<const StepEntry> entries, optim::MuonOptions options);
 /// The state is the row factor and the column factor, or for a vector the variance in third place.
 void take_step(std::span<const StepEntry> entries, optim::AdafactorOptions options);
 
-/// The bytes of `AdamW8bit`'s state for each row of such a parameter.
-std::int64_t eight_bit_row_bytes(at::IntArrayRef sizes, at::ScalarType dtype);
+/// The bytes of `AdamW8bit`'s state for such a parameter.
+std::int64_t eight_bit_state_bytes(at::IntArrayRef sizes, at::ScalarType dtype);
 
 }  // namespace fsdp::detail

@@ -7,6 +7,7 @@
 #include <utility>
 
 #include "codecs/coding.h"
+#include "param/blocks.h"
 #include "support/fail.h"
 
 namespace fsdp::detail {
@@ -30,6 +31,10 @@ Outline Outline::stored_under(const MixedPrecisionPolicy& policy, bool is_frozen
 }
 
 Extent Outline::extent() const {
+  if (!blocks.empty()) {
+    const std::int64_t count = c10::multiply_integers(blocks);
+    return {.rows = count, .row_bytes = whole_bytes() / count, .dtype = static_cast<int>(dtype)};
+  }
   return {.rows = sizes.empty() ? 1 : sizes[0],
           .row_bytes = row_width(sizes) * width_of(dtype),
           .dtype = static_cast<int>(dtype)};
@@ -71,7 +76,11 @@ at::ScalarType Form::dtype(std::size_t index) const {
 }
 
 std::vector<std::int64_t> Form::shard_sizes(std::size_t index) const {
-  return outlines_[index].with_rows(rows(index).count);
+  return box(index).shape_in(sizes(index));
+}
+
+Box Form::box(std::size_t index) const {
+  return box_of(outlines_[index], rows(index));
 }
 
 at::Tensor Form::view(const Buffer& buffer, const Segment& segment, std::int64_t offset,
@@ -135,7 +144,9 @@ Forms cast_forms(std::span<const Outline> outlines, const MixedPrecisionPolicy& 
     extents.emplace_back(outline.extent()).row_bytes /=
         width_of(outline.dtype) / narrowest(outline.dtype);
   }
-  const Layout narrow(extents, ranks, cuts);
+  const bool has_blocks =
+      std::ranges::any_of(outlines, [](const Outline& each) { return !each.blocks.empty(); });
+  const Layout narrow(extents, ranks, has_blocks ? Cuts::Chunks : cuts);
   const auto form = [&](std::optional<at::ScalarType> cast) {
     const auto factor = [&](int dtype) {
       const auto stored = static_cast<at::ScalarType>(dtype);

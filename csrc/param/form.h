@@ -10,12 +10,13 @@
 #include <cstdint>
 #include <optional>
 #include <span>
+#include <string>
 #include <vector>
 
-#include <string>
 #include "comm/transport/transport.h"
 #include "layout/layout.h"
 #include "memory/memory.h"
+#include "param/box.h"
 #include "param/packed_form.h"
 
 namespace fsdp::detail {
@@ -26,12 +27,18 @@ struct Outline {
   at::ScalarType dtype = at::kFloat;
   /// If the parameter is stored as the bytes of a `frozen_codec`, what those stand for.
   std::shared_ptr<const Outline> decoded{};
+  /// If its unit's mesh has slices, `sizes` are those of one, and they join along this dimension.
+  std::int64_t slice_dim = 0;
+  std::int64_t shard_dim = 0;
+  /// Into how many blocks each of its first dimensions is cut. Empty if it is cut into rows.
+  std::vector<std::int64_t> blocks{};
 
   /// As the model sees it.
   [[nodiscard]] const Outline& as_built() const { return decoded ? *decoded : *this; }
   /// As a unit with this policy stores it.
   [[nodiscard]] Outline stored_under(const MixedPrecisionPolicy& policy, bool is_frozen) const;
 
+  /// To the layout, a block is a row.
   [[nodiscard]] Extent extent() const;
   [[nodiscard]] std::int64_t whole_bytes() const;
   /// The shape of that many of its rows.
@@ -59,6 +66,8 @@ class Form {
   /// This rank's rows of a parameter, and the shape of its shard.
   [[nodiscard]] Rows rows(std::size_t index) const { return layout_.rows(index, rank_); }
   [[nodiscard]] std::vector<std::int64_t> shard_sizes(std::size_t index) const;
+  /// The same rows, in a tensor with the shape of the parameter's handle.
+  [[nodiscard]] Box box(std::size_t index) const;
 
   // Views of a buffer in the full layout: a parameter, this rank's rows of it, every segment, and
   // this rank's piece of every segment.

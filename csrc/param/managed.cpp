@@ -61,6 +61,13 @@ struct IgnoredMark final : compat::GradientHook {
   std::unique_ptr<compat::GradientHook> displaced;
 };
 
+struct SliceMark final : compat::GradientHook {
+  explicit SliceMark(Slice slice) : slice(std::move(slice)) {}
+  void operator()(const at::Tensor& /*leaf*/) override {}
+
+  Slice slice;
+};
+
 ManagedStorage* managed_storage_of(const at::TensorBase& tensor) {
   if (!compat::is_keyed(tensor) || !tensor.has_storage()) {
     return nullptr;
@@ -145,7 +152,7 @@ at::Tensor sharded_over(Managed managed, const std::shared_ptr<Buffer>& buffer,
                         std::int64_t offset) {
   managed.contents.rows = rows_over(managed, buffer, offset);
   const Parameter& parameter = managed.parameter();
-  return sharded_tensor(std::move(managed), parameter.sizes);
+  return sharded_tensor(std::move(managed), parameter.whole_sizes);
 }
 
 at::Tensor derived_tensor(const Managed& source, at::Tensor rows, History history,
@@ -156,7 +163,7 @@ at::Tensor derived_tensor(const Managed& source, at::Tensor rows, History histor
                       .unit = source.unit,
                       .index = source.index,
                       .contents = {.rows = std::move(rows), .history = std::move(history)}},
-                     pattern.defined() ? pattern.sizes() : source.parameter().sizes);
+                     pattern.defined() ? pattern.sizes() : source.parameter().whole_sizes);
   if (pattern.defined() && !pattern.is_contiguous()) {
     tensor.unsafeGetTensorImpl()->set_sizes_and_strides(pattern.sizes(), pattern.strides());
   }
@@ -172,7 +179,7 @@ at::Tensor consumed_gradient(const Managed& shard) {
        .unit = shard.unit,
        .index = shard.index,
        .contents = {.rows = one.expand(parameter.own_sizes), .is_consumed = true}},
-      parameter.sizes);
+      parameter.whole_sizes);
 }
 
 bool is_consumed(const at::Tensor& gradient) {
@@ -264,6 +271,15 @@ bool is_ignored(const at::Tensor& parameter) {
   return dynamic_cast<const IgnoredMark*>(compat::gradient_hook(parameter)) != nullptr;
 }
 
+void mark_as_slice(const at::Tensor& parameter, Slice slice) {
+  compat::set_gradient_hook(parameter, std::make_unique<SliceMark>(std::move(slice)));
+}
+
+const Slice* find_slice(const at::Tensor& parameter) {
+  const auto* const mark = dynamic_cast<const SliceMark*>(compat::gradient_hook(parameter));
+  return mark == nullptr ? nullptr : &mark->slice;
+}
+
 const Managed* find_by_storage(const at::TensorBase& tensor) {
   const ManagedStorage* const storage = managed_storage_of(tensor);
   return storage == nullptr ? nullptr : &storage->managed;
@@ -299,9 +315,10 @@ void check_attached(const Unit& unit, std::size_t index, int rank) {
       return false;
     }
     const Managed& managed = storage->managed;
-    const Form& form = role == Role::Handle ? managed.unit->gathered() : unit.stored();
+    const at::IntArrayRef sizes =
+        role == Role::Handle ? managed.unit->gathered().sizes(index) : parameter.whole_sizes;
     return managed.unit->flat_shard == unit.flat_shard && managed.index == index &&
-           managed.role == role && tensor.sizes() == form.sizes(index) && tensor.is_contiguous();
+           managed.role == role && tensor.sizes() == sizes && tensor.is_contiguous();
   };
   if (!is_attached(parameter.handle, Role::Handle) || !is_attached(parameter.shard, Role::Shard)) {
     fail_on(rank,

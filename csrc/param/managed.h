@@ -52,7 +52,9 @@ struct Managed {
   [[nodiscard]] ParameterId place() const { return {unit->id(), index}; }
   [[nodiscard]] bool is_sharded() const { return role != Role::Handle; }
   /// Whether other ranks have other rows of it, which they don't on a mesh of copies alone.
-  [[nodiscard]] bool is_split() const { return is_sharded() && unit->layout().ranks() > 1; }
+  [[nodiscard]] bool is_split() const { return is_sharded() && unit->groups().holders->size() > 1; }
+  /// Whether it is a shard whose handle has all of its elements, and so can stand in for it.
+  [[nodiscard]] bool has_whole_handle() const { return role == Role::Shard && !unit->is_sliced(); }
   /// Where the parameter's shard and gradient lie.
   [[nodiscard]] c10::Device rows_device() const;
   [[nodiscard]] std::string name() const { return unit->name_of(index); }
@@ -104,6 +106,18 @@ void watch_gradient(const at::Tensor& leaf, Managed managed, TakeGradient take);
 /// Marks a parameter that no unit is to take.
 void ignore(const at::Tensor& parameter);
 bool is_ignored(const at::Tensor& parameter);
+
+/// Says that a parameter is this rank's part of a larger one.
+struct Slice {
+  Grid along;
+  std::int64_t dim = 0;
+  std::string axes;  ///< Their names, for messages.
+  const Engine* engine = nullptr;
+};
+
+void mark_as_slice(const at::Tensor& parameter, Slice slice);
+/// Null once a unit has taken the parameter.
+const Slice* find_slice(const at::Tensor& parameter);
 
 /// What a tensor of any role, or a view of one, belongs to. Null for any other tensor.
 const Managed* find_by_storage(const at::TensorBase& tensor);

@@ -8,6 +8,7 @@
 #include "compat/autograd.h"
 #include "compat/dispatch.h"
 #include "compat/leaves.h"
+#include "support/fail.h"
 #include "support/hash.h"
 
 namespace fsdp::detail {
@@ -21,10 +22,8 @@ bool is_all_of_its_storage(const at::Tensor& tensor) {
 }  // namespace
 
 bool covers_storage(const at::Tensor& tensor, const Managed& managed) {
-  const std::vector<std::int64_t>& sizes = managed.parameter().sizes;
-  const std::int64_t rows = sizes.empty() ? 1 : sizes[0];
-  const bool has_whole_rows =
-      rows == 0 || (tensor.dim() > 0 && tensor.sizes()[0] == rows) || tensor.numel() % rows == 0;
+  const std::int64_t cells = managed.parameter().all.cells();
+  const bool has_whole_rows = cells == 0 || tensor.numel() % cells == 0;
   return has_whole_rows && is_all_of_its_storage(tensor) && tensor.is_non_overlapping_and_dense();
 }
 
@@ -46,13 +45,8 @@ bool lie_alike(const at::Tensor& one, const at::Tensor& other) {
 bool is_cut_like(const at::Tensor& tensor, const Parameter& parameter) {
   const Managed* const managed = find_sharded(tensor);
   return managed != nullptr && managed->parameter().cut == parameter.cut &&
-         (tensor.sizes() == parameter.sizes ||
-          has_encoded_rows(tensor.sizes(), tensor.scalar_type(), parameter.sizes)) &&
-         tensor.is_contiguous() && is_all_of_its_storage(tensor);
-}
-
-bool has_encoded_rows(at::IntArrayRef sizes, at::ScalarType dtype, at::IntArrayRef of) {
-  return dtype == at::kByte && sizes.size() == 2 && of.size() > 1 && sizes[0] == of[0];
+         parameter.can_cut(tensor.sizes(), tensor.scalar_type()) && tensor.is_contiguous() &&
+         is_all_of_its_storage(tensor);
 }
 
 at::Tensor rows_of(const at::Tensor& tensor) {
@@ -63,7 +57,7 @@ at::Tensor rows_of(const at::Tensor& tensor) {
 at::Tensor rows_of(const at::Tensor& tensor, const Managed& managed) {
   const Parameter& parameter = managed.parameter();
   const at::Tensor& rows = managed.contents.rows;
-  const bool is_in_order = tensor.sizes() == parameter.sizes && tensor.is_contiguous();
+  const bool is_in_order = tensor.sizes() == parameter.whole_sizes && tensor.is_contiguous();
   if (is_in_order && rows.dim() == std::ssize(parameter.own_sizes) &&
       rows.dtype() == tensor.dtype()) {
     return rows;
@@ -80,8 +74,7 @@ at::Tensor storage_as_tensor(const at::Tensor& tensor) {
 }
 
 at::Tensor own_rows_of(const at::Tensor& whole, const Managed& managed) {
-  const Rows rows = managed.unit->rows(managed.index);
-  return (whole.dim() == 0 ? whole.unsqueeze(0) : whole).narrow(0, rows.first, rows.count);
+  return managed.parameter().own.in(whole);
 }
 
 at::Tensor sharded_copy(const at::Tensor& whole, const Managed& managed, bool is_compared) {
@@ -110,8 +103,14 @@ at::Tensor handle_like(const at::Tensor& tensor, const Managed& managed) {
 }
 
 at::Tensor member_like(const at::Tensor& tensor, const Managed& managed) {
-  return tensor.is_same(managed.parameter().shard.lock()) ? managed.parameter().handle.lock()
-                                                          : handle_like(tensor, managed);
+  if (tensor.is_same(managed.parameter().shard.lock())) {
+    return managed.parameter().handle.lock();
+  }
+  if (!managed.has_whole_handle()) {
+    fail("a view of {} has no member tensor, since the module has only a slice of it",
+         managed.describe());
+  }
+  return handle_like(tensor, managed);
 }
 
 void set_history(const at::Tensor& tensor, std::uint64_t digest) {

@@ -18,9 +18,6 @@ bool lie_alike(const at::Tensor& one, const Managed& first, const at::Tensor& ot
 /// cut alike.
 bool is_cut_like(const at::Tensor& tensor, const Parameter& parameter);
 
-/// Whether a tensor like this is what a codec makes of one with the other sizes, as 8-bit state is.
-bool has_encoded_rows(at::IntArrayRef sizes, at::ScalarType dtype, at::IntArrayRef of);
-
 /// The rows of a tensor that covers its storage, or a plain tensor itself. They have the shape of
 /// the parameter's rows if the tensor has its shape and order, and are flat otherwise.
 at::Tensor rows_of(const at::Tensor& tensor);

@@ -8,6 +8,7 @@
 
 #include "codecs/coding.h"
 #include "compat/storage.h"
+#include "param/blocks.h"
 #include "support/fail.h"
 #include "support/hash.h"
 #include "support/interpreter.h"
@@ -34,12 +35,20 @@ void for_each_handle_storage(const std::vector<Parameter>& parameters, Function 
 
 }  // namespace
 
+bool Parameter::can_cut(at::IntArrayRef other_sizes, at::ScalarType other_dtype) const {
+  const std::size_t kept = other_sizes.size() - 1;
+  return other_sizes == whole_sizes ||
+         (other_dtype == at::kByte && other_sizes.size() > all.depth() &&
+          kept < whole_sizes.size() &&
+          other_sizes.slice(0, kept) == at::IntArrayRef(whole_sizes).slice(0, kept));
+}
+
 std::string UnitOptions::describe() const {
-  const bool smaller_group = mesh.shards_after_forward < mesh.shards;
+  const bool smaller_group = mesh.shards_after_forward < mesh.shards.size();
   return fmt::format(
       "\na mesh of {} x {} with reshard_after_forward = {}\nparam_dtype {} and reduce_dtype {}\n{}"
       "\nparam_codec {}, reduce_codec {} and frozen_codec {}\nthe layout {}",
-      mesh.copies, mesh.shards,
+      mesh.copies.size(), mesh.shards.describe(),
       smaller_group ? fmt::to_string(mesh.shards_after_forward)
                     : fmt::to_string(reshard_after_forward),
       name_or_none(precision.param_dtype), name_or_none(precision.reduce_dtype),
@@ -56,27 +65,66 @@ Unit::Unit(UnitId id, std::string type, std::vector<Parameter> parameters, const
       parameters_(std::move(parameters)),
       groups_(groups),
       device_(device),
-      forms_(make_forms(std::vector<Outline>(parameters_.begin(), parameters_.end()),
-                        options.precision, groups.shards->size(), groups.shards->rank(),
-                        options.cuts)),
       precision_(options.precision),
       place_(options.place),
-      cuts_(options.cuts) {
+      cuts_(options.cuts),
+      data_ranks_(options.data_ranks),
+      forms_(choose_forms()) {
   note_rows();
   holdings->by_parameter.resize(size());
 }
 
-void Unit::note_rows() {
-  for (std::size_t index = 0; index < size(); ++index) {
-    std::vector<std::int64_t> numbers;
-    numbers.reserve(layout().ranks() + 1);
-    for (int rank = 0; rank < layout().ranks(); ++rank) {
-      numbers.push_back(layout().rows(index, rank).count);
+Forms Unit::choose_forms() {
+  for (Parameter& parameter : parameters_) {
+    choose_blocks(parameter, groups_.shards->size(), precision_, cuts_);
+  }
+  return make_forms(std::vector<Outline>(parameters_.begin(), parameters_.end()), precision_,
+                    groups_.shards->size(), groups_.shards->rank(), cuts_);
+}
+
+bool Unit::has_blocks() const {
+  return std::ranges::any_of(parameters_, [](const Parameter& p) { return !p.blocks.empty(); });
+}
+
+Box Unit::part_of(std::size_t index, int holder) const {
+  const Parameter& parameter = parameters_[index];
+  const MeshShape& mesh = groups_.mesh;
+  const int rank = mesh.rank_of(0, holder);
+  Box box = box_of(parameter, layout().rows(index, mesh.shards.index_of(rank)));
+  if (is_sliced()) {
+    const std::int64_t dim = parameter.slice_dim;
+    while (std::ssize(box.sizes) <= dim) {
+      box.origin.push_back(0);
+      box.sizes.push_back(parameter.sizes[box.depth()]);
     }
-    numbers.push_back(layout().ranks());
-    parameters_[index].cut = stable_hash(numbers);
-    parameters_[index].own_rows = rows(index).count;
-    parameters_[index].own_sizes = stored().shard_sizes(index);
+    box.origin[dim] += mesh.slices.index_of(rank) * parameter.sizes[dim];
+  }
+  return box;
+}
+
+void Unit::note_rows() {
+  const MeshShape& mesh = groups_.mesh;
+  const std::uint64_t grids = stable_hash(mesh.shards.describe() + "/" + mesh.slices.describe());
+  for (std::size_t index = 0; index < size(); ++index) {
+    Parameter& parameter = parameters_[index];
+    parameter.whole_sizes = parameter.sizes;
+    if (is_sliced()) {
+      parameter.whole_sizes[parameter.slice_dim] *= mesh.slices.size();
+    }
+    parameter.own = parameter.all = part_of(index, groups_.holders->rank());
+    for (std::size_t dim = 0; dim < parameter.all.depth(); ++dim) {
+      parameter.all.origin[dim] = 0;
+      parameter.all.sizes[dim] = parameter.sizes.empty() ? 1 : parameter.whole_sizes[dim];
+    }
+    parameter.own_rows = rows(index).count;
+    parameter.own_sizes = stored().shard_sizes(index);
+
+    std::vector<std::int64_t> counts(layout().ranks());
+    for (int rank = 0; rank < layout().ranks(); ++rank) {
+      counts[rank] = layout().rows(index, rank).count;
+    }
+    parameter.cut = hash_together(stable_hash(counts), grids, parameter.slice_dim,
+                                  stable_hash(parameter.blocks), stable_hash(parameter.all.sizes));
   }
 }
 
@@ -84,7 +132,7 @@ void Unit::lay_out(const std::vector<Outline>& outlines) {
   for (std::size_t index = 0; index < size(); ++index) {
     static_cast<Outline&>(parameters_[index]) = outlines[index];
   }
-  forms_ = make_forms(outlines, precision_, groups_.shards->size(), groups_.shards->rank(), cuts_);
+  forms_ = choose_forms();
   note_rows();
   if (exact_unit) {
     exact_unit->lay_out(outlines);
@@ -104,6 +152,17 @@ void Unit::add_exact_unit(UnitId id) {
   exact_unit->gather_as_stored();
   exact_unit->groups_.after_forward = nullptr;
   std::ranges::for_each(exact_unit->parameters_, &Parameter::note_values);  // Ours are asked.
+}
+
+// Under DTensor's parallelism a rank's gradient is complete for its batch, and not one term of a
+// sum along the other axes. The peers along those all have the same, which must count once.
+double Unit::divisor(int ranks) const {
+  if (!data_ranks_) {
+    return settings.divide_factor.value_or(ranks);
+  }
+  const double data = *data_ranks_;
+  return settings.divide_factor.value_or(data * ranks / groups_.world->size()) *
+         groups_.peers->size() / data;
 }
 
 std::optional<Need> Unit::reduction() const {

@@ -2,7 +2,8 @@
 
 // A *unit* is the parameters that one `fully_shard` call took. Each has a *handle*, which the model
 // computes with and which is gathered for that, and a *shard*, which the optimizer updates and
-// which keeps only this rank's rows. Both have the whole shape.
+// which keeps only this rank's rows. Both have the whole shape, except that the handle of a *slice*
+// has only the part that this rank computes with, such as its experts.
 //
 // Under a `param_dtype`, the handles are rounded. Whatever reads or writes a parameter as a whole,
 // outside the model's own computation, then goes to the unit's *exact unit*: a second unit over the
@@ -13,6 +14,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <functional>
 #include <memory>
 #include <mutex>
 #include <optional>
@@ -64,10 +66,16 @@ struct Parameter : Outline {
   /// The backward before which autograd last recorded arithmetic on its rounded values alone.
   std::int64_t rounded_before_pass = -1;
 
-  // Set by the unit: this rank's rows and their shape, and a digest of every rank's count.
-  std::int64_t own_rows = 0;
+  // Set by the unit.
+  std::vector<std::int64_t> whole_sizes{};  ///< Of its shard, which stands for all slices.
+  Box all{};                                ///< The whole, in the dimensions along which it is cut.
+  Box own{};                                ///< What this rank stores of the whole.
+  std::int64_t own_rows = 0;                ///< In the layout.
   std::vector<std::int64_t> own_sizes{};
-  std::uint64_t cut = 0;
+  std::uint64_t cut = 0;  ///< A digest of what every rank stores.
+
+  /// From Python: the `DeviceMesh` and placements with which its sharded tensors pose as DTensors.
+  std::shared_ptr<void> distribution{};
 
   WeakTensor handle{};
   WeakTensor shard{};
@@ -76,6 +84,10 @@ struct Parameter : Outline {
 
   /// The shard's `.grad` while part of its sum is still to be reduced.
   std::optional<WeakTensor> unreduced_gradient{};
+
+  /// Whether a tensor like this can be cut as the parameter is: it has the same shape, or is what a
+  /// codec makes of that, as 8-bit state is.
+  [[nodiscard]] bool can_cut(at::IntArrayRef other_sizes, at::ScalarType other_dtype) const;
 
   void note_values() {
     lacks_values = false;
@@ -90,6 +102,8 @@ struct UnitOptions {
   Place place = Place::Device;  ///< Of the shards and their gradients.
   bool has_inner_units = false;
   Cuts cuts = Cuts::Flat;
+  std::function<std::int64_t(const at::Tensor&)> shard_dim{};
+  std::optional<int> data_ranks{};  ///< See `Unit::divisor`.
 
   /// A line for a meeting's purpose.
   [[nodiscard]] std::string describe() const;
@@ -166,6 +180,11 @@ class Unit {
   /// This rank's rows of a parameter.
   [[nodiscard]] Rows rows(std::size_t index) const { return stored().rows(index); }
 
+  [[nodiscard]] bool is_sliced() const { return groups_.slices->size() > 1; }
+  [[nodiscard]] bool has_blocks() const;
+  /// What one of the mesh's holders stores of the whole parameter.
+  [[nodiscard]] Box part_of(std::size_t index, int holder) const;
+
   /// Gives this rank's rows of a parameter these values, which have its shape as it was built.
   void store(std::size_t index, const at::Tensor& rows) const;
   /// Takes any rows of a parameter as it is stored, and returns them as it was built.
@@ -179,6 +198,9 @@ class Unit {
   /// Counts those who may use all the handles' raw pointers.
   void add_users(int count) const;
 
+  /// What the ranks' summed gradients are divided by, given how many ranks count.
+  [[nodiscard]] double divisor(int ranks) const;
+
   /// What backward asks of the scheduler when the unit's gradients are in: nothing under `no_sync`.
   [[nodiscard]] std::optional<Need> reduction() const;
 
@@ -189,9 +211,6 @@ class Unit {
     std::vector<std::vector<c10::weak_intrusive_ptr<c10::StorageImpl>>> by_parameter;
   };
   std::shared_ptr<Holdings> holdings = std::make_shared<Holdings>();
-
-  /// From Python: the `DeviceMesh` and placements with which its sharded tensors pose as DTensors.
-  std::shared_ptr<void> distribution;
 
   ReduceSettings settings;
   std::weak_ptr<UnitOwner> owner;
@@ -205,6 +224,7 @@ class Unit {
   int drops = 0;
 
  private:
+  Forms choose_forms();
   void note_rows();
   void gather_as_stored();
 
@@ -215,10 +235,11 @@ class Unit {
   std::vector<Parameter> parameters_;
   UnitGroups groups_;
   c10::Device device_;
-  Forms forms_;
   MixedPrecisionPolicy precision_;
   Place place_;
   Cuts cuts_;
+  std::optional<int> data_ranks_;
+  Forms forms_;
   Unit* primary_ = nullptr;
 };
 

@@ -1,17 +1,21 @@
 // What lets Python code take a sharded tensor for a DTensor. python/libfsdp/_dtensor.py has the
 // rest.
 
+#include <fmt/ranges.h>
+#include <fsdp/device_mesh.h>
+
 #include "param/rows.h"
 #include "python/bindings.h"
+#include "support/fail.h"
 
 namespace fsdp::python {
 namespace {
 
-// Null unless the tensor is sharded as its parameter is, in a unit that has a mesh.
+// Null unless the tensor is sharded as its parameter is, and that has a mesh.
 const py::object* distribution_of(const at::Tensor& tensor) {
   const detail::Managed* const managed = detail::find_sharded(tensor);
   return managed != nullptr && detail::is_cut_like(tensor, managed->parameter())
-             ? static_cast<const py::object*>(managed->unit->distribution.get())
+             ? static_cast<const py::object*>(managed->parameter().distribution.get())
              : nullptr;
 }
 
@@ -62,6 +66,37 @@ at::Tensor from_local(const at::Tensor& rows, const at::Tensor& shard) {
       {});
 }
 
+detail::Grid grid_with(const std::vector<int>& ranks) {
+  const auto grid = detail::Grid::with_group(ranks);
+  if (!grid) {
+    detail::fail("the ranks {} don't lie along axes of a mesh, in ascending order", ranks);
+  }
+  return *grid;
+}
+
+DeviceMesh sub_mesh(const World& world, const std::string& name, const std::vector<int>& ranks) {
+  std::vector<MeshAxis> axes;
+  std::vector<int> strides;
+  for (const auto& [size, stride] : grid_with(ranks).axes()) {
+    axes.push_back({name, size});
+    strides.push_back(stride);
+  }
+  return {world, axes, strides};
+}
+
+// The ranks along all axes of these groups, which have one rank in common.
+std::vector<int> ranks_spanned(const std::vector<std::vector<int>>& groups, int rank) {
+  detail::Grid all;
+  for (const std::vector<int>& ranks : groups) {
+    const auto wider = all.with(grid_with(ranks));
+    if (!wider) {
+      detail::fail("the groups of ranks {} are not sub-meshes of one mesh", groups);
+    }
+    all = *wider;
+  }
+  return all.group_of(rank);
+}
+
 }  // namespace
 
 void bind_dtensor(py::module_& module) {
@@ -70,16 +105,22 @@ void bind_dtensor(py::module_& module) {
     const py::object* const distribution = distribution_of(tensor);
     return distribution == nullptr ? py::none() : *distribution;
   });
-  module.def("set_distribution", [](const at::Tensor& shard, const py::dict& by_shard_count) {
+  module.def("set_distribution", [](const at::Tensor& shard, const py::function& choose) {
     const detail::Managed* const managed = detail::find_sharded(shard);
-    if (managed != nullptr && !managed->unit->distribution &&
+    if (managed != nullptr && !managed->parameter().distribution &&
         managed->unit->cuts() == detail::Cuts::Chunks) {
-      const py::int_ count(managed->unit->layout().ranks());
-      if (by_shard_count.contains(count)) {
-        managed->unit->distribution = share(by_shard_count[count]);
-      }
+      const py::object found =
+          choose(shard, managed->unit->layout().ranks(), managed->parameter().shard_dim);
+      (*managed->unit)[managed->index].distribution = found.is_none() ? nullptr : share(found);
     }
   });
+  module.def("is_slice", [](const at::Tensor& tensor) {
+    const detail::Managed* const managed = detail::find_by_storage(tensor);
+    return managed != nullptr && managed->unit->is_sliced();
+  });
+  py::class_<DeviceMesh>(module, "SubMesh").def(py::init(&sub_mesh));
+  module.def("ranks_spanned", ranks_spanned);
+  module.def("declare_slice", declare_slice);
   module.def("from_local", from_local, Unlocked());
   module.def("lacks_values", [](const at::Tensor& tensor) {
     const detail::Managed* const managed = detail::find_sharded(tensor);

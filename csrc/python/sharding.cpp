@@ -14,20 +14,21 @@ namespace fsdp::python {
 namespace {
 
 // The mesh's two sizes, `reshard_after_forward`, `param_dtype`, `reduce_dtype`, for an offloaded
-// unit `pin_memory`, the three codecs, and `keep_matrices_whole`. The package makes the casts at a
-// boundary itself.
+// unit `pin_memory`, the three codecs, `keep_matrices_whole`, `shard_over` and `data_ranks`. The
+// package makes the casts at a boundary itself.
 using Codecs = std::array<std::optional<NativeCodec>, 3>;
-using Shape = std::tuple<std::optional<int>, std::optional<int>, std::variant<bool, int>,
-                         std::optional<at::ScalarType>, std::optional<at::ScalarType>,
-                         std::optional<bool>, Codecs, bool>;
+using Shape =
+    std::tuple<std::optional<int>, std::optional<int>, std::variant<bool, int>,
+               std::optional<at::ScalarType>, std::optional<at::ScalarType>, std::optional<bool>,
+               Codecs, bool, std::optional<DeviceMesh>, std::optional<int>>;
 
 void set_shape(ShardOptions& options, const Shape& shape) {
   MixedPrecisionPolicy& policy = options.mp_policy;
   std::optional<bool> pin_memory;
   Codecs codecs;
   std::tie(options.mesh.replicate, options.mesh.shard, options.reshard_after_forward,
-           policy.param_dtype, policy.reduce_dtype, pin_memory, codecs,
-           options.keep_matrices_whole) = shape;
+           policy.param_dtype, policy.reduce_dtype, pin_memory, codecs, options.keep_matrices_whole,
+           options.mesh.shard_over, options.mesh.data_ranks) = shape;
   options.offload_policy = pin_memory ? std::optional(CPUOffloadPolicy{*pin_memory}) : std::nullopt;
   policy.param_codec = codecs[0].value_or(NativeCodec()).codec;
   policy.reduce_codec = codecs[1].value_or(NativeCodec()).codec;
@@ -62,14 +63,19 @@ wrap::Policy policy_of(py::object selects, std::string description) {
 
 void shard(const std::vector<Node>& roots, const World& world, const Shape& shape,
            const std::optional<wrap::Policy>& auto_wrap, bool sync_batch_norm,
-           const std::vector<Node>& ignored_modules,
-           const std::vector<at::Tensor>& ignored_params) {
+           const std::vector<Node>& ignored_modules, const std::vector<at::Tensor>& ignored_params,
+           const std::vector<std::pair<at::Tensor, std::int64_t>>& shard_dims) {
   ShardOptions options{.auto_wrap = auto_wrap,
                        .sync_batch_norm = sync_batch_norm,
                        .ignored_modules = modules_of(ignored_modules),
                        .ignored_params = ignored_params,
                        .world = world};
   set_shape(options, shape);
+  std::unordered_map<const void*, std::int64_t> dims;
+  for (const auto& [parameter, dim] : shard_dims) {
+    dims[parameter.unsafeGetTensorImpl()] = dim;
+  }
+  options.shard_dim = [&](const at::Tensor& each) { return dims[each.unsafeGetTensorImpl()]; };
   fully_shard(modules_of(roots), options);
 }
 

@@ -14,7 +14,8 @@ namespace {
 
 using Path = std::filesystem::path;
 using Names = std::vector<std::string>;
-using Place = std::pair<std::vector<std::int64_t>, std::int64_t>;
+using Sizes = std::vector<std::int64_t>;
+using Place = std::tuple<Sizes, std::int64_t, Sizes>;
 using Entries = std::vector<std::tuple<std::string, at::Tensor, std::optional<Place>>>;
 using Groups = std::vector<std::pair<Names, py::dict>>;
 using Report = std::pair<Names, Names>;
@@ -23,11 +24,13 @@ Entries entries_of(const StateDict& state) {
   Entries entries;
   for (const auto& item : state) {
     const auto placed = state.placements.find(item.key());
+    const auto within = state.within_rows.find(item.key());
     entries.emplace_back(
         item.key(), item.value(),
         placed == state.placements.end()
             ? std::nullopt
-            : std::optional(Place(placed->second.whole_sizes, placed->second.first_row)));
+            : std::optional(Place(placed->second.whole_sizes, placed->second.first_row,
+                                  within == state.within_rows.end() ? Sizes() : within->second)));
   }
   return entries;
 }
@@ -37,7 +40,11 @@ StateDict state_dict_of(const Entries& entries) {
   for (const auto& [name, tensor, place] : entries) {
     state.insert(name, tensor);
     if (place) {
-      state.placements[name] = {.whole_sizes = place->first, .first_row = place->second};
+      const auto& [whole_sizes, first_row, within_rows] = *place;
+      state.placements[name] = {whole_sizes, first_row};
+      if (!within_rows.empty()) {
+        state.within_rows[name] = within_rows;
+      }
     }
   }
   return state;

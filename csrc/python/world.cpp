@@ -159,7 +159,8 @@ void bind_world(py::module_& module) {
   module.def("serve_until_barrier", serve_until_barrier, Unlocked());
   module.def("follow_profiler",
              [](const py::function& change) { compat::follow_profiler([&] { change(); }); });
-  module.def("seed_ranks", seed_ranks, Unlocked());
+  module.def("seed_ranks",
+             py::overload_cast<std::optional<std::uint64_t>, const World&>(seed_ranks), Unlocked());
   module.def("mean_of_number", py::overload_cast<double, double, const World&>(mean_over_ranks),
              Unlocked());
   module.def("mean_of_tensor",

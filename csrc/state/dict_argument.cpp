@@ -23,7 +23,10 @@ class DictSource : public Source {
       if (const auto placed = state.placements.find(entry.key());
           placed != state.placements.end()) {
         type.sizes = placed->second.whole_sizes;
-        if (entry->dim() == 0 || entry->sizes() != type.sizes_of_rows(entry->size(0))) {
+        const auto within = state.within_rows.find(entry.key());
+        const std::size_t depth = within == state.within_rows.end() ? 1 : within->second.size() + 1;
+        if (entry->sizes().size() < depth ||
+            entry->sizes() != Box{{}, entry->sizes().slice(0, depth).vec()}.shape_in(type.sizes)) {
           fail("'{}' in the state dict is {}, but its placement says that it is rows of {}",
                entry.key(), TensorType::of(entry.value()).text(), type.text());
         }
@@ -58,6 +61,17 @@ class DictSource : public Source {
   }
 
   at::Tensor fetch(const std::string& key) override { return (*state_)[key]; }
+
+ protected:
+  [[nodiscard]] std::optional<Box> held_part(const std::string& key) const override {
+    const auto placed = state_->placements.find(key);
+    if (placed == state_->placements.end() || !state_->within_rows.contains(key)) {
+      return std::nullopt;
+    }
+    Sizes origin = state_->within_rows.at(key);
+    origin.insert(origin.begin(), placed->second.first_row);
+    return Box{origin, (*state_)[key].sizes().slice(0, origin.size()).vec()};
+  }
 
  private:
   [[nodiscard]] RowRange held_rows(const std::string& key) const {
@@ -151,7 +165,7 @@ DictArgument::DictArgument(const StateDict& state, const LoadOptions& options, i
     }
     const Item item = Item::of(entry.key(), entry.value());
     if (item.is_cut()) {
-      state_.placements[entry.key()] = {item.type.sizes, item.own_rows().first};
+      item.place_in(state_, entry.key());
       histories_[entry.key()] = find_sharded(item.tensor)->contents.history.with_factors();
       RowAccess().open(item.tensor, *find_sharded(item.tensor), Touch::Read, "a load");
     }

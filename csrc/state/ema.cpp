@@ -24,7 +24,7 @@ void require_same_layout(const detail::ModelState& average, const detail::ModelS
                    to.type.text(), from.type.text());
     }
     if (to.local.sizes() != from.local.sizes() ||
-        (to.local.numel() > 0 && to.own_rows() != from.own_rows())) {
+        (to.local.numel() > 0 && to.own() != from.own())) {
       detail::fail(
           "update_ema: the two models have different rows of '{}' on this rank. Give both the same "
           "units, mesh and dtypes.",

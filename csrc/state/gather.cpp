@@ -50,7 +50,7 @@ class Packing {
   Packing(std::span<const Item> items, const Batch& batch, int holders)
       : items_(items), batch_(&batch), holders_(holders) {
     for (int holder = 0; holder < holders; ++holder) {
-      slot_bytes_ = std::max(slot_bytes_, walk(holder, [](auto...) {}));
+      slot_bytes_ = std::max(slot_bytes_, walk(holder, [](const auto&...) {}));
     }
   }
 
@@ -58,14 +58,27 @@ class Packing {
   [[nodiscard]] std::int64_t bytes() const { return slot_bytes_ * holders_; }
 
   void pack(const Buffer& buffer, int holder) const {
-    visit(buffer, holder, [&](std::size_t i, std::int64_t /*first_row*/, const at::Tensor& rows) {
+    visit(buffer, holder, [&](std::size_t i, const Box& /*box*/, const at::Tensor& rows) {
       items_[i].local.defined() ? rows.copy_(items_[i].local) : rows.zero_();
     });
   }
 
+  // The sink takes whole rows in their order, so an item that is cut within them is put together.
   void unpack(const Buffer& buffer, const RowSink& sink) const {
+    std::map<std::pair<std::size_t, std::int64_t>, at::Tensor> by_first_row;
     for (int holder = 0; holder < holders_; ++holder) {
-      visit(buffer, holder, sink);
+      visit(buffer, holder, [&](std::size_t i, const Box& box, const at::Tensor& part) {
+        if (box.depth() == 1) {
+          by_first_row[{i, box.origin[0]}] = part;
+          return;
+        }
+        at::Tensor& whole = by_first_row[{i, 0}];
+        whole = whole.defined() ? whole : part.new_empty(items_[i].type.sizes);
+        box.in(whole).copy_(part);
+      });
+    }
+    for (const auto& [place, rows] : by_first_row) {
+      sink(place.first, place.second, rows);
     }
   }
 
@@ -74,22 +87,20 @@ class Packing {
   std::int64_t walk(int holder, const Function& function) const {  // NOLINT(*-use-nodiscard)
     std::int64_t offset = 0;
     for (const std::size_t i : *batch_) {
-      const Item& item = items_[i];
-      const RowRange rows = item.is_cut() ? item.rows_of(holder) : item.type.rows();
-      if (const std::int64_t bytes = rows.count * item.type.row_bytes(); bytes > 0) {
-        function(i, rows, offset);
-        offset += aligned_up(bytes);
+      const Box box = items_[i].part_of(holder);
+      const TensorType part{items_[i].type.dtype, box.shape_in(items_[i].type.sizes)};
+      if (part.bytes() > 0) {
+        function(i, box, part, offset);
+        offset += aligned_up(part.bytes());
       }
     }
     return offset;
   }
 
-  void visit(const Buffer& buffer, int holder, const RowSink& sink) const {
-    walk(holder, [&](std::size_t i, RowRange rows, std::int64_t offset) {
-      const TensorType& type = items_[i].type;
-      sink(
-          i, rows.first,
-          buffer.view((holder * slot_bytes_) + offset, type.dtype, type.sizes_of_rows(rows.count)));
+  void visit(const Buffer& buffer, int holder,
+             c10::function_ref<void(std::size_t, const Box&, const at::Tensor&)> function) const {
+    walk(holder, [&](std::size_t i, const Box& box, const TensorType& part, std::int64_t offset) {
+      function(i, box, buffer.view((holder * slot_bytes_) + offset, part.dtype, part.sizes));
     });
   }
 
@@ -101,7 +112,7 @@ class Packing {
 
 // Null for whole items.
 Transport* holders_of(const Item& item) {
-  return item.is_cut() ? item.unit->groups().shards : nullptr;
+  return item.is_cut() ? item.unit->groups().holders : nullptr;
 }
 
 // 0 if whoever needs the item has it.

@@ -12,6 +12,10 @@
 namespace fsdp::detail {
 
 Item Item::of(std::string name, const at::Tensor& tensor) {
+  if (const Slice* const slice = find_slice(tensor); slice != nullptr && slice->along.size() > 1) {
+    fail("'{}' is only this rank's slice along {} until fully_shard has taken it", name,
+         slice->axes);
+  }
   Item item{
       .name = std::move(name), .type = TensorType::of(tensor), .local = tensor, .tensor = tensor};
   if (const Managed* const managed = find_sharded(tensor)) {
@@ -28,22 +32,37 @@ Item Item::of(std::string name, const at::Tensor& tensor) {
   return item;
 }
 
-RowRange Item::own_rows() const {
-  return is_cut() ? rows_of(unit->groups().shards->rank()) : type.rows();
+Box Item::own() const {
+  return is_cut() ? (*unit)[index].own : part_of(0);
 }
 
-RowRange Item::rows_of(int shard_rank) const {
-  const Rows rows = unit->layout().rows(index, shard_rank);
-  return {.first = rows.first, .count = rows.count};
+RowRange Item::own_rows() const {
+  const Box box = own();
+  return {.first = box.origin[0], .count = box.sizes[0]};
+}
+
+Box Item::part_of(int holder) const {
+  return is_cut() ? unit->part_of(index, holder) : Box{{0}, {type.rows().count}};
 }
 
 Sizes Item::local_sizes() const {
-  return is_cut() ? Outline{type.sizes}.with_rows(own_rows().count) : type.sizes;
+  return is_cut() ? own().shape_in(type.sizes) : type.sizes;
 }
 
 TensorType Item::built_type() const {
-  return is_encoded() ? TensorType{(*unit)[index].decoded->dtype, (*unit)[index].decoded->sizes}
-                      : type;
+  if (!is_encoded()) {
+    return type;
+  }
+  const Outline& built = (*unit)[index].as_built();
+  return {built.dtype, built.with_rows(type.rows().count)};
+}
+
+void Item::place_in(StateDict& state, const std::string& key) const {
+  const Sizes origin = own().origin;
+  state.placements[key] = {.whole_sizes = type.sizes, .first_row = origin.front()};
+  if (origin.size() > 1) {
+    state.within_rows[key] = {origin.begin() + 1, origin.end()};
+  }
 }
 
 at::Tensor Item::local_or_zeros() const {
@@ -70,8 +89,7 @@ void insert_local_copy(StateDict& state, const Item& item, bool cpu_offload) {
   const at::Tensor local = item.local_or_zeros();
   state.insert(item.name, plain_copy(local, cpu_offload ? at::kCPU : local.device()));
   if (item.is_cut()) {
-    state.placements[item.name] = {.whole_sizes = item.type.sizes,
-                                   .first_row = item.own_rows().first};
+    item.place_in(state, item.name);
   }
 }
 

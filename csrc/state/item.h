@@ -35,10 +35,14 @@ struct Item {
   [[nodiscard]] bool is_encoded() const { return is_cut() && (*unit)[index].decoded; }
   /// Of a model's tensor as it was built.
   [[nodiscard]] TensorType built_type() const;
+  /// What this rank has of it, and the rows that this lies in.
+  [[nodiscard]] Box own() const;
   [[nodiscard]] RowRange own_rows() const;
-  /// For a rank among those that share one copy.
-  [[nodiscard]] RowRange rows_of(int shard_rank) const;
+  /// For one of the holders of its unit's mesh.
+  [[nodiscard]] Box part_of(int holder) const;
   [[nodiscard]] Sizes local_sizes() const;
+  /// Says in the dict that its entry under the key is this rank's part.
+  void place_in(StateDict& state, const std::string& key) const;
   [[nodiscard]] at::Tensor local_or_zeros() const;
 };
 

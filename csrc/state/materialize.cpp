@@ -1,7 +1,6 @@
 #include <fsdp/deferred_init.h>
 
 #include "dispatch/trap.h"
-#include "param/rows.h"
 #include "state/model_state.h"
 #include "state/session.h"
 #include "tape/tape.h"
@@ -19,8 +18,8 @@ void initialize_shard(detail::Session& session, const detail::Managed& managed) 
     }
     whole = parameter.recipe->make().to(session.device()).contiguous();
   });
-  session.meeting().broadcast(whole);
-  managed.unit->store(managed.index, detail::own_rows_of(whole, managed));
+  session.meeting().broadcast(*managed.unit->groups().peers, whole);
+  managed.unit->store(managed.index, managed.unit->stored().box(managed.index).in(whole));
   parameter.note_values();
 }
 

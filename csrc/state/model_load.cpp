@@ -74,7 +74,7 @@ void ModelLoad::apply() const {
       source_->read(key, item->own_rows().first, rows);
       item->unit->store(item->index, rows);
     } else {
-      source_->read(key, item->own_rows().first, item->local);
+      source_->read_part(key, item->own(), item->local);
     }
     // A file is read through the raw pointer, and a rank with no rows must count the write too.
     item->tensor.unsafeGetTensorImpl()->bump_version();

@@ -89,13 +89,14 @@ struct Sampler::State {
 
 Sampler::Sampler(std::size_t size, const SamplerOptions& options)
     : state_(std::make_shared<State>()) {
-  const World world = options.world ? *options.world : init();
+  const std::optional<World> given = options.mesh ? options.mesh->world() : options.world;
+  const World world = given ? *given : init();
+  state_->rank = options.mesh ? options.mesh->rank() : world.rank();
+  state_->ranks = options.mesh ? options.mesh->size() : world.size();
   const detail::Meeting agreed(
       *world.engine(),
-      fmt::format("making a Sampler\n{} samples\nthe seed {}\nshuffle = {} and pad = {}", size,
-                  options.seed, options.shuffle, options.pad));
-  state_->rank = world.rank();
-  state_->ranks = world.size();
+      fmt::format("making a Sampler\n{} samples\n{} parts\nthe seed {}\nshuffle = {} and pad = {}",
+                  size, state_->ranks, options.seed, options.shuffle, options.pad));
   state_->shuffle = options.shuffle;
   state_->pad = options.pad;
   state_->start_at({.size = size, .seed = options.seed});

@@ -5,6 +5,7 @@
 
 #include <algorithm>
 #include <span>
+#include <utility>
 
 namespace fsdp::detail {
 namespace {
@@ -88,6 +89,22 @@ void Source::require_fit(const std::string& key, const Item& item) {
          item.type.text());
   }
   check(key, item.own_rows());
+  if (const std::optional<Box> held = held_part(key); held && *held != item.own()) {
+    fail(
+        "{} has another part of '{}' than this rank needs. A sharded state dict fits only the same "
+        "rank, mesh and wrapping. Use a full one or a checkpoint.",
+        place_of(key), key);
+  }
+}
+
+void Source::read_part(const std::string& key, Box box, const at::Tensor& part) {
+  if (box.depth() == 1 || held_part(key)) {
+    read(key, box.origin[0], part);
+    return;
+  }
+  const at::Tensor rows = at::empty(types_.at(key).sizes_of_rows(box.sizes[0]), part.scalar_type());
+  read(key, std::exchange(box.origin[0], 0), rows);
+  part.copy_(box.in(rows));
 }
 
 std::unique_ptr<Source> store_source(TensorStore& store, std::map<std::string, std::string> names) {

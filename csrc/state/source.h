@@ -4,6 +4,7 @@
 
 #include <map>
 #include <memory>
+#include <optional>
 #include <string>
 
 #include "state/files/tensor_store.h"
@@ -33,7 +34,15 @@ class Source {
   /// Throws unless the key's tensor fits the item, and its rows can be read.
   void require_fit(const std::string& key, const Item& item);
 
+  /// Like `read`, for a part that may be cut within its rows.
+  void read_part(const std::string& key, Box box, const at::Tensor& part);
+
  protected:
+  /// If the source has only a part of each of the key's rows, where that part lies in them.
+  [[nodiscard]] virtual std::optional<Box> held_part(const std::string& /*key*/) const {
+    return std::nullopt;
+  }
+
   std::map<std::string, TensorType> types_;
 };
 

@@ -57,7 +57,7 @@ StateDict sharded_state_dict(ModuleRef module, const StateDictOptions& options) 
     }
     state.insert(name, at::Tensor(state[item.name]));
     if (item.is_cut()) {
-      state.placements[name] = state.placements[item.name];
+      item.place_in(state, name);
     }
   }
   return state;
@@ -85,7 +85,7 @@ at::Tensor full_tensor(const at::Tensor& rows, const at::Tensor& parameter) {
   }
   const Item item{
       .name = managed.name(),
-      .type = {rows.defined() ? rows.scalar_type() : at::kFloat, managed.parameter().sizes},
+      .type = {rows.defined() ? rows.scalar_type() : at::kFloat, managed.parameter().whole_sizes},
       .local = rows.defined() && compat::is_keyed(rows) ? rows.clone() : rows,
       .unit = managed.unit.get(),
       .index = managed.index};
@@ -105,10 +105,11 @@ at::Tensor full_tensor(const at::Tensor& rows, const at::Tensor& parameter) {
 at::Tensor shard_tensor(const at::Tensor& whole, const at::Tensor& parameter) {
   const detail::Managed& managed = parameter_behind(parameter, "shard_tensor");
   if (!whole.defined() || detail::find_sharded(whole) ||
-      whole.sizes() != managed.parameter().sizes) {
-    detail::fail("shard_tensor: expected a plain tensor with the whole shape of '{}', which is {}",
-                 managed.name(),
-                 detail::TensorType{managed.parameter().dtype, managed.parameter().sizes}.text());
+      whole.sizes() != managed.parameter().whole_sizes) {
+    detail::fail(
+        "shard_tensor: expected a plain tensor with the whole shape of '{}', which is {}",
+        managed.name(),
+        detail::TensorType{managed.parameter().dtype, managed.parameter().whole_sizes}.text());
   }
   const at::Tensor copy = detail::sharded_copy(whole, managed, /*is_compared=*/false);
   return LocalScope::is_active() ? detail::rows_of(copy) : copy;

@@ -78,8 +78,8 @@ class WeightStream::State {
     std::map<const detail::Unit*, std::size_t> places;
     for (const Key& key : model_.keys) {
       const detail::Unit* const unit = model_.items[key.second].unit;
-      if (unit == nullptr) {
-        unsharded_.push_back(key);
+      if (unit == nullptr || unit->is_sliced() || unit->has_blocks()) {
+        singles_.push_back(key);
         continue;
       }
       if (places.try_emplace(unit, units_.size()).second) {
@@ -106,13 +106,16 @@ class WeightStream::State {
       }
       units_.pop_front();
       coming_.reset();
-    } else if (ready_.empty() && !unsharded_.empty()) {
-      const at::Tensor own = model_.items[unsharded_.front().second].local.detach();
+    } else if (ready_.empty() && !singles_.empty()) {
+      const detail::Item& item = model_.items[singles_.front().second];
+      const at::Tensor own = item.is_cut()
+                                 ? item.unit->decoded(item.index, full_tensor(item.tensor))
+                                 : item.local.detach();
       ready_.emplace_back(
-          unsharded_.front().first,
+          singles_.front().first,
           own.to(model_.engine->device(), detail::cast_dtype(own.scalar_type(), dtype_),
                  /*non_blocking=*/false, /*copy=*/true));
-      unsharded_.pop_front();
+      singles_.pop_front();
     }
     if (ready_.empty()) {
       buffers_ = {};
@@ -128,8 +131,8 @@ class WeightStream::State {
 
   detail::ModelState model_;
   std::optional<at::ScalarType> dtype_;
-  std::deque<std::vector<Key>> units_;  // The keys of each unit that is not ready yet.
-  std::deque<Key> unsharded_;
+  std::deque<std::vector<Key>> units_;       // The keys of each unit that is not ready yet.
+  std::deque<Key> singles_;                  // Those in no unit, or not cut into rows of one.
   std::optional<detail::WholeUnit> coming_;  // The first of those units.
   std::deque<Weight> ready_;
   detail::Recycler buffers_;

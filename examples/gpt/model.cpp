@@ -7,6 +7,14 @@ namespace gpt {
 
 namespace nn = torch::nn;
 
+torch::Tensor attend(const torch::Tensor& qkv) {
+  const auto heads =
+      qkv.view({qkv.size(0), qkv.size(1), 3, -1, kHeadSize}).permute({2, 0, 3, 1, 4}).unbind();
+  const torch::Tensor mixed = torch::scaled_dot_product_attention(
+      heads[0], heads[1], heads[2], /*attn_mask=*/{}, /*dropout_p=*/0, /*is_causal=*/true);
+  return mixed.transpose(1, 2).flatten(2);
+}
+
 Block::Block(std::int64_t width)
     : attention_norm(
           register_module("attention_norm", nn::LayerNorm(nn::LayerNormOptions({width})))),
@@ -17,13 +25,7 @@ Block::Block(std::int64_t width)
       down(register_module("down", nn::Linear(4 * width, width))) {}
 
 torch::Tensor Block::forward(const torch::Tensor& x) {
-  const auto heads = qkv(attention_norm(x))
-                         .view({x.size(0), x.size(1), 3, -1, kHeadSize})
-                         .permute({2, 0, 3, 1, 4})
-                         .unbind();
-  const torch::Tensor mixed = torch::scaled_dot_product_attention(
-      heads[0], heads[1], heads[2], /*attn_mask=*/{}, /*dropout_p=*/0, /*is_causal=*/true);
-  const torch::Tensor y = x + projection(mixed.transpose(1, 2).reshape_as(x));
+  const torch::Tensor y = x + projection(attend(qkv(attention_norm(x))));
   return y + down(torch::gelu(up(mlp_norm(y))));
 }
 

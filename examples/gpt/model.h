@@ -22,6 +22,9 @@ struct Config {
   std::int64_t context = 0;
 };
 
+/// Causal attention, from [batch, time, 3 * width] to [batch, time, width].
+torch::Tensor attend(const torch::Tensor& qkv);
+
 struct Block : torch::nn::Module {
   explicit Block(std::int64_t width);
 

@@ -26,6 +26,8 @@
 #include <fsdp/comm_hook.h>
 #include <fsdp/default_comm_hooks.h>
 #include <fsdp/deferred_init.h>
+#include <fsdp/device_mesh.h>
+#include <fsdp/differentiable.h>
 #include <fsdp/ema.h>
 #include <fsdp/error.h>
 #include <fsdp/full_parameters.h>
@@ -42,6 +44,7 @@
 #include <fsdp/optimizer_adapter.h>
 #include <fsdp/optimizer_state.h>
 #include <fsdp/options.h>
+#include <fsdp/parallel_layers.h>
 #include <fsdp/parameters.h>
 #include <fsdp/plain_copy.h>
 #include <fsdp/policies.h>

@@ -1,10 +1,13 @@
 #pragma once
 
+#include <fsdp/device_mesh.h>
 #include <fsdp/module_ref.h>
 #include <fsdp/policies.h>
 #include <fsdp/world.h>
 #include <fsdp/wrap.h>
 
+#include <cstdint>
+#include <functional>
 #include <optional>
 #include <variant>
 #include <vector>
@@ -20,6 +23,13 @@ struct Mesh {
 
   /// The number of consecutive ranks that each copy is sharded over.
   std::optional<int> shard = std::nullopt;
+
+  /// In place of those two, the axes of a `DeviceMesh` that each copy is sharded over.
+  std::optional<DeviceMesh> shard_over = std::nullopt;
+
+  /// Internal: beside DTensor's parallelism, the number of ranks whose gradients FSDP2 would
+  /// average.
+  std::optional<int> data_ranks = std::nullopt;
 };
 
 /// Options for `fully_shard`. They must be the same on every rank.
@@ -56,6 +66,10 @@ struct ShardOptions {
 
   /// The world to shard over. The default is that of `init()`.
   std::optional<World> world = std::nullopt;
+
+  /// Returns the dimension along which to shard a parameter. The default is 0. Any other must be a
+  /// multiple of the number of shards, and costs a copy after each all-gather.
+  std::function<std::int64_t(const at::Tensor& parameter)> shard_dim = {};
 
   /// Internal: it matters only in a Python process, where shards are otherwise cut as DTensors are.
   bool keep_matrices_whole = false;

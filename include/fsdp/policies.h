@@ -40,6 +40,9 @@ struct MixedPrecisionPolicy {
   /// Encodes the parameters that are frozen at `fully_shard`, for good. Their entries of
   /// `parameters()` then hold the bytes, and their member tensors the decoded values.
   CodecPtr frozen_codec = nullptr;
+
+  /// Returns whether any of the three codecs is set.
+  [[nodiscard]] bool has_codec() const { return param_codec || reduce_codec || frozen_codec; }
 };
 
 /// Keeps the shards and their gradients in host memory, so the optimizer steps on the CPU.

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <fsdp/device_mesh.h>
 #include <fsdp/world.h>
 #include <torch/data/dataloader/stateless.h>
 #include <torch/data/dataloader_options.h>
@@ -27,6 +28,10 @@ struct SamplerOptions {
 
   /// The world whose ranks share the data. The default is that of `init()`.
   std::optional<World> world = std::nullopt;
+
+  /// In place of `world`, the axes along which the data is shared. Ranks that differ only along
+  /// other axes get the same batches, as tensor and context parallelism need.
+  std::optional<DeviceMesh> mesh = std::nullopt;
 };
 
 /// How far a sampler has got. It stays valid with any number of ranks and any batch size.

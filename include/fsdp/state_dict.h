@@ -35,6 +35,9 @@ struct StateDict : torch::OrderedDict<std::string, at::Tensor> {
 
   /// Has an entry for each tensor that holds only this rank's rows. All other tensors are whole.
   std::unordered_map<std::string, Placement> placements;
+
+  /// For each of those that holds only a part of its rows, where that begins from dim 1 on.
+  std::unordered_map<std::string, std::vector<std::int64_t>> within_rows;
 };
 
 /// Options for the functions that return a model's or an optimizer's state dict.

@@ -11,6 +11,7 @@ from torch import nn
 
 from ._engine import _C, refuse, refuse_to_pickle
 from ._managed import plain_class, plain_state
+from ._placed import placed_of
 from ._records import Record, Unit, record_of
 
 Shard = Callable[[list[nn.Module], Unit, None, list[nn.Module], list[Any]], None]
@@ -56,6 +57,8 @@ def copy_parameter(parameter: torch.Tensor, memo: dict[int, Any], device: torch.
         whole, shard = pair
         if _C.is_encoded(shard):
             raise refuse("a model with a frozen_codec can't be copied. Build and load another.")
+        if placed_of(shard):
+            raise refuse("a model with DTensor parameters can't be copied. Build and load another.")
         exact = _C.whole_parameter(shard.detach())
         copied = nn.Parameter(exact.to(device, copy=True), whole.requires_grad)
         memo[id(whole)] = memo[id(shard)] = copied

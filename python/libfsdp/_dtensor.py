@@ -2,7 +2,7 @@
 
 It stays a plain `torch.Tensor` to the dispatcher, so a step never runs DTensor's Python. It only
 answers `isinstance`, and has a DTensor's attributes. Whatever must have one of PyTorch's own gets
-one over this rank's rows, which are those that `Shard(0)` stands for.
+one over this rank's rows, which are those that its placements stand for.
 """
 
 import functools
@@ -18,8 +18,8 @@ from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
 from torch.utils.weak import WeakIdKeyDictionary
 
 from ._engine import _C
+from ._meshes import Distribution
 from ._whole_tensor import WholeTensor, sharded_behind
-from ._world import Distribution
 
 #: For each DTensor that was assigned to a module, the parameter that stands there instead.
 stand_ins: WeakIdKeyDictionary = WeakIdKeyDictionary()

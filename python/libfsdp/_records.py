@@ -10,6 +10,7 @@ from torch import nn
 from torch.distributed.fsdp import CPUOffloadPolicy, OffloadPolicy
 
 from ._engine import _C, refuse, refuse_to_pickle
+from ._meshes import GivenMesh
 from ._policies import MixedPrecisionPolicy, native_codecs
 from ._table import ParameterTable, Tables
 from ._world import Mesh
@@ -32,11 +33,13 @@ class Unit:
     offload_policy: OffloadPolicy
     sync_batch_norm: bool = False
     keep_matrices_whole: bool = False
+    placement_of: Callable[[nn.Parameter], object] | None = None
     number: int = field(default_factory=itertools.count().__next__)
 
     @property
     def shape(self) -> tuple[object, ...]:
         offload = self.offload_policy
+        wide = self.mesh if isinstance(self.mesh, GivenMesh) and self.mesh.shard_over else None
         return (
             self.mesh.replicate,
             self.mesh.shard,
@@ -46,6 +49,8 @@ class Unit:
             offload.pin_memory if isinstance(offload, CPUOffloadPolicy) else None,
             native_codecs(self.mp_policy),
             self.keep_matrices_whole,
+            wide and wide.shard_over,
+            wide and wide.device_mesh.size(),
         )
 
 

@@ -1,5 +1,6 @@
 """`fully_shard`: checks FSDP2's arguments, and hands the modules to the engine."""
 
+import functools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, TypeVar, cast
@@ -14,17 +15,18 @@ from . import wrap
 from ._changes import refresh_controls, watch_tree
 from ._composable import make_room_for_hooks, replicated_below
 from ._copy import allow_deepcopy
-from ._dtensor import is_real_dtensor
 from ._engine import _C, refuse
 from ._managed import take_over
+from ._meshes import distributions_of, resolve_mesh
 from ._meta import mark_meta_buffers
 from ._mirror import Mirror
 from ._module import FSDPModule
 from ._patches import patch_torch
 from ._policies import checked_offload, checked_precision
 from ._records import Unit, record_of
+from ._slices import Entry, as_slices, distribution_for, other_meshes
 from ._stock_optimizers import watch_optimizers
-from ._world import Mesh, distributions_of, resolve_mesh
+from ._world import Mesh
 
 Modules = TypeVar("Modules", bound=nn.Module | Sequence[nn.Module])
 
@@ -38,7 +40,7 @@ def fully_shard(
     mp_policy: MixedPrecisionPolicy | None = None,
     offload_policy: OffloadPolicy | None = None,
     ignored_params: Iterable[nn.Parameter] | None = None,
-    dp_mesh_dims: None = None,
+    dp_mesh_dims: object = None,
     auto_wrap: wrap.Policy | None = None,
     ignored_modules: Iterable[nn.Module] | None = None,
     sync_batch_norm: bool = False,
@@ -70,16 +72,50 @@ def fully_shard(
     - `keep_matrices_whole`: cuts each unit as a whole, as in C++, so that most parameters lie on
       one rank. `Muon` then sends little, but the shards are no DTensors.
     - `world`: the ranks to shard over. The default is those of the `DeviceMesh`, or else `init()`.
-    - `shard_placement_fn`: it raises `UsageError` if it returns anything but None or `Shard(0)`.
-    - `dp_mesh_dims`: not supported. Anything but None raises `UsageError`.
+    - `shard_placement_fn`: returns `Shard(dim)` for a parameter, or None for `Shard(0)`. Any other
+      dimension must be a multiple of the number of shards.
+    - `dp_mesh_dims`: a `DataParallelMeshDims`, which names the axes of `mesh` to shard and
+      replicate along. Parameters that are DTensors must then lie on all of `mesh`.
+
+    A parameter that is a DTensor keeps its placements in forward, and is sharded over `mesh` too.
     """
-    world, mesh = resolve_mesh(mesh, world)
+    roots: list[Any] = list(module) if isinstance(module, list | tuple) else [module]
+    ignored = list(ignored_modules or ()), list(ignored_params or ())
+    beside = other_meshes(_checked(roots), _free_entries(roots, *ignored))
+    world, mesh = resolve_mesh(mesh, world, beside, dp_mesh_dims)
     policies = checked_precision(mp_policy), checked_offload(offload_policy)
-    unit = Unit(world, mesh, checked_reshard(reshard_after_forward), *policies, sync_batch_norm, keep_matrices_whole)
-    roots = list(module) if isinstance(module, list | tuple) else [module]
-    _refuse_unsupported(roots, shard_placement_fn, dp_mesh_dims)
-    shard(roots, unit, auto_wrap, list(ignored_modules or ()), list(ignored_params or ()))
+    reshard = checked_reshard(reshard_after_forward)
+    unit = Unit(world, mesh, reshard, *policies, sync_batch_norm, keep_matrices_whole, shard_placement_fn)
+    shard(roots, unit, auto_wrap, *ignored)
     return module
+
+
+def _checked(modules: list[Any]) -> list[nn.Module]:
+    for module in modules:
+        if not isinstance(module, nn.Module):
+            raise refuse(f"expected a torch.nn.Module, and got {type(module).__name__}")
+    return modules
+
+
+def _free_modules(roots: list[nn.Module], ignored: list[nn.Module]) -> list[nn.Module]:
+    modules = dict.fromkeys(module for root in roots for module in root.modules())
+    earlier = [each for each in modules if (record := record_of(each)) and record.unit is None]
+    left = _checked([*ignored, *earlier, *replicated_below(roots)])
+    skipped = {below for module in left for below in module.modules()}
+    return [module for module in modules if module not in skipped]
+
+
+def _free_entries(
+    roots: list[nn.Module], ignored_modules: list[nn.Module], ignored_params: Sequence[object]
+) -> list[Entry]:
+    """The parameters that the call is to take."""
+    ignored = set(map(id, ignored_params))
+    return [
+        (module, name)
+        for module in _free_modules(roots, ignored_modules)
+        for name, each in module.named_parameters(recurse=False, remove_duplicate=False)
+        if id(each) not in ignored and not _C.is_ignored(each) and not _C.handle_and_shard(each)
+    ]
 
 
 def _state_of(module: nn.Module) -> object:
@@ -107,28 +143,34 @@ def shard(
     ignored_modules: list[nn.Module],
     ignored_params: Sequence[torch.Tensor],
 ) -> None:
-    ignored_modules = ignored_modules + replicated_below(roots)
-    mirror = Mirror()
-    nodes = [mirror.add(root) for root in roots]
-    is_again = any(record_of(root) for root in roots)
     if not all(isinstance(parameter, torch.Tensor) for parameter in ignored_params):
         raise refuse("ignored_params holds something other than a tensor")
-    _refuse_unshardable(mirror, unit, ignored_modules, ignored_params)
-    ignored = [mirror.add(module) for module in ignored_modules]
+    is_again = any(record_of(root) for root in roots)
+    entries = _free_entries(roots, ignored_modules, ignored_params)
+    dims = [_shard_dim(unit, *entry) for entry in entries]
+    ignored_modules = ignored_modules + replicated_below(roots)
     picked: dict[nn.Module, Unit] = {}
-    native = native_policy(policy, mirror, unit, picked)
-    with _keeping_hooks(mirror, ignored_modules, ignored_params):
-        _C.fully_shard(
-            nodes, unit.world, unit.shape, native, unit.sync_batch_norm, ignored, ignored_params
-        )
+    with as_slices(entries, unit):
+        _refuse_unshardable(_free_modules(roots, ignored_modules), unit, ignored_params)
+        mirror = Mirror()
+        nodes = [mirror.add(root) for root in roots]
+        ignored = [mirror.add(module) for module in ignored_modules]
+        native = native_policy(policy, mirror, unit, picked)
+        parameters = (cast(torch.Tensor, module._parameters[name]) for module, name in entries)
+        by_tensor = [(p, dim) for p, dim in zip(parameters, dims, strict=True) if dim]
+        arguments = unit.world, unit.shape, native, unit.sync_batch_norm, ignored, ignored_params
+        with _keeping_hooks(mirror, ignored_modules, ignored_params):
+            _C.fully_shard(nodes, *arguments, by_tensor)
     unit = _renumbered(unit)
     for module in take_over(mirror, picked, unit):
         allow_deepcopy(module, shard)
     meshes = [each.mesh for each in (*picked.values(), unit)]
-    distributions = distributions_of(cast(_C.World, unit.world), meshes)
+    choose = functools.partial(
+        distribution_for, distributions_of(cast(_C.World, unit.world), meshes)
+    )
     for root in roots:
         for parameter in root.parameters():
-            _C.set_distribution(parameter, distributions)
+            _C.set_distribution(parameter, choose)
         mark_meta_buffers(root)
         watch_tree(root, shard)
         if is_again:
@@ -203,37 +245,24 @@ def checked_reshard(value: object) -> bool | int:
     return True if value is None else value
 
 
-def _refuse_unsupported(
-    roots: list[Any], placement_of: Callable[[nn.Parameter], object] | None, mesh_dims: object
-) -> None:
-    for root in roots if placement_of else ():
-        for name, parameter in root.named_parameters():
-            is_new = not _C.handle_and_shard(parameter)
-            if (
-                placement_of
-                and is_new
-                and (found := placement_of(parameter)) not in (None, Shard(0))
-            ):
-                raise refuse(
-                    f"shard_placement_fn gives {found!r} for '{name}', which is not supported: a "
-                    "shard is always some rows of dim 0"
-                )
-    if mesh_dims is not None:
-        raise refuse("dp_mesh_dims is not supported: pass the data-parallel part as the mesh")
+def _shard_dim(unit: Unit, module: nn.Module, name: str) -> int:
+    parameter = cast(nn.Parameter, module._parameters[name])
+    placement = unit.placement_of(parameter) if unit.placement_of else None
+    if placement is None:
+        return 0
+    if type(placement) is not Shard:
+        raise refuse(
+            f"shard_placement_fn gives {placement!r} for '{name}' of {type(module).__name__}; "
+            "expected a Shard or None. For another mesh, call fully_shard on that module first."
+        )
+    return placement.dim + parameter.dim() if placement.dim < 0 else placement.dim
 
 
 def _refuse_unshardable(
-    mirror: Mirror,
-    unit: Unit,
-    ignored_modules: list[nn.Module],
-    ignored_params: Sequence[torch.Tensor],
+    modules: list[nn.Module], unit: Unit, ignored_params: Sequence[torch.Tensor]
 ) -> None:
-    skipped = {below for module in ignored_modules for below in module.modules()}
-    for module in mirror.nodes:
-        if (record := record_of(module)) and record.unit is None:
-            skipped.update(module.modules())
     ignored = set(ignored_params)
-    for module in (module for module in mirror.nodes if module not in skipped):
+    for module in modules:
         kind = type(module).__name__
         if isinstance(module, torch.jit.ScriptModule):
             raise refuse(f"can't shard {kind}: it is TorchScript. Put it in ignored_modules.")
@@ -242,11 +271,6 @@ def _refuse_unshardable(
             if parameter in ignored or _C.is_ignored(parameter):
                 continue
             taken = True
-            if is_real_dtensor(parameter):
-                raise refuse(
-                    f"can't shard parameter '{name}' of {kind}: it is a DTensor already. Tensor "
-                    "and expert parallelism are not supported."
-                )
             if type(parameter) is not nn.Parameter:
                 raise refuse(
                     f"can't shard parameter '{name}' of {kind}: it is a "

@@ -19,7 +19,7 @@ from ._packing import from_rank_0
 from ._records import rank_of
 
 Path = str | os.PathLike[str]
-Entries = list[tuple[str, torch.Tensor, tuple[list[int], int] | None]]
+Entries = list[tuple[str, torch.Tensor, tuple[list[int], int, list[int]] | None]]
 
 
 class Placement(NamedTuple):
@@ -36,6 +36,8 @@ class ShardedStateDict(dict[str, torch.Tensor]):
 
     #: Has an entry for each tensor that holds only this rank's rows. All other tensors are whole.
     placements: dict[str, Placement]
+    #: For each of those that holds only a part of its rows, where that begins from dim 1 on.
+    within_rows: dict[str, list[int]]
 
 
 @dataclass
@@ -53,7 +55,8 @@ def dict_of(entries: Entries, *, full: bool) -> dict[str, torch.Tensor]:
     if full:
         return tensors
     state = ShardedStateDict(tensors)
-    state.placements = {name: Placement(*place) for name, _, place in entries if place}
+    state.placements = {name: Placement(*place[:2]) for name, _, place in entries if place}
+    state.within_rows = {name: place[2] for name, _, place in entries if place and place[2]}
     return state
 
 
@@ -68,7 +71,10 @@ def entries_of(state: Mapping[str, torch.Tensor], *, but: Container[str] = ()) -
             raise refuse(
                 f"{name!r} in the state dict is a {type(tensor).__name__}; expected tensors by name"
             )
-    placements = getattr(state, "placements", {})
+    placements = {
+        name: (*place, getattr(state, "within_rows", {}).get(name, []))
+        for name, place in getattr(state, "placements", {}).items()
+    }
     # An entry of another sharded model's own state_dict() must be gathered first.
     return [
         (

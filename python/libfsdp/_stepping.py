@@ -58,17 +58,17 @@ def _step_only(optimizer: Optimizer, chosen: set[torch.Tensor]) -> None:
         for group, parameters in zip(groups, lists, strict=True):
             group["params"] = parameters
     if changed := _shared_state(optimizer) - before:
+        field = min(name for name, _ in changed)
         raise refuse(
-            f"a step of {type(optimizer).__name__} changes its '{min(name for name, _ in changed)}', "
-            "which belongs to no one parameter, so it can't step one unit at a time. Step it after "
-            "backward."
+            f"a step of {type(optimizer).__name__} changes its '{field}', which belongs to no one "
+            "parameter, so it can't step one unit at a time. Step it after backward."
         )
 
 
 def _shared_state(optimizer: Optimizer) -> set[tuple[str, object]]:
     """Its numbers, and the versions of its tensors, outside the state of each parameter."""
     named = {key: value for key, value in optimizer.state.items() if isinstance(key, str)}
-    tables = [vars(optimizer), named, *optimizer.param_groups]
+    tables: list[dict[str, object]] = [vars(optimizer), named, *optimizer.param_groups]
     tables += [value for value in named.values() if isinstance(value, dict)]
     return {
         (name, (place, (id(value), value._version) if isinstance(value, torch.Tensor) else value))

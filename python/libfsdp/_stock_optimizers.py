@@ -88,14 +88,20 @@ def _refuse_strays(plain: list[torch.Tensor], *, beside_shards: bool) -> None:
 
 
 def step_adafactor(
-    original: Callable[..., object], parameters: list[torch.Tensor], *lists: Any, **options: Any  # noqa: ANN401
+    original: Callable[..., object],
+    parameters: list[torch.Tensor],
+    *lists: Any,  # noqa: ANN401
+    **options: Any,  # noqa: ANN401
 ) -> object:
     """Stands in for the function behind `torch.optim.Adafactor`, which would gather each matrix."""
     if not any(map(_C.is_sharded, parameters)):
         return original(parameters, *lists, **options)
     _, *tensors, steps = lists
     before = [(int(step), [each[i] for each in tensors]) for i, step in enumerate(steps)]
-    numbers = {"lr": float(options["lr"]), "eps1": -1 if options["eps1"] is None else options["eps1"]}
+    numbers = {
+        "lr": float(options["lr"]),
+        "eps1": -1 if options["eps1"] is None else options["eps1"],
+    }
     after = _C.step_adafactor(parameters, before, options | numbers)
     for step, (_, olds), (_, news) in zip(steps, before, after, strict=True):
         step += 1

@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 from ._engine import _C, refuse_to_pickle
+from ._placed import as_in_forward, placed_of
 
 
 class ParameterTable(dict[str, Any]):
@@ -21,16 +22,24 @@ class ParameterTable(dict[str, Any]):
         self.module = weakref.ref(module)
         self.handles: dict[str, torch.Tensor | None] = {}
         self.is_shown = False
+        self.placed: set[str] = set()
 
     def __getitem__(self, name: str) -> Any:  # noqa: ANN401
-        """A checkpoint may repeat part of a forward outside any unit's call."""
+        """A checkpoint may repeat part of a forward outside any unit's call.
+
+        A DTensor is made only now, since autograd would otherwise hold its gradient back until it
+        had gone through all that came after.
+        """
+        if self.is_shown and name in self.placed:
+            return as_in_forward(self.handles[name])
         if not torch.compiler.is_compiling() and _C.is_recomputing():
-            return self.handles[name]
+            return as_in_forward(self.handles[name])
         return dict.__getitem__(self, name)
 
     def __setitem__(self, name: str, value: torch.Tensor | None) -> None:
         pair = _C.handle_and_shard(value) if isinstance(value, nn.Parameter) else None
         self.handles[name], shard = pair or (value, value)
+        (self.placed.add if placed_of(shard) else self.placed.discard)(name)
         super().__setitem__(name, shard)
         if self.is_shown:
             self.show()
@@ -53,6 +62,8 @@ class ParameterTable(dict[str, Any]):
         self.is_shown = True
         if (module := self.module()) is not None:
             module.__dict__.update(self.handles)
+            for name in self.placed:
+                module.__dict__.pop(name, None)
 
     def hide(self) -> None:
         self.is_shown = False

@@ -10,6 +10,8 @@ from ._engine import _C
 
 # Units that a raw pointer was taken from, until the next forward.
 _held: list[_C.Hold] = []
+# No unit has the whole of a slice, so these are copies, by the address and version of the shard.
+_copies: dict[tuple[int, int], tuple[torch.Tensor, torch.Tensor]] = {}
 
 
 def hold(whole: torch.Tensor) -> None:
@@ -17,6 +19,7 @@ def hold(whole: torch.Tensor) -> None:
 
 
 def release_held() -> None:
+    _copies.clear()
     while _held:
         _held.pop().release()
 
@@ -33,7 +36,8 @@ class WholeTensor(torch.Tensor):
 
     @staticmethod
     def of(shard: torch.Tensor) -> "WholeTensor":
-        entry = torch.Tensor._make_subclass(WholeTensor, _C.whole_parameter(shard))
+        whole = shard if _C.is_slice(shard) else _C.whole_parameter(shard)
+        entry = torch.Tensor._make_subclass(WholeTensor, whole)
         entry.shard = shard
         return entry
 
@@ -62,9 +66,14 @@ class WholeTensor(torch.Tensor):
         return self.rows
 
     def full_tensor(self, *, grad_placements: object = None) -> torch.Tensor:
-        return self.clone()
+        return _C.full_tensor(self.shard, None) if _C.is_slice(self) else self.clone()
 
     def _gathered(self) -> torch.Tensor:
+        if _C.is_slice(self):
+            key = id(self.shard), self.shard._version
+            if key not in _copies:
+                _copies[key] = self.shard, _C.whole_copy(self.shard, "state_dict")
+            return _copies[key][1]
         hold(self)
         return super().detach()
 

@@ -1,15 +1,13 @@
-"""From `torch.distributed`'s groups and meshes to the engine's worlds."""
+"""From `torch.distributed`'s groups to the engine's worlds."""
 
 import functools
 import os
 from dataclasses import dataclass
 from datetime import timedelta
-from typing import Any, NamedTuple, overload
+from typing import Any, overload
 
 import torch
 import torch.distributed as dist
-from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.tensor import Placement, Replicate, Shard
 
 from ._engine import _C, refuse
 
@@ -129,69 +127,25 @@ def _serve_in_barriers() -> None:
     dist.ProcessGroup.barrier = serving  # type: ignore[assignment, method-assign]
 
 
-def resolve_mesh(mesh: DeviceMesh | Mesh | None, world: _C.World | None) -> tuple[_C.World, Mesh]:
-    if mesh is None or isinstance(mesh, Mesh):
-        return world or init(), mesh or Mesh()
-    if not isinstance(mesh, DeviceMesh) or mesh.ndim not in (1, 2):
-        raise refuse(f"mesh is {mesh!r}; expected a DeviceMesh of 1 or 2 dimensions, or a Mesh")
-    ranks = mesh.mesh.flatten().tolist()
-    if ranks != sorted(ranks):
-        raise refuse(
-            f"mesh has the ranks {mesh.mesh.tolist()}; expected them in ascending order, with the "
-            "dimension to shard over last"
-        )
-    group = None
-    if len(ranks) < dist.get_world_size():
-        group = (mesh if mesh.ndim == 1 else mesh._flatten()).get_group()
-    own = init(group=group, device=mesh.device_type)
-    if world not in (None, own):
-        raise refuse("mesh is a DeviceMesh of another world than the one that was given")
-    return own, _GivenMesh(shard=mesh.shape[-1], device_mesh=mesh)
+def group_of(world: _C.World) -> dist.ProcessGroup | None:
+    return next((group for group, each in _worlds.items() if each == world), None)
 
 
-@dataclass(frozen=True, kw_only=True)
-class _GivenMesh(Mesh):
-    device_mesh: DeviceMesh
+def world_among(ranks: list[int], device: str) -> _C.World:
+    """All of these ranks, and no others, make the first call together."""
+    known = (group for group in _worlds if _is_open(group) and ranks_in(group) == ranks)
+    group = None if len(ranks) == dist.get_world_size() else next(known, None)
+    if group is None and len(ranks) < dist.get_world_size():
+        group = dist.new_group(ranks, use_local_synchronization=True)
+    return init(group=group, device=device)
 
 
-class Distribution(NamedTuple):
-    """How a unit's parameters are spread, in a DTensor's terms."""
-
-    device_mesh: DeviceMesh
-    placements: tuple[Placement, ...]
+def _is_open(group: dist.ProcessGroup) -> bool:
+    return group in dist.distributed_c10d._world.pg_map
 
 
-def distributions_of(world: _C.World, meshes: list[Mesh]) -> dict[int, Distribution]:
-    """Those that FSDP2 would have, by their number of shards. Without a process group, none."""
-    group = next((group for group, each in _worlds.items() if each == world), None)
-    found = {}
-    for mesh in meshes if group is not None else ():
-        shards = mesh.shard or world.size() // (mesh.replicate or 1)
-        if isinstance(mesh, _GivenMesh):
-            copies = [Replicate()] * (mesh.device_mesh.ndim - 1)
-            found[shards] = Distribution(mesh.device_mesh, (*copies, Shard(0)))
-        elif shards not in found:
-            found[shards] = _distribution_on(group, shards)
-    return found
-
-
-@functools.cache
-def _distribution_on(group: dist.ProcessGroup, shards: int) -> Distribution:
-    """All ranks of the group make the first call together."""
-    kind = _worlds[group].device().type
-    if shards in (1, group.size()):
-        placement = Shard(0) if shards == group.size() else Replicate()
-        return Distribution(DeviceMesh.from_group(group, kind), (placement,))
-    ranks = torch.tensor(dist.get_process_group_ranks(group), device="cpu").view(-1, shards)
-    row, column = divmod(group.rank(), shards)
-    groups = [
-        dist.new_group(
-            each.tolist(), backend=dist.get_backend(group), use_local_synchronization=True
-        )
-        for each in (ranks[:, column], ranks[row])
-    ]
-    device_mesh = DeviceMesh.from_group(groups, kind, ranks, mesh_dim_names=("replicate", "shard"))
-    return Distribution(device_mesh, (Replicate(), Shard(0)))
+def ranks_in(group: dist.ProcessGroup) -> list[int]:
+    return dist.get_process_group_ranks(group)
 
 
 def seed_ranks(seed: int | None = None, *, world: _C.World | None = None) -> int:

@@ -24,7 +24,7 @@ class Codec(Protocol):
         """Returns the number of bytes for a row of `width` elements."""
 
     def encode(self, rows: torch.Tensor, /) -> torch.Tensor:
-        """Takes floats of shape `[n, width]`, and returns uint8 of shape `[n, row_bytes(width)]`."""
+        """Takes floats of shape `[n, width]`, and returns bytes: `[n, row_bytes(width)]`."""
 
     def decode(self, encoded: torch.Tensor, rows: torch.Tensor, /) -> None:
         """Does the reverse, and writes the result to `rows`."""

@@ -32,7 +32,9 @@ class _OwnOptimizer(Optimizer):
         for group in self.param_groups:
             parameters = [p for p in dict.fromkeys(group["params"]) if p.grad is not None]
             states = [self.state[parameter] for parameter in parameters]
-            before = [(int(each.get("step", 0)), [each.get(name) for name in names]) for each in states]
+            before = [
+                (int(each.get("step", 0)), [each.get(name) for name in names]) for each in states
+            ]
             after = self._take_step(parameters, before, group | {"lr": float(group["lr"])})
             for state, (step, tensors) in zip(states, after, strict=True):
                 state.update(zip(self._FIELDS, tensors, strict=False))
@@ -57,7 +59,10 @@ class AdamW8bit(_OwnOptimizer):
         eps: float = 1e-8,
         weight_decay: float = 1e-2,
     ) -> None:
-        super().__init__(params, {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay})
+        """Takes parameters or groups of them, as every optimizer does."""
+        super().__init__(
+            params, {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay}
+        )
 
     def _take_step(self, parameters: list[torch.Tensor], states: Any, group: Any) -> Any:  # noqa: ANN401
         return _C.step_adamw_8bit(parameters, states, group)
@@ -102,12 +107,22 @@ class Muon(_OwnOptimizer):
         adjust_lr_fn: str | None = None,
         bfloat16: bool = True,
     ) -> None:
+        """Takes parameters or groups of them, as every optimizer does."""
         if adjust_lr_fn not in (None, "original", "match_rms_adamw"):
-            raise refuse(f"adjust_lr_fn is {adjust_lr_fn!r}; expected 'original' or 'match_rms_adamw'")
-        defaults = {"lr": lr, "weight_decay": weight_decay, "momentum": momentum, "nesterov": nesterov}
+            raise refuse(
+                f"adjust_lr_fn is {adjust_lr_fn!r}; expected 'original' or 'match_rms_adamw'"
+            )
+        defaults = {
+            "lr": lr,
+            "weight_decay": weight_decay,
+            "momentum": momentum,
+            "nesterov": nesterov,
+        }
         defaults |= {"eps": eps, "ns_steps": ns_steps, "bfloat16": bfloat16}
         super().__init__(params, {**defaults, "adjust_lr_fn": adjust_lr_fn})
 
     def _take_step(self, parameters: list[torch.Tensor], states: Any, group: Any) -> Any:  # noqa: ANN401
         matches = group["adjust_lr_fn"] == "match_rms_adamw"
-        return _C.step_muon(parameters, states, {"bfloat16": True, **group, "match_rms_adamw": matches})
+        return _C.step_muon(
+            parameters, states, {"bfloat16": True, **group, "match_rms_adamw": matches}
+        )

@@ -152,9 +152,11 @@ TEST_CASE("Muon sends little, and Adafactor only its factors", "[optim]") {
 }
 
 TEST_CASE("each matrix has one owner, and the owners have about equally much", "[optim]") {
+  const auto mesh = detail::MeshShape::of(6, detail::Grid(2)).value_or(detail::MeshShape());
   std::vector<detail::MuonJob> jobs;
   for (std::size_t i = 0; i < 50; ++i) {
-    jobs.push_back({i, 2, {{0, {0, 3}}, {1, {3, 2}}}, static_cast<double>(1 + (i % 7))});
+    jobs.push_back(
+        {i, &mesh, {{0, {{0}, {3}}}, {1, {{3}, {2}}}}, static_cast<double>(1 + (i % 7))});
   }
   std::vector<double> loads(6);
   std::multiset<std::size_t> planned;

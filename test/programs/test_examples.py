@@ -62,3 +62,21 @@ def test_the_benchmark_agrees_with_fsdp2():
     *libraries, votes = re.findall(r"\| smoke \| ([^|]+) \|", run(*bench, "smoke", "--few").stdout)
     assert libraries == ["FSDP2", "floor", "libfsdp", "libfsdp, Python"]
     assert votes == "2"
+
+
+def test_the_mixture_of_experts_learns_alike_on_any_mesh(tmp_path):
+    (tmp_path / "text").write_text(TEXT)
+
+    def train_on(ranks, *options):
+        sizes = ["--width", 32, "--blocks", 1, "--context", 16, "--experts", 6, "--steps", 30]
+        return run("fsdp-run", "-n", ranks, "train-moe", tmp_path / "text", *sizes, *options).stdout
+
+    # Each rank evens out the load of its own tokens, which one process can't imitate.
+    alone = losses(train_on(1, "--balance", 0))
+    assert alone[-1] < alone[0] - 1
+    for ranks, expert_ranks in [(3, 3), (4, 2)]:
+        output = train_on(ranks, "--balance", 0, "--expert-ranks", expert_ranks)
+        assert losses(output) == pytest.approx(alone, abs=2e-4)
+        load = [float(share) for share in output.split("block 0:")[1].split()]
+        assert len(load) == 6
+        assert sum(load) == pytest.approx(100, abs=0.4)

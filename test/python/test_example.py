@@ -61,7 +61,10 @@ def losses_in(output):
     ("options", "file"),
     [
         ("--optimizer muon --quantize-communication", "model.safetensors"),
-        ("--optimizer adamw8bit --step-in-backward --lora 4 --quantize-base", "adapter_model.safetensors"),
+        (
+            "--optimizer adamw8bit --step-in-backward --lora 4 --quantize-base",
+            "adapter_model.safetensors",
+        ),
     ],
 )
 def test_the_example_learns_with_less_memory(command, tmp_path, options, file):

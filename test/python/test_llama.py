@@ -288,4 +288,7 @@ def test_adapters_on_a_4_bit_base_load_in_peft(base, tmp_path):
     tuned = peft.PeftModel.from_pretrained(model, tmp_path / "lora")
     assert tuned(batch, labels=batch).loss.item() == pytest.approx(found, abs=1e-4)
     assert found < before - 0.05
-    assert "holds a model" in train(base, base / "tokens", "--lora", 4, "--export", base, status=1).stderr
+    assert (
+        "holds a model"
+        in train(base, base / "tokens", "--lora", 4, "--export", base, status=1).stderr
+    )

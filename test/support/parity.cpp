@@ -41,8 +41,8 @@ void compare(const Run::Observation& plain, const Run::Observation& sharded, dou
   // An offloaded shard is on the host, where the plain parameter is on the device.
   const Tensor found = sharded.value.cpu();
   Tensor expected = plain.value.to_dense().cpu();
-  if (sharded.first_row) {
-    expected = torch::atleast_1d(expected).narrow(0, *sharded.first_row, sharded.value.size(0));
+  if (sharded.box) {
+    expected = sharded.box->in(expected);
   }
   REQUIRE(sharded.value.sizes() == expected.sizes());
   REQUIRE(sharded.value.scalar_type() == expected.scalar_type());
@@ -112,7 +112,7 @@ void Run::observe(const std::string& name, const Tensor& value) {
   observations_.push_back(
       {.name = name + " (" + std::to_string(observations_.size()) + ")", .value = copy_of(value)});
   if (const auto* const managed = cut_as_parameter(value)) {
-    observations_.back().first_row = managed->unit->rows(managed->index).first;
+    observations_.back().box = managed->parameter().own;
   }
 }
 

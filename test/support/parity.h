@@ -9,6 +9,7 @@
 #include <string>
 #include <vector>
 
+#include "param/box.h"
 #include "support/world.h"
 
 namespace fsdp::test {
@@ -29,8 +30,8 @@ class Run {
  public:
   struct Observation {
     std::string name;
-    Tensor value;                             ///< May be undefined, as a gradient is.
-    std::optional<std::int64_t> first_row{};  ///< Set for a shard.
+    Tensor value;                      ///< May be undefined, as a gradient is.
+    std::optional<detail::Box> box{};  ///< Set for a shard.
   };
 
   explicit Run(bool sharded) : sharded_(sharded) {}

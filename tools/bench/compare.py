@@ -13,6 +13,7 @@ from contender import Shape, StoppedEarlyError
 from drop_in import compare_drop_in
 from imagined import compare_overhead, compare_overlap
 from largest import find_largest
+from moe import compare_experts
 from muon import compare_muon
 from steps import compare_steps
 
@@ -22,6 +23,7 @@ SHAPES = {
     "medium": Shape(512, 12, 128),
     "wide": Shape(1024, 12, 64, steps=12),
     "large": Shape(2048, 20, 1024, batch=2, steps=10),
+    "moe": Shape(128, 2, 64, batch=8),
     "thin": Shape(32, 48, 4, steps=30, burst=5),
     "smoke": Shape(32, 2, 8, steps=3),
 }
@@ -33,6 +35,7 @@ PARTS = {
     "checkpoints": "saves and loads, in TMPDIR",
     "drop-in": "torch.distributed.checkpoint and whole weights, from Python",
     "exported": "a Llama from torch.export, beside the same in C++ and in Python",
+    "moe": "a mixture of experts with expert parallelism, from Python",
     "muon": "a step of Muon",
     "quality": "the loss under 8-bit state and quantized collectives",
     "largest": "the largest model under a cap on memory",
@@ -86,6 +89,8 @@ def main() -> None:
         compare_drop_in(name, shape, arguments.device, arguments.ranks)
     if shapes := shapes_for("exported", "tiny", "medium"):
         importlib.import_module("exported").compare_exported(shapes, arguments)
+    if shapes := shapes_for("moe", "moe"):
+        compare_experts(shapes, arguments)
     for name, shape in shapes_for("muon", "small").items():
         compare_muon(name, shape, arguments.device, arguments.ranks)
     if "quality" in parts:

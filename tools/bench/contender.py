@@ -8,7 +8,7 @@ standard input, and prints the seconds that took, a figure, and its peak memory 
   link SPEED    sets the slow group's bytes a second; the seconds are its busy time until now
   save FOLDER   saves the model and the optimizer; the figure is the sum of the weights' squares
   load FOLDER   loads them; the same figure
-  update        Python only: steps the optimizer again; the figure is the sum of the weights' squares
+  update        Python only: steps the optimizer again; the same figure
   stream DTYPE  Python only: makes each weight whole in turn; the figure sums their first rows
   export FOLDER saves the model as a Hugging Face folder; the figure is the extra bytes at the peak
 """

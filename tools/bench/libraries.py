@@ -95,5 +95,7 @@ def prepare(library: str, model: Gpt, mesh: DeviceMesh, optimizer: str) -> Train
 
     if library == "deepspeed":
         return DeepSpeedTraining(model, make_optimizer)
-    wrapped = wrap(library, model, mesh, **({"keep_matrices_whole": True} if optimizer == "muon-whole" else {}))
+    wrapped = wrap(
+        library, model, mesh, **({"keep_matrices_whole": True} if optimizer == "muon-whole" else {})
+    )
     return Training(wrapped, make_optimizer(wrapped.parameters()))

@@ -32,6 +32,6 @@ def compare_muon(name: str, shape: Shape, device: str, ranks: int) -> None:
                 if not math.isclose(sum(squares), sum(answers[RIVAL][1]), rel_tol=1e-4):
                     sys.exit(f"bench: the weights of {row} differ from those of {RIVAL}")
     print(f"\n| Muon's step, {name} | Seconds: median (range) | Speed |\n|---|---|---|")
-    for row, seconds in times.items():
-        speed = statistics.median(times[RIVAL]) / statistics.median(seconds)
-        print(f"| {row} | {spread(seconds)} | {speed:.2f}x |", flush=True)
+    for row, rounds in times.items():
+        speed = statistics.median(times[RIVAL]) / statistics.median(rounds)
+        print(f"| {row} | {spread(rounds)} | {speed:.2f}x |", flush=True)

@@ -25,7 +25,9 @@ def final_loss(kind: type[torch.optim.Optimizer], policy: libfsdp.MixedPrecision
     schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 1e-3, STEPS, cycle_momentum=False)
     draws, losses = torch.Generator().manual_seed(world.rank()), []
     for _ in range(STEPS):
-        loss = model(windows[torch.randint(len(windows), (BATCH,), generator=draws)].to(world.device()))
+        loss = model(
+            windows[torch.randint(len(windows), (BATCH,), generator=draws)].to(world.device())
+        )
         optimizer.zero_grad()
         loss.backward()
         optimizer.step()

@@ -14,6 +14,7 @@ import shutil
 import sys
 import time
 from collections.abc import Iterator
+from typing import cast
 
 import torch
 import torch.distributed as dist
@@ -27,6 +28,11 @@ def peak_bytes(device: str) -> int:
     if device != "cpu":
         return torch.accelerator.max_memory_allocated()
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+
+
+def sum_of_squares(model: Gpt) -> float:
+    shards = [cast(DTensor, parameter).to_local() for parameter in model.parameters()]
+    return sum(shard.detach().double().square().sum().item() for shard in shards)
 
 
 def transfer(verb: str, folder: str, model: Gpt, optimizer: torch.optim.Optimizer) -> None:
@@ -106,7 +112,7 @@ def main() -> None:
         elif verb == "update":
             start = time.perf_counter()
             training.optimizer.step()
-            figure = sum(p.detach().to_local().double().square().sum().item() for p in model.parameters())  # type: ignore[attr-defined]
+            figure = sum_of_squares(model)
             seconds = time.perf_counter() - start
         elif verb == "link":
             link().set_link_bandwidth(float(argument))
@@ -121,8 +127,7 @@ def main() -> None:
             start = time.perf_counter()
             transfer(verb, argument, model, training.optimizer)
             seconds = time.perf_counter() - start
-            shards = [p.to_local() for p in model.parameters() if isinstance(p, DTensor)]
-            figure = sum(shard.detach().double().square().sum().item() for shard in shards)
+            figure = sum_of_squares(model)
         print(seconds, figure, peak_bytes(device), file=answers)
     dist.destroy_process_group()
 

@@ -136,7 +136,8 @@ def needs_no_entry(entry: Entry) -> bool:
     is_special |= code.endswith(("= default", "= delete"))
     inherits_constructors = re.fullmatch(r"using .*\b(\w+)::\1", code) is not None
     is_deduction_guide = f") -> {entry.name}<" in code
-    return is_special or inherits_constructors or is_deduction_guide
+    is_holder = entry.name == "TORCH_MODULE"
+    return is_holder or is_special or inherits_constructors or is_deduction_guide
 
 
 def read_scope(lines: Lines, is_public: bool, namespace: str = "") -> list[Entry]:

@@ -10,6 +10,7 @@
 #include "comm/bootstrap/shared_memory.h"
 #include "comm/health/address.h"
 #include "compat/gpus.h"
+#include "support/hash.h"
 
 namespace fsdp::detail {
 
@@ -34,8 +35,9 @@ Deadline GroupMaker::deadline() const {
 Backend GroupMaker::make(bool nccl, const std::vector<int>& ranks) const {
   // NCCL's watchdog ends the process, so our own message must come first.
   constexpr std::chrono::seconds kNcclMargin(10);
-  const std::string name = fmt::format("{}/{}-{}-{}-{}", job_.name, nccl ? "nccl" : "gloo",
-                                       ranks.front(), ranks.back(), ranks.size());
+  std::string name =
+      fmt::format("{}/{}-{:x}", job_.name, nccl ? "nccl" : "gloo", stable_hash(ranks));
+  name += fmt::format("-{}", (*made_)[name]++);
   const compat::GroupSpec spec{
       .store = c10::make_intrusive<c10d::PrefixStore>(name, store_),
       .name = name,

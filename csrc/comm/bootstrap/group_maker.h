@@ -4,6 +4,8 @@
 
 #include <chrono>
 #include <functional>
+#include <map>
+#include <memory>
 #include <string>
 #include <vector>
 
@@ -29,7 +31,7 @@ class GroupMaker {
   /// Every rank makes one at the same time. `open_store` must own all that it uses.
   GroupMaker(Job job, const std::function<Store()>& open_store);
 
-  /// Called on the members alone, once for each list.
+  /// Called on the members alone.
   [[nodiscard]] Backend make(bool nccl, const std::vector<int>& ranks) const;
   [[nodiscard]] Backend make_for_all(bool nccl) const;
 
@@ -46,6 +48,9 @@ class GroupMaker {
   Job job_;
   Store store_;
   std::string address_;
+  // How many groups of each list of ranks there are. Each needs keys of its own in the store.
+  std::shared_ptr<std::map<std::string, int>> made_ =
+      std::make_shared<std::map<std::string, int>>();
 };
 
 }  // namespace fsdp::detail

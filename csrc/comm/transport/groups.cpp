@@ -43,42 +43,55 @@ std::shared_ptr<Transport> Groups::transport_for(Backend backend) const {
 bool Groups::can_make(const MeshShape& mesh) const {
   const auto is_at_hand = [&](int size) { return size == 1 || size == world_->size(); };
   return make_subgroup_ ||
-         std::ranges::all_of(std::array{mesh.shards, mesh.shards_after_forward}, is_at_hand);
+         std::ranges::all_of(std::array{mesh.slices.size(), mesh.shards.size(), mesh.copies.size(),
+                                        mesh.shards_after_forward},
+                             is_at_hand);
 }
 
 UnitGroups Groups::for_mesh(const MeshShape& mesh) {
-  UnitGroups groups{.world = world_.get()};
-  groups.shards = &split(mesh.shards, 1);
-  groups.copies = mesh.copies == 1 ? &split(0, 0) : &split(mesh.copies, mesh.shards);
-  if (mesh.shards_after_forward < mesh.shards) {
-    groups.after_forward = &split(mesh.shards_after_forward, 1);
+  UnitGroups groups{.mesh = mesh,
+                    .world = world_.get(),
+                    .slices = &along(mesh.slices),
+                    .shards = &along(mesh.shards),
+                    .copies = mesh.copies.size() == 1 ? &among({}) : &along(mesh.copies),
+                    .holders = &along(mesh.holders),
+                    .peers = &along(mesh.peers)};
+  if (const int count = mesh.shards_after_forward; count < mesh.shards.size()) {
+    const std::vector<int> ranks = mesh.shards.group_of(world_->rank());
+    const auto first = ranks.begin() + (groups.shards->rank() - (groups.shards->rank() % count));
+    groups.after_forward = &among({first, first + count});
   }
   return groups;
 }
 
-Transport& Groups::split(int size, int stride) {
-  if (size == world_->size()) {
+Backend Groups::make_backend(const std::vector<int>& ranks) const {
+  Backend backend = make_subgroup_(ranks);
+  TORCH_CHECK(backend && backend->getSize() == std::ssize(ranks) &&
+                  ranks.at(backend->getRank()) == world_->rank(),
+              "make_subgroup must return a group of exactly the ranks that it was given");
+  return backend;
+}
+
+Transport& Groups::among(const std::vector<int>& ranks) {
+  if (std::ssize(ranks) == world_->size()) {
     return *world_;
   }
-  std::shared_ptr<Transport>& transport = subgroups_[{size, stride}];
-  if (!transport && size <= 1) {
-    transport = transport_for({});
-  } else if (!transport) {
-    const int rank = world_->rank();
-    const int own = rank / stride % size;
-    std::vector<int> ranks(size);
-    std::ranges::generate(ranks, [&, i = 0]() mutable { return rank + ((i++ - own) * stride); });
-    Backend backend = make_subgroup_(ranks);
-    TORCH_CHECK(backend && backend->getSize() == size && backend->getRank() == own,
-                "make_subgroup must return a group of exactly the ranks that it was given");
-    transport = transport_for(std::move(backend));
+  std::shared_ptr<Transport>& transport = subgroups_[ranks];
+  if (!transport) {
+    transport = transport_for(ranks.size() > 1 ? make_backend(ranks) : Backend());
   }
   return *transport;
 }
 
+Backend Groups::new_group(const Grid& grid) {
+  Backend backend = make_backend(grid.group_of(world_->rank()));
+  watch_over(backend);
+  return backend;
+}
+
 void Groups::count_into(Stats& stats) const {
   world_->count_into(stats);
-  for (const auto& [shape, transport] : subgroups_) {
+  for (const auto& [ranks, transport] : subgroups_) {
     if (transport) {
       transport->count_into(stats);
     }

@@ -5,28 +5,25 @@
 #include <functional>
 #include <map>
 #include <memory>
-#include <utility>
 #include <vector>
 
 #include "comm/health/watch.h"
 #include "comm/transport/communicators.h"
 #include "comm/transport/connection.h"
+#include "comm/transport/mesh_shape.h"
 #include "comm/transport/transport.h"
 
 namespace fsdp::detail {
 
-/// A mesh, with every size worked out.
-struct MeshShape {
-  int copies = 1;
-  int shards = 1;
-  int shards_after_forward = 1;  ///< Divides `shards`.
-};
-
-/// The transports that one unit uses on this rank.
+/// The transports that one unit uses on this rank, one for each grid of its mesh.
 struct UnitGroups {
+  MeshShape mesh{};
   Transport* world = nullptr;
-  Transport* shards = nullptr;         ///< Consecutive ranks that hold one copy.
-  Transport* copies = nullptr;         ///< The ranks that hold the same shard.
+  Transport* slices = nullptr;
+  Transport* shards = nullptr;
+  Transport* copies = nullptr;
+  Transport* holders = nullptr;
+  Transport* peers = nullptr;
   Transport* after_forward = nullptr;  ///< Null unless it is smaller than `shards`.
 };
 
@@ -40,8 +37,13 @@ class Groups {
 
   [[nodiscard]] bool can_make(const MeshShape& mesh) const;
 
-  /// Every rank must ask for the same meshes in the same order.
+  [[nodiscard]] bool can_make_groups() const { return !!make_subgroup_; }
+
+  // Every rank must ask for the same meshes and grids in the same order.
   UnitGroups for_mesh(const MeshShape& mesh);
+  Transport& along(const Grid& grid) { return among(grid.group_of(world_->rank())); }
+  /// A further group, for the program's own use.
+  Backend new_group(const Grid& grid);
 
   void count_into(Stats& stats) const;
 
@@ -52,9 +54,9 @@ class Groups {
   [[nodiscard]] bool are_aborted() const { return nccl_->are_aborted(); }
 
  private:
-  // This rank's group, when the world is split into groups of `size` ranks that lie `stride` apart.
-  // A size of 0 gives a group of this rank alone that never calls a backend.
-  Transport& split(int size, int stride);
+  // An empty list gives a group of this rank alone that never calls a backend.
+  Transport& among(const std::vector<int>& ranks);
+  [[nodiscard]] Backend make_backend(const std::vector<int>& ranks) const;
   [[nodiscard]] std::shared_ptr<Transport> transport_for(Backend backend) const;
 
   void watch_over(const Backend& backend) const;
@@ -66,7 +68,7 @@ class Groups {
   std::shared_ptr<Communicators> nccl_ = std::make_shared<Communicators>();
   std::function<Backend(const std::vector<int>&)> make_subgroup_;
   std::shared_ptr<Transport> world_;
-  std::map<std::pair<int, int>, std::shared_ptr<Transport>> subgroups_;
+  std::map<std::vector<int>, std::shared_ptr<Transport>> subgroups_;
 };
 
 }  // namespace fsdp::detail

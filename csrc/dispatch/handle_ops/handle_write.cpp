@@ -4,6 +4,8 @@
 #include <ATen/ops/where.h>
 #include <fmt/format.h>
 
+#include <algorithm>
+
 namespace fsdp::detail {
 namespace {
 
@@ -24,23 +26,27 @@ at::Tensor elements_of(const Unit& unit, std::size_t index, const Buffer& full) 
                      unit[index]);
 }
 
-at::Tensor merge_writes(Meeting& meeting, const Engine& engine, const at::Tensor& before,
+at::Tensor merge_writes(Meeting& meeting, const Unit& unit, const at::Tensor& before,
                         const at::Tensor& after) {
-  const int nobody = engine.size();
+  Transport& peers = *unit.groups().peers;
+  const int nobody = peers.size();
   const at::Tensor writer = at::full({after.size(0), 1}, nobody, after.options().dtype(at::kInt));
-  writer.masked_fill_(after.ne(before).any(1, /*keepdim=*/true), engine.rank());
-  meeting.all_reduce(writer, c10d::ReduceOp::MIN);
-  const at::Tensor written = after.mul(writer.eq(engine.rank()));
-  meeting.all_reduce(written, c10d::ReduceOp::SUM);
+  writer.masked_fill_(after.ne(before).any(1, /*keepdim=*/true), peers.rank());
+  meeting.all_reduce(peers, writer, c10d::ReduceOp::MIN);
+  const at::Tensor written = after.mul(writer.eq(peers.rank()));
+  meeting.all_reduce(peers, written, c10d::ReduceOp::SUM);
   return at::where(writer.lt(nobody), written, before);
 }
 
 void store_own_rows(const Unit& unit, std::size_t index, const at::Tensor& elements) {
   const Rows rows = unit.rows(index);
-  const std::int64_t row_bytes = unit[index].extent().row_bytes;
-  const at::Tensor shard =
-      elements_at(*unit.flat_shard, rows.shard_offset, rows.count * row_bytes, unit[index]);
-  shard.copy_(elements.narrow(0, rows.first * row_bytes / elements.size(1), shard.size(0)));
+  const at::Tensor shard = elements_at(*unit.flat_shard, rows.shard_offset,
+                                       rows.count * unit[index].extent().row_bytes, unit[index]);
+  std::vector<std::int64_t> shape = unit[index].sizes;
+  shape.resize(std::max<std::size_t>(shape.size(), 1), 1);
+  shape.push_back(elements.size(1));
+  const at::Tensor own = unit.stored().box(index).in(elements.view(shape));
+  shard.view(own.sizes()).copy_(own);
 }
 
 HandleWrite::HandleWrite(const Managed& handle, const Buffer& full)
@@ -56,7 +62,7 @@ void HandleWrite::commit(bool from_rank_0) {
   meeting.release_copies();
   const bool counts = !from_rank_0 || handle_->engine->rank() == 0;
   const at::Tensor after = counts ? elements_of(unit, handle_->index, *full_) : before_;
-  store_own_rows(unit, handle_->index, merge_writes(meeting, *handle_->engine, before_, after));
+  store_own_rows(unit, handle_->index, merge_writes(meeting, unit, before_, after));
 }
 
 }  // namespace fsdp::detail

@@ -12,7 +12,7 @@ at::Tensor elements_of(const Unit& unit, std::size_t index, const Buffer& full);
 /// Combines the ranks' writes to their copies of a parameter, given as such elements. They need not
 /// have written the same ones: under `max_norm` each renormalizes the rows of its own batch. An
 /// element takes its value from the lowest rank that changed it.
-at::Tensor merge_writes(Meeting& meeting, const Engine& engine, const at::Tensor& before,
+at::Tensor merge_writes(Meeting& meeting, const Unit& unit, const at::Tensor& before,
                         const at::Tensor& after);
 
 void store_own_rows(const Unit& unit, std::size_t index, const at::Tensor& elements);

@@ -61,6 +61,12 @@ class Pins {
 
 // A write to all of a parameter is as good as a load.
 void check_values(const TrappedCall& call, const Operand& operand) {
+  if (operand.written && call.traits().random && operand.managed->unit->is_sliced()) {
+    call.refuse(
+        *operand.managed,
+        "would fill only this rank's slice, with the wrong fan-in and perhaps the same draws "
+        "as every other slice. Initialize its entry of parameters(), which is the whole.");
+  }
   if (!operand.written || !call.traits().overwrites ||
       operand.tensor.nbytes() != operand.tensor.storage().nbytes()) {
     operand.managed->unit->primary().require_values(operand.managed->index);

@@ -36,9 +36,8 @@ at::Tensor apply_to(const TrappedCall& call, const at::Tensor& tensor) {
 }
 
 // One line for each rank.
-at::Tensor exchange(Meeting& meeting, const Managed& managed, const at::Tensor& own) {
-  Transport& ranks = *managed.unit->groups().shards;
-  const at::Tensor piece = own.to(managed.engine->device()).view({-1});
+at::Tensor exchange(Meeting& meeting, Transport& ranks, const at::Tensor& own) {
+  const at::Tensor piece = own.to(meeting.memory().device()).view({-1});
   const at::Tensor all = at::empty({ranks.size(), piece.size(0)}, piece.options());
   meeting.all_gather(ranks, {all.view({-1}).view(at::kByte)}, {piece.view(at::kByte)});
   return all;
@@ -53,13 +52,13 @@ void combine_one(const TrappedCall& call, Meeting& meeting) {
 
   at::Tensor own = apply_to(call, rows_to_reduce(call, operand.tensor));
   if (combine == Combine::Mean) {
-    own = own.mul(static_cast<double>(managed.parameter().own_rows) /
-                  static_cast<double>(managed.parameter().extent().rows));
+    own = own.mul(static_cast<double>(managed.parameter().own.cells()) /
+                  static_cast<double>(managed.parameter().all.cells()));
   }
-  const at::Tensor all = exchange(meeting, managed, own);
+  const at::Tensor all = exchange(meeting, *managed.unit->groups().holders, own);
   Tensors held;
   for (int rank = 0; rank < all.size(0); ++rank) {
-    if (managed.unit->layout().rows(managed.index, rank).count > 0) {
+    if (managed.unit->part_of(managed.index, rank).cells() > 0) {
       held.push_back(all[rank]);
     }
   }
@@ -71,10 +70,10 @@ void combine_one(const TrappedCall& call, Meeting& meeting) {
   call.finish_with(narrows ? total.to(operand.tensor.scalar_type()) : total);
 }
 
-// A rank with no rows contributes a zero.
+// The tensors may lie on different meshes. A rank contributes a zero if it has no rows of one, or
+// only a second copy of them.
 void combine_norms(TrappedCall& call, Meeting& meeting) {
   const Operands operands = call.operands();
-  const Managed& first = first_sharded(call);
   const c10::Scalar order = call.argument("ord").toScalar();
   std::vector<std::pair<int, std::optional<at::ScalarType>>> places;
   for (std::size_t i = 0; i < operands.size(); ++i) {
@@ -82,7 +81,9 @@ void combine_norms(TrappedCall& call, Meeting& meeting) {
       places.emplace_back(operands[i].position, is_widened(call, tensor)
                                                     ? std::optional(tensor.scalar_type())
                                                     : std::nullopt);
-      call.replace(i, rows_to_reduce(call, tensor));
+      const at::Tensor rows = rows_to_reduce(call, tensor);
+      const bool counts = operands[i].managed->unit->groups().copies->rank() == 0;
+      call.replace(i, counts ? rows : rows.new_zeros({1}));
     }
   }
   call.dispatch_again();  // The operands are plain now, and a dispatch mode may want to see them.
@@ -91,7 +92,7 @@ void combine_norms(TrappedCall& call, Meeting& meeting) {
   for (const auto& [position, dtype] : places) {
     split.push_back(norms.get(position));
   }
-  const at::Tensor all = exchange(meeting, first, at::stack(split).to(at::kDouble));
+  const at::Tensor all = exchange(meeting, meeting.world(), at::stack(split).to(at::kDouble));
   const Tensors totals = at::linalg_vector_norm(all, order, {0}).unbind();
   for (std::size_t i = 0; i < split.size(); ++i) {
     const auto [position, dtype] = places[i];
@@ -121,13 +122,13 @@ bool reduces_all_dims(const TrappedCall& call) {
 
 bool can_combine(const TrappedCall& call) {
   const Managed& first = first_sharded(call);
+  const bool is_any_split = std::ranges::any_of(call.operands(), &Operand::is_split);
   const auto suits = [&](const Operand& operand) {
     if (!operand.is_sharded()) {
       return !compat::is_keyed(operand.tensor);
     }
-    return operand.is_split() &&
-           operand.managed->unit->groups().shards == first.unit->groups().shards &&
-           operand.tensor.numel() > 0 && covers_storage(operand.tensor, *operand.managed);
+    return is_any_split && operand.managed->engine == first.engine && operand.tensor.numel() > 0 &&
+           covers_storage(operand.tensor, *operand.managed);
   };
   if (call.traits().writes || !std::ranges::all_of(call.operands(), suits)) {
     return false;

@@ -156,13 +156,12 @@ class RowCall {
       const Managed& managed = *lead->managed;
       if (is_factor) {
         tensor = tensor.detach().view({1});
-      } else if (lead->tensor.sizes() == managed.parameter().sizes) {
+      } else if (lead->tensor.sizes() == managed.parameter().whole_sizes) {
         tensor = own_rows_of(tensor.detach().expand(lead->tensor.sizes()), managed);
       } else {
-        const std::int64_t rows = managed.parameter().extent().rows;
-        tensor =
-            own_rows_of(tensor.detach().expand(lead->tensor.sizes()).reshape({rows, -1}), managed)
-                .flatten();
+        const std::vector<std::int64_t> cells = managed.parameter().all.with_cells_of(-1);
+        tensor = own_rows_of(tensor.detach().expand(lead->tensor.sizes()).reshape(cells), managed)
+                     .flatten();
       }
     }
     if (lead != nullptr && lead->managed->unit->is_offloaded() && lead->tensor.is_cpu()) {

@@ -72,32 +72,33 @@ bool has_formula(const Managed& managed) {
 }
 
 bool follows_from_shards(const Managed& managed) {
-  return managed.role == Role::Shard ||
+  return managed.has_whole_handle() ||
          (has_formula(managed) && !managed.contents.formula->reads_gradients);
 }
 
 namespace {
 
 bool fits_a_formula(const Operand& operand) {
-    if (operand.position >= 0 || (operand.written && operand.argument > 0)) {
-      return false;
-    }
-    if (!operand.is_sharded()) {
-      return operand.tensor.numel() == 1 && operand.tensor.is_cpu();
-    }
-    // Through a local tensor the program could change a shard or a gradient unseen.
-    const Managed& managed = *operand.managed;
-    return managed.is_split() &&
-           (managed.role == Role::Derived
-                ? has_formula(managed)
-                : !operand.written && managed.contents.rows.storage().use_count() == 1);
+  if (operand.position >= 0 || (operand.written && operand.argument > 0)) {
+    return false;
+  }
+  if (!operand.is_sharded()) {
+    return operand.tensor.numel() == 1 && operand.tensor.is_cpu();
+  }
+  // Through a local tensor the program could change a shard or a gradient unseen.
+  const Managed& managed = *operand.managed;
+  return managed.is_split() && (managed.role != Role::Shard || managed.has_whole_handle()) &&
+         (managed.role == Role::Derived
+              ? has_formula(managed)
+              : !operand.written && managed.contents.rows.storage().use_count() == 1);
 }
 
 }  // namespace
 
 std::shared_ptr<const Formula> formula_of(const TrappedCall& call) {
   constexpr std::size_t kMaxOperators = 32;
-  if (!std::ranges::all_of(call.operands(), fits_a_formula) || call.op().schema().returns().size() != 1) {
+  if (!std::ranges::all_of(call.operands(), fits_a_formula) ||
+      call.op().schema().returns().size() != 1) {
     return nullptr;
   }
   Formula formula{.op = call.op(), .arguments = {call.arguments().begin(), call.arguments().end()}};

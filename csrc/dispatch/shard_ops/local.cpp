@@ -17,7 +17,7 @@ namespace {
 // A view has whole rows if one of its dimensions runs over them, and the others stay within one.
 at::Tensor rows_of_view(const at::Tensor& tensor, const Managed& managed) {
   const Parameter& parameter = managed.parameter();
-  const std::int64_t rows = std::max<std::int64_t>(parameter.extent().rows, 1);
+  const std::int64_t rows = std::max<std::int64_t>(parameter.all.sizes[0], 1);
   const std::int64_t row =
       static_cast<std::int64_t>(tensor.storage().nbytes()) / tensor.element_size() / rows;
   compat::Geometry view(tensor);
@@ -25,13 +25,13 @@ at::Tensor rows_of_view(const at::Tensor& tensor, const Managed& managed) {
   bool has_rows = false;
   for (std::size_t dim = 0; dim < view.sizes.size(); ++dim) {
     if (!has_rows && view.sizes[dim] == rows && (view.strides[dim] == row || rows == 1)) {
-      view.sizes[dim] = parameter.own_rows;
+      view.sizes[dim] = parameter.own.sizes[0];
       has_rows = true;
     } else {
       last += (view.sizes[dim] - 1) * view.strides[dim];
     }
   }
-  if (has_rows && last < row) {
+  if (has_rows && last < row && parameter.all.depth() == 1) {
     return view.over(managed.contents.rows);
   }
   if (!covers_storage(tensor, managed)) {
@@ -40,8 +40,10 @@ at::Tensor rows_of_view(const at::Tensor& tensor, const Managed& managed) {
             "fsdp::local_tensor's result.",
             managed.describe());
   }
-  const at::Tensor flat = rows_of(tensor);
-  return compat::Geometry(flat).over(flat);
+  const at::Tensor own = is_cut_like(tensor, parameter)
+                             ? rows_of(tensor).view(parameter.own.shape_in(tensor.sizes()))
+                             : rows_of(tensor);
+  return compat::Geometry(own).over(own);
 }
 
 // What a loss computes from this rank's rows goes straight to its rows of the `.grad`.

@@ -6,6 +6,7 @@
 #include "dispatch/shard_ops/element_wise.h"
 #include "dispatch/shard_ops/local.h"
 #include "dispatch/shard_ops/purpose.h"
+#include "dispatch/shard_ops/slices.h"
 #include "dispatch/shard_ops/whole.h"
 #include "support/interpreter.h"
 
@@ -64,7 +65,8 @@ void run_on_shards(TrappedCall& call) {
                 "would mix the rows of different ranks. Remove the call: fully_shard starts from "
                 "rank 0's weights, and backward averages the gradients.");
   }
-  if (gather_dtensors(call)) {
+  refuse_clone_of_slice(call);
+  if (gather_dtensors(call) || link_slices_to_handles(call)) {
     call.dispatch_again();
     return;
   }

@@ -23,7 +23,7 @@ struct Gathered {
   Gathered(at::Tensor view, const Managed& managed) : view(std::move(view)), managed(&managed) {}
 
   [[nodiscard]] std::int64_t row_bytes() const {
-    const std::int64_t rows = managed->parameter().extent().rows;
+    const std::int64_t rows = managed->parameter().all.sizes[0];
     return static_cast<std::int64_t>(view.storage().nbytes()) / std::max<std::int64_t>(rows, 1);
   }
   [[nodiscard]] std::int64_t shift() const { return range.first * row_bytes(); }
@@ -87,6 +87,7 @@ class WholeCall {
     // With another operand, as in attention or an RNN, a draw belongs to this rank's own data.
     draws_ = call.traits().random && !is_recorded_ &&
              (writes_ || std::ranges::all_of(operands_, &Operand::is_sharded));
+    draws_ |= stores_draws(call) && !operands_.front().managed->has_whole_handle();
   }
 
   void run() {
@@ -119,10 +120,10 @@ class WholeCall {
   at::Tensor plan(const Operand& operand, RowAccess& access) {
     const Managed& managed = *operand.managed;
     const at::Tensor& tensor = operand.tensor;
-    if (managed.role == Role::Shard && is_part_of_forward()) {
+    if (managed.has_whole_handle() && is_part_of_forward()) {
       return member_like(tensor, managed);
     }
-    if (managed.role == Role::Shard &&
+    if (managed.has_whole_handle() &&
         (managed.is_split() || operand.written || is_recorded_ || managed.unit->is_offloaded())) {
       return handle_like(tensor, managed);
     }
@@ -197,7 +198,7 @@ class WholeCall {
   void finish_writes() {
     for (std::size_t i = 0; i < operands_.size(); ++i) {
       const Operand& operand = operands_[i];
-      if (!operand.written || !operand.is_sharded() || operand.has_role(Role::Shard)) {
+      if (!operand.written || !operand.is_sharded() || operand.managed->has_whole_handle()) {
         continue;
       }
       const at::Tensor& whole = call_->operands()[i].tensor;

@@ -24,8 +24,7 @@ void JoinScope::finish_backward() {
 }
 
 double JoinScope::divisor_of(const Unit& unit) const {
-  return unit.settings.divide_factor.value_or(state_.divides_by_active ? state_.active
-                                                                       : context_->size());
+  return unit.divisor(state_.divides_by_active ? state_.active : context_->size());
 }
 
 void JoinScope::note_write(const Managed& managed, bool zeroes, std::uint64_t history) {

@@ -33,7 +33,7 @@ at::Tensor RowExchange::gather(const RowRequest& request, const Unit& unit,
   at::Tensor bytes = at::zeros({size}, at::TensorOptions(unit.device()).dtype(at::kByte));
   const auto [own, all] = common_rows(unit, request.index, rows, request.span, bytes);
   all.copy_(own);
-  context_->all_reduce(*unit.groups().shards, bytes, c10d::ReduceOp::SUM);
+  context_->all_reduce(*unit.groups().holders, bytes, c10d::ReduceOp::SUM);
   return bytes;
 }
 

@@ -120,21 +120,25 @@ SaveJob::SaveJob(Session& session, const fs::path& folder, const Subjects& subje
 void SaveJob::add(const std::string& name, const Item& item) {
   require_storable(name, item.type.dtype);
   Catalog::Tensor tensor{.type = item.type, .pieces = {}};
-  const auto add_piece = [&](int writer, RowRange rows) {
-    const Piece& piece = tensor.pieces.emplace_back(Piece::of_rows(writer, item.type, rows));
+  const auto add_piece = [&](int writer, const Box& box) {
+    Piece& piece = tensor.pieces.emplace_back(Piece::of_rows(writer, item.type, item.type.rows()));
+    if (!piece.sizes.empty()) {
+      std::ranges::copy(box.origin, piece.origin.begin());
+      std::ranges::copy(box.sizes, piece.sizes.begin());
+    }
     if (writer == rank_) {
-      entries_.push_back({name, {item.type.dtype, piece.sizes}, rows.first});
+      entries_.push_back({name, {item.type.dtype, piece.sizes}, piece.origin});
       tensors_.push_back(item.local_or_zeros());
     }
   };
   if (!item.is_cut() || item.type.bytes() == 0) {
-    add_piece(0, item.type.rows());
+    add_piece(0, {{0}, {item.type.rows().count}});
   } else {
-    const UnitGroups& groups = item.unit->groups();
-    const auto copy = static_cast<int>((item.unit->id() + item.index) % groups.copies->size());
-    for (int holder = 0; holder < groups.shards->size(); ++holder) {
-      if (const RowRange rows = item.rows_of(holder); rows.count > 0) {
-        add_piece((copy * groups.shards->size()) + holder, rows);
+    const MeshShape& mesh = item.unit->groups().mesh;
+    const auto copy = static_cast<int>((item.unit->id() + item.index) % mesh.copies.size());
+    for (int holder = 0; holder < mesh.holders.size(); ++holder) {
+      if (const Box box = item.part_of(holder); box.cells() > 0) {
+        add_piece(mesh.rank_of(copy, holder), box);
       }
     }
   }

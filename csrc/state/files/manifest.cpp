@@ -45,16 +45,42 @@ void check_envelope(const fs::path& path, const Json& json, bool is_intact) {
   }
 }
 
+// A file, and then a start and a length for each dimension up to the last that is cut.
+Json json_of_piece(const Piece& piece, const TensorType& whole) {
+  Json entry{piece.file, piece.rows().first, piece.rows().count};
+  for (auto dim = 1;
+       dim < std::ssize(whole.sizes) &&
+       !std::equal(piece.sizes.begin() + dim, piece.sizes.end(), whole.sizes.begin() + dim);
+       ++dim) {
+    entry.insert(entry.end(), {piece.origin[dim], piece.sizes[dim]});
+  }
+  return entry;
+}
+
+Piece piece_in(const Json& entry, const TensorType& whole, const Catalog& catalog) {
+  const Sizes numbers = counts_in(entry);
+  const Sizes limits = whole.sizes_of_rows(whole.rows().count);
+  const std::size_t depth = numbers.size() / 2;
+  bool fits = numbers.size() % 2 == 1 && depth >= 1 && depth <= limits.size() &&
+              numbers[0] < std::ssize(catalog.files);
+  for (std::size_t dim = 0; fits && dim < depth; ++dim) {
+    fits = numbers[(2 * dim) + 2] <= limits[dim] - numbers[(2 * dim) + 1];
+  }
+  if (!fits) {
+    throw Malformed("the piece {} is out of range", entry.dump());
+  }
+  Piece piece = Piece::of_rows(numbers[0], whole, {numbers[1], numbers[2]});
+  for (std::size_t dim = 1; dim < depth; ++dim) {
+    piece.origin[dim] = numbers[(2 * dim) + 1];
+    piece.sizes[dim] = numbers[(2 * dim) + 2];
+  }
+  return piece;
+}
+
 Catalog::Tensor catalogued_in(const Json& json, const Catalog& catalog) {
   Catalog::Tensor tensor{.type = type_in(json), .pieces = {}};
-  const std::int64_t rows = tensor.type.rows().count;
   for (const Json& entry : list_in(json.at("pieces"))) {
-    const Sizes piece = counts_in(entry);
-    if (piece.size() != 3 || piece[0] >= std::ssize(catalog.files) || piece[1] > rows ||
-        piece[2] > rows - piece[1]) {
-      throw Malformed("the piece {} is out of range", entry.dump());
-    }
-    tensor.pieces.push_back(Piece::of_rows(piece[0], tensor.type, {piece[1], piece[2]}));
+    tensor.pieces.push_back(piece_in(entry, tensor.type, catalog));
   }
   check_tiling(catalog, tensor);
   return tensor;
@@ -207,7 +233,7 @@ void write_manifest(const fs::path& path, const Manifest& manifest, const std::s
   for (const auto& [name, tensor] : manifest.catalog.tensors) {
     Json& pieces = (json["tensors"][name] = json_of(tensor.type))["pieces"] = Json::array();
     for (const Piece& piece : tensor.pieces) {
-      pieces.push_back({piece.file, piece.rows().first, piece.rows().count});
+      pieces.push_back(json_of_piece(piece, tensor.type));
     }
   }
   const std::string rest =

@@ -160,15 +160,13 @@ std::string SafetensorsWriter::header() const {
   Json sharding = Json::object();
   Json checksums = Json::object();
   for (std::size_t i = 0; i < entries_.size(); ++i) {
-    const auto& [name, type, first_row] = entries_[i];
+    const auto& [name, type, origin] = entries_[i];
     Json entry = json_of(type);
     entry["data_offsets"] = {progress_[i].offset, progress_[i].offset + type.bytes()};
     if (!json.emplace(name, std::move(entry)).second) {
       fail("two tensors would be saved as '{}'. Rename one.", name);
     }
-    Sizes origin(type.sizes.size());
-    std::fill_n(origin.begin(), origin.empty() ? 0 : 1, first_row);
-    sharding[name][kOriginKey] = origin;
+    sharding[name][kOriginKey] = origin.empty() ? Sizes(type.sizes.size()) : origin;
     checksums[name] = progress_[i].checksums;
   }
   if (kind_ == Kind::Pieces) {

@@ -44,7 +44,7 @@ class SafetensorsWriter {
   struct Entry {
     std::string name;
     TensorType type;
-    std::int64_t first_row = 0;
+    Sizes origin{};  ///< Of a piece. Empty for zeros.
   };
 
   enum class Kind : std::uint8_t {

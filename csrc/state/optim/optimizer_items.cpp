@@ -48,9 +48,7 @@ void add_field(HeldState& own, const std::string& key, at::Tensor tensor, bool i
   } else if (is_number || (shard != nullptr && !is_stock && tensor.dim() == 0 &&
                            tensor.nbytes() <= sizeof(Bits))) {
     form.kind = Kind::Scalar;
-  } else if (shard != nullptr &&
-             (tensor.sizes() == parameter.type.sizes ||
-              has_encoded_rows(tensor.sizes(), tensor.scalar_type(), parameter.type.sizes))) {
+  } else if (shard != nullptr && shard->parameter().can_cut(tensor.sizes(), tensor.scalar_type())) {
     form.kind = Kind::Cut;
     tensor = own_rows_of(tensor, *shard);
   }

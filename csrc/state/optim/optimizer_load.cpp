@@ -176,8 +176,8 @@ Item OptimizerLoad::item_for(const std::string& key, const Item& parameter, bool
   } else if (view_->adapter().is_stock) {
     item.type = parameter.type;
     item.unit = parameter.unit;
-  } else if (stored.sizes == parameter.type.sizes ||
-             has_encoded_rows(stored.sizes, stored.dtype, parameter.type.sizes)) {
+  } else if (parameter.is_cut() &&
+             (*parameter.unit)[parameter.index].can_cut(stored.sizes, stored.dtype)) {
     item.unit = parameter.unit;  // Any other is whole on every rank.
   }
   item.index = parameter.index;
@@ -272,7 +272,7 @@ void OptimizerLoad::replace_state(const std::string& name, const std::vector<Ite
       assign_field(field, numbers_.at(item.name));
       continue;
     }
-    source_->read(item.name, item.own_rows().first, item.local);
+    source_->read_part(item.name, item.own(), item.local);
     *std::get<at::Tensor*>(field) =
         item.is_cut()
             ? derived_tensor(*find_sharded(parameter), item.local, {stable_hash(item.name)},

@@ -27,7 +27,7 @@ from parity import (
 )
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
-from torch.distributed.tensor import Shard
+from torch.distributed.tensor import Replicate
 
 
 def units_of(model):
@@ -149,7 +149,7 @@ def test_a_wrap_policy(policy, picked):
 @pytest.mark.parametrize(
     ("options", "words"),
     [
-        ({"shard_placement_fn": lambda _: Shard(1)}, "shard_placement_fn"),
+        ({"shard_placement_fn": lambda _: Replicate()}, "shard_placement_fn"),
         ({"dp_mesh_dims": object()}, "dp_mesh_dims"),
         ({"mp_policy": torch.bfloat16}, "expected a MixedPrecisionPolicy"),
         ({"mp_policy": fsdp2.MixedPrecisionPolicy(torch.int8)}, "param_dtype is torch.int8"),

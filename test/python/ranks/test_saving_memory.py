@@ -99,7 +99,9 @@ def test_stepping_in_backward_gives_the_same_bits(options):
     if options == "hooks":  # As PyTorch's tutorial does it.
         own, optimizers = {p: torch.optim.AdamW([p], 0.05) for p in model.parameters()}, []
         for parameter in own:
-            parameter.register_post_accumulate_grad_hook(lambda p: (own[p].step(), own[p].zero_grad()))
+            parameter.register_post_accumulate_grad_hook(
+                lambda p: (own[p].step(), own[p].zero_grad())
+            )
     with libfsdp.step_in_backward(model, *optimizers):
         for step in range(3):
             SHARDED.loss(model, step).backward()
@@ -166,7 +168,9 @@ def test_lora_on_a_4_bit_llama():
         model = peft.get_peft_model(transformers.LlamaForCausalLM(config), adapter)
         for layer in model.base_model.model.model.layers:
             if run.sharded:
-                libfsdp.fully_shard(layer, mp_policy=libfsdp.MixedPrecisionPolicy(frozen_codec=codec))
+                libfsdp.fully_shard(
+                    layer, mp_policy=libfsdp.MixedPrecisionPolicy(frozen_codec=codec)
+                )
                 assert layer.mlp.up_proj.base_layer.weight.dtype == torch.uint8
                 continue
             for weight in (p for p in layer.parameters() if p.dim() > 1 and not p.requires_grad):
