@@ -22,7 +22,8 @@ std::ostream& operator<<(std::ostream& stream, const ShardedModule& module) {
     std::int64_t elements = 0;
     const std::int64_t bytes = unit.layout().shard_bytes();
     for (std::size_t index = 0; index < unit.size(); ++index) {
-      elements += c10::multiply_integers(unit[index].as_built().sizes);
+      elements +=
+          c10::multiply_integers(unit[index].as_built().sizes) * unit.groups().slices->size();
     }
     const std::int64_t padding = unit.layout().padding_bytes();
     rows.push_back(

@@ -171,7 +171,7 @@ void Gatherer::free_latest(const Unit& unit, State& state, bool keep_part) {
 
 void Gatherer::finish(const Unit& unit) {
   if (const State& state = state_of(unit); state.latest) {
-    state.latest->pending.wait();
+    state.latest->pending.wait();  // Only on CPUs: NCCL has run it before the unit's reduction.
   }
 }
 

@@ -44,8 +44,9 @@ class NewNodes {
 void visit_graph(c10::function_ref<void(const at::Tensor&)> leaf,
                  c10::function_ref<void(const torch::autograd::Node&)> other);
 
-/// Hooks each of the new nodes behind the outputs that is not one of LibTorch's own, and so may
-/// read raw pointers. `before` runs ahead of its backward, and what `before` returns, after it.
+/// Hooks each of the new nodes behind the outputs that may read raw pointers: one that is not
+/// LibTorch's own, or that computes with a tensor subclass. `before` runs ahead of its backward,
+/// and what `before` returns, after it.
 void around_custom_nodes(const std::vector<at::Tensor>& outputs, NewNodes nodes,
                          const std::function<std::function<void()>()>& before);
 

@@ -3,7 +3,9 @@
 // A parameter is mostly cut into rows. One that has too few of them, or a `shard_dim`, is cut into
 // equal *blocks* instead, one a rank. Its place in a unit's buffers has the blocks end to end.
 
-#include "param/form.h"
+#include <fsdp/policies.h>
+
+#include "param/outline.h"
 
 namespace fsdp::detail {
 

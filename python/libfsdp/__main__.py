@@ -16,7 +16,7 @@ def main() -> None:
         sys.exit(__doc__.strip())
     if not is_module and not Path(sys.argv[0]).exists():
         sys.exit(f"libfsdp: there is no file '{sys.argv[0]}'")
-    from ._install import install  # It imports torch, which a usage error need not wait for.
+    from . import install  # It imports torch, which a usage error need not wait for.
 
     install()
     if is_module:

@@ -11,7 +11,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import Placement, Replicate, Shard
 
 from ._engine import _C, refuse
-from ._world import Mesh, group_of, init, ranks_in, world_among
+from ._world import Mesh, group_among, group_of, init, ranks_in, world_among
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -135,11 +135,7 @@ def _distribution_on(group: dist.ProcessGroup, shards: int) -> Distribution:
         return Distribution(DeviceMesh.from_group(group, kind), (placement,))
     ranks = torch.tensor(dist.get_process_group_ranks(group), device="cpu").view(-1, shards)
     row, column = divmod(group.rank(), shards)
-    groups = [
-        dist.new_group(
-            each.tolist(), backend=dist.get_backend(group), use_local_synchronization=True
-        )
-        for each in (ranks[:, column], ranks[row])
-    ]
+    backend = dist.get_backend(group)
+    groups = [group_among(each.tolist(), backend) for each in (ranks[:, column], ranks[row])]
     device_mesh = DeviceMesh.from_group(groups, kind, ranks, mesh_dim_names=("replicate", "shard"))
     return Distribution(device_mesh, (Replicate(), Shard(0)))

@@ -85,7 +85,9 @@ def fully_shard(
     world, mesh = resolve_mesh(mesh, world, beside, dp_mesh_dims)
     policies = checked_precision(mp_policy), checked_offload(offload_policy)
     reshard = checked_reshard(reshard_after_forward)
-    unit = Unit(world, mesh, reshard, *policies, sync_batch_norm, keep_matrices_whole, shard_placement_fn)
+    unit = Unit(
+        world, mesh, reshard, *policies, sync_batch_norm, keep_matrices_whole, shard_placement_fn
+    )
     shard(roots, unit, auto_wrap, *ignored)
     return module
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 from torch import nn
@@ -68,7 +69,7 @@ def _step_only(optimizer: Optimizer, chosen: set[torch.Tensor]) -> None:
 def _shared_state(optimizer: Optimizer) -> set[tuple[str, object]]:
     """Its numbers, and the versions of its tensors, outside the state of each parameter."""
     named = {key: value for key, value in optimizer.state.items() if isinstance(key, str)}
-    tables: list[dict[str, object]] = [vars(optimizer), named, *optimizer.param_groups]
+    tables: list[dict[Any, object]] = [vars(optimizer), named, *optimizer.param_groups]
     tables += [value for value in named.values() if isinstance(value, dict)]
     return {
         (name, (place, (id(value), value._version) if isinstance(value, torch.Tensor) else value))

@@ -1,10 +1,12 @@
 """From `torch.distributed`'s groups to the engine's worlds."""
 
 import functools
+import hashlib
 import os
 from dataclasses import dataclass
 from datetime import timedelta
-from typing import Any, overload
+from typing import Any, cast, overload
+from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -131,17 +133,23 @@ def group_of(world: _C.World) -> dist.ProcessGroup | None:
     return next((group for group, each in _worlds.items() if each == world), None)
 
 
-def world_among(ranks: list[int], device: str) -> _C.World:
+def group_among(ranks: list[int], backend: str | None = None) -> dist.ProcessGroup:
     """All of these ranks, and no others, make the first call together."""
-    known = (group for group in _worlds if _is_open(group) and ranks_in(group) == ranks)
-    group = None if len(ranks) == dist.get_world_size() else next(known, None)
-    if group is None and len(ranks) < dist.get_world_size():
-        group = dist.new_group(ranks, use_local_synchronization=True)
-    return init(group=group, device=device)
+    return _group_among(dist.group.WORLD, tuple(ranks), backend)
 
 
-def _is_open(group: dist.ProcessGroup) -> bool:
-    return group in dist.distributed_c10d._world.pg_map
+@functools.cache
+def _group_among(_job: object, ranks: tuple[int, ...], backend: str | None) -> dist.ProcessGroup:
+    """Torch's own name counts the groups that a rank is in, so two ranks might never meet."""
+    name = hashlib.sha256(f"libfsdp {backend} {ranks}".encode()).hexdigest()[:40]
+    with mock.patch.object(dist.distributed_c10d, "_process_group_name", return_value=name):
+        group = dist.new_group(list(ranks), backend=backend, use_local_synchronization=True)
+    return cast(dist.ProcessGroup, group)
+
+
+def world_among(ranks: list[int], device: str) -> _C.World:
+    is_all = len(ranks) == dist.get_world_size()
+    return init(group=None if is_all else group_among(ranks), device=device)
 
 
 def ranks_in(group: dist.ProcessGroup) -> list[int]:

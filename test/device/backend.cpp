@@ -1,5 +1,6 @@
 #include "device/backend.h"
 
+#include <ATen/ops/stack.h>
 #include <ATen/ops/zeros.h>
 #include <c10/core/thread_pool.h>
 #include <c10/util/env.h>
@@ -198,26 +199,69 @@ class Backend final : public c10d::Backend {
                         std::vector<std::int64_t>& input_sizes,
                         const c10d::AllToAllOptions& options) override {
     TORCH_CHECK(lie_apart(input, output), "an all-to-all can't work in place");
-    return issue("an all-to-all", {input}, {output}, options.asyncOp,
-                 [this, output_sizes, input_sizes](at::Tensor& in, at::Tensor& out) {
-                   std::vector<std::int64_t> received = output_sizes;
-                   std::vector<std::int64_t> sent = input_sizes;
-                   gloo_->alltoall_base(out, in, received, sent)->wait();
+    return issue(
+        "an all-to-all", {input}, {output}, options.asyncOp,
+        [this, output_sizes, input_sizes, width = c10::multiply_integers(input.sizes().slice(1))](
+            at::Tensor& in, at::Tensor& out) {
+          std::vector<std::int64_t> received = output_sizes;
+          std::vector<std::int64_t> sent = input_sizes;
+          at::Tensor rows_in = in.view({-1, width});
+          at::Tensor rows_out = out.view({-1, width});
+          gloo_->alltoall_base(rows_out, rows_in, received, sent)->wait();
+        });
+  }
+
+  // PyTorch's own checkpoints and DTensors need these three. Each ends before it returns.
+  WorkPtr allgather(std::vector<Tensors>& outputs, Tensors& inputs,
+                    const c10d::AllgatherOptions& /*options*/) override {
+    at::Tensor piece = inputs.at(0).contiguous().view({-1});
+    at::Tensor full = piece.new_empty({getSize() * piece.numel()});
+    WorkPtr work = finished(_allgather_base(full, piece, {}));
+    for (std::int64_t rank = 0; !outputs.empty() && rank < std::ssize(outputs[0]); ++rank) {
+      outputs[0][rank].copy_(
+          full.narrow(0, rank * piece.numel(), piece.numel()).view_as(inputs[0]));
+    }
+    return work;
+  }
+
+  WorkPtr gather(std::vector<Tensors>& outputs, Tensors& inputs,
+                 const c10d::GatherOptions& /*options*/) override {
+    return allgather(outputs, inputs, {});
+  }
+
+  WorkPtr scatter(Tensors& outputs, std::vector<Tensors>& inputs,
+                  const c10d::ScatterOptions& options) override {
+    Tensors all{at::stack(getRank() == options.rootRank ? inputs.at(0)
+                                                        : Tensors(getSize(), outputs.at(0)))};
+    WorkPtr work = finished(broadcast(all, {.rootRank = options.rootRank}));
+    outputs.at(0).copy_(all[0][getRank()]);
+    return work;
+  }
+
+  WorkPtr allreduce_coalesced(Tensors& tensors,
+                              const c10d::AllreduceCoalescedOptions& options) override {
+    return issue("an all-reduce", tensors, tensors, options.asyncOp,
+                 [this, op = options.reduceOp.op_](at::Tensor& in, at::Tensor& /*out*/) {
+                   reduce_on_host(in, op);
                  });
   }
 
   WorkPtr barrier(const c10d::BarrierOptions& /*options*/) override {
     Tensors token{at::zeros({1}, stream_ ? stream_->device() : kType)};
-    WorkPtr work = allreduce(token, {});
-    if (work) {
-      work->wait();
-    }
+    WorkPtr work = finished(allreduce(token, {}));
     current_stream(token[0].device()).synchronize();
     return work;
   }
 
  private:
   using Run = std::function<void(at::Tensor& in, at::Tensor& out)>;
+
+  static WorkPtr finished(WorkPtr work) {
+    if (work) {
+      work->wait();
+    }
+    return work;
+  }
 
   void close() {
     const std::scoped_lock lock(mutex_);
@@ -244,8 +288,10 @@ class Backend final : public c10d::Backend {
       const auto is_aligned = [](const at::Tensor& tensor) {
         return reinterpret_cast<std::uintptr_t>(address(tensor)) % 16 == 0;
       };
-      TORCH_CHECK(!is_libfsdps_ || (is_aligned(full) && is_aligned(piece)),
-                  "libfsdp should keep NCCL on its fast path, with pieces that start on 16 bytes");
+      // A piece that a DTensor's placement prescribes may have any length.
+      TORCH_CHECK(
+          !is_libfsdps_ || (is_aligned(full) && (is_aligned(piece) || !lie_apart(piece, full))),
+          "libfsdp should keep NCCL on its fast path, with pieces that start on 16 bytes");
     }
   }
 

@@ -148,6 +148,30 @@ TEST_CASE("the host writes through a local tensor just after the upload", "[.ord
   require_no_faults();
 }
 
+TEST_CASE("backward steps an offloaded shard that this rank has only uploaded", "[.ordering]") {
+  Stack model(2);
+  shard_children(model, {.mesh = {.shard = 1}, .offload_policy = CPUOffloadPolicy()});
+  torch::optim::SGD optimizer = make_sgd(model);
+  const StepInBackward stepping(model, optimizer);
+  for (int step = 0; step < 4; ++step) {
+    const std::vector<int> path = rank() == 0 && step == 3 ? std::vector{0} : std::vector{0, 1};
+    model.through(path, model.input(rank(), step)).sum().backward();
+  }
+  require_no_faults();
+}
+
+TEST_CASE("differentiable collectives and Muon's exchanges", "[.ordering]") {
+  const DeviceMesh mesh({{"all"}}, world());
+  Stack model(1, 12);
+  shard(model);
+  Muon optimizer({model.parameters()[0]}, MuonOptions(0.02));
+  Tensor x = differentiable::all_gather(model.forward(model.input(rank(), 0)), mesh).tanh();
+  x = differentiable::all_to_all(x, std::vector<std::int64_t>(ranks(), 3), mesh).tensor.tanh();
+  differentiable::reduce_scatter(x, mesh).sum().backward();
+  optimizer.step();
+  require_no_faults();
+}
+
 TEST_CASE("a gradient is gathered, and scaled by a number on the device", "[.ordering]") {
   Stack model(1);
   shard(model);

@@ -42,6 +42,8 @@ def mutate():
         def switched(match, name=name, text=text):
             if "return " in text[text.rfind("\n", 0, match.start()) : match.start()]:
                 return match[0]  # It fetches a hook's result; the wait itself is the bucket's.
+            if text.startswith("  // Only on CPUs", match.end()):
+                return match[0]
             places.append(f"{name}:{text.count(chr(10), 0, match.start()) + 1}")
             call = f"[&](auto&& target) {{ target{match[1]}{match[2]}; }}"
             return f" | mutant::Site{{{len(places)}, {call}}};"

@@ -36,14 +36,15 @@ TEST_CASE("a stream gathers one unit ahead, and may be left", "[stream_weights]"
   shard_children(model);
   constexpr std::int64_t kUnitBytes = 65L * 64 * 2;
   WeightStream stream = stream_weights(model, {.dtype = at::kHalf});
-  std::vector<c10::weak_intrusive_ptr<c10::StorageImpl>> seen;
+  std::set<c10::weak_intrusive_ptr<c10::StorageImpl>> seen;
   for (std::int64_t weight = 0; weight < 5; ++weight) {
     const Stats cost = cost_of([&] {
-      seen.push_back(stream.next().value().second.storage().getWeakStorageImpl());
+      seen.insert(stream.next().value().second.storage().getWeakStorageImpl());
     });  // NOLINT(bugprone-unchecked-*)
     const bool starts_a_unit = ranks() > 1 && (weight == 0 || weight % 2 == 1);
     REQUIRE(cost.all_gather_bytes / kUnitBytes == (starts_a_unit ? 1 : 0));
-    REQUIRE((weight < 2 || seen[weight - 2].expired()));
+    // A unit's memory may serve a later unit.
+    REQUIRE(std::ranges::count_if(seen, [](const auto& each) { return !each.expired(); }) <= 2);
   }
   torch::optim::SGD optimizer = make_sgd(model);
   take_step(model, optimizer);

@@ -148,6 +148,10 @@ def launch(
         "OMP_NUM_THREADS": "1",
         "PYTHONWARNINGS": "ignore::FutureWarning",
         "MKL_NUM_THREADS": "1",
+        # libfsdp keeps its buffers, as a GPU's allocator does for everyone. So glibc must keep
+        # freed memory for every contender, or the others would fault it in again at each step.
+        "MALLOC_MMAP_MAX_": "0",
+        "MALLOC_TRIM_THRESHOLD_": str(2**40),
     }
     processes: list[subprocess.Popen[str]] = []
     stack.callback(stop, processes, job["MASTER_PORT"])

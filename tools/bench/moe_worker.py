@@ -58,7 +58,7 @@ class Block(nn.Module):
         tokens = self.experts_norm(x).flatten(0, 1)
         weights, choices = self.router(tokens).softmax(1).topk(TOP_K)
         mixed = (self.experts(tokens, choices) * weights[..., None]).sum(1)
-        return x.add(mixed.view_as(x))
+        return torch.add(x, mixed.view_as(x))
 
 
 class Gpt(nn.Module):

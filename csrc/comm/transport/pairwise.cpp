@@ -31,7 +31,7 @@ class PairwiseTransport final : public Transport {
   [[nodiscard]] bool is_local() const override { return size() == 1; }
 
   [[nodiscard]] std::int64_t scratch_bytes(std::int64_t piece_bytes) const override {
-    return piece_bytes * (size() - 1);
+    return round_up(piece_bytes, kAlignment) * (size() - 1);
   }
 
  protected:
@@ -56,6 +56,7 @@ class PairwiseTransport final : public Transport {
       for (int distance = 1; distance < size(); ++distance) {
         terms[i].push_back(piece_at(scratch, scratch_used, pieces[i]));
         scratch_used += round_up(bytes_of(pieces[i]), kAlignment);  // As in a flat shard.
+        TORCH_INTERNAL_ASSERT(scratch.is_meta() || scratch_used <= bytes_of(scratch));
         receive(terms[i].back(), behind(distance), pending);
         send(part(full[i], ahead(distance), pieces[i]), ahead(distance), pending);
       }

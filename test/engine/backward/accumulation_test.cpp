@@ -116,7 +116,7 @@ TEST_CASE("a gradient that is not reduced yet can't be used", "[accumulation]") 
 
   sharded_module(model).set_requires_gradient_sync(rank() == 0);
   require_disagreement([&] { model.loss(rank(), 0).backward(); },
-                       {"no_sync and all-reduce settings"});
+                       {"no_sync, all-reduce and stepping settings"});
 }
 
 TEST_CASE("the gradient divide factor", "[accumulation]") {

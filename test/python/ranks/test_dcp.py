@@ -7,7 +7,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
-from parity import DEVICE, RANK, SIZE, Block, Net, Run, assert_close, refused
+from parity import DEVICE, RANK, SIZE, Block, Net, Run, assert_close, refused, take_faults
 from torch.distributed import fsdp
 from torch.distributed.checkpoint.staging import DefaultStager, StagingOptions
 from torch.distributed.checkpoint.state_dict import (
@@ -167,6 +167,8 @@ def test_a_run_moves_between_fsdp2_and_us_and_to_fewer_ranks(folder, order):
     def train(pair, times):
         for _ in range(times):
             PLAIN.train(*pair, steps=2).zero_grad()
+        if isinstance(pair[0], fsdp.FSDPModule) and not isinstance(pair[0], libfsdp.FSDPModule):
+            take_faults()  # FSDP2's order of streams is not ours to test.
         return pair
 
     dcp.save(state_of(train(pair_on(order[0], dist.group.WORLD), 1)), checkpoint_id=folder)

@@ -251,11 +251,6 @@ def test_averaging_the_gradient_of_a_later_parameter_by_hand_changes_nothing(run
     return run.train(model)
 
 
-def test_other_kinds_of_parallelism_are_refused_by_name():
+def test_fsdp2s_private_state_is_refused_by_name():
     with pytest.raises(AttributeError, match=r"libfsdp.*private state"):
         _ = libfsdp.fully_shard.state(sharded_net())._state_ctx
-    layer = nn.Linear(WIDTH, WIDTH)
-    mesh = init_device_mesh(DEVICE, (SIZE,))
-    layer.weight = nn.Parameter(distribute_tensor(layer.weight.detach(), mesh, [Shard(1)]))
-    with refused("'weight' of Linear.*Tensor and expert parallelism"):
-        libfsdp.fully_shard(layer)

@@ -7,7 +7,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
-from parity import DEVICE, RANK, SIZE, WIDTH, assert_close, batch, check_same, refused
+from parity import DEVICE, RANK, SIZE, WIDTH, assert_close, batch, check_same, refused, take_faults
 from torch import nn
 from torch.distributed import _functional_collectives as collectives
 from torch.distributed import fsdp
@@ -26,8 +26,6 @@ from torch.distributed.tensor.parallel import (
 INNER = 2 if SIZE % 2 == 0 else SIZE
 COPIES = 2 if SIZE == 8 else 1
 EXPERTS = 6
-#: PyTorch's own collectives for DTensors have no kernels on the test device.
-pytestmark = [pytest.mark.cpu] if DEVICE == "sim" else []
 
 
 @pytest.fixture(scope="module")
@@ -223,13 +221,13 @@ def test_checkpoints_go_between_fsdp2_and_any_mesh(mesh, folder, placement_of):
         optimizer.step()
 
     def move(source, target, name):
-        dcp.async_save(
-            dict(enumerate(get_state_dict(*source))), checkpoint_id=folder / name
-        ).result()
+        saved = dict(enumerate(get_state_dict(*source)))
+        dcp.async_save(saved, checkpoint_id=folder / name, process_group=on_cpu).result()
         state = dict(enumerate(get_state_dict(*target)))
         dcp.load(state, checkpoint_id=folder / name)
         set_state_dict(*target, model_state_dict=state[0], optim_state_dict=state[1])
 
+    on_cpu = dist.new_group(backend="gloo")
     plain, rows = job(two_blocks()), job(libfsdp.fully_shard(two_blocks()))
     theirs = job(split_columns(two_blocks(), mesh, fsdp, shard_placement_fn=placement_of))
     ours = job(split_columns(two_blocks(), mesh, shard_placement_fn=placement_of))
@@ -237,7 +235,9 @@ def test_checkpoints_go_between_fsdp2_and_any_mesh(mesh, folder, placement_of):
         assert own.placements == other.placements
         assert own.device_mesh.mesh.tolist() == other.device_mesh.mesh.tolist()
         assert_close(own.to_local(), other.to_local(), 0)
+    assert take_faults() == []
     step(*theirs, 0)
+    take_faults()  # FSDP2's order of streams is not ours to test.
     move(theirs, ours, "theirs")
     step(*ours, 1)
     move(ours, rows, "ours")
@@ -311,3 +311,11 @@ def test_what_does_not_fit_a_mesh_is_refused_by_its_axis(mesh):
     nn.init.ones_(layer.bias)
     with refused("DTensor parameters can't be copied"):
         copy.deepcopy(libfsdp.fully_shard(layer, mesh=data))
+
+
+@pytest.mark.skipif(SIZE % 4, reason="it takes a mesh of 2 x 2")
+def test_a_hybrid_mesh_after_a_group_that_only_some_ranks_are_in():
+    dist.new_group([0, 1])
+    libfsdp._meshes._distribution_on.cache_clear()
+    model = libfsdp.fully_shard(two_blocks(), mesh=libfsdp.Mesh(shard=2))
+    assert model[2].weight.device_mesh.shape == (SIZE // 2, 2)
