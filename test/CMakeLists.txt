@@ -39,9 +39,14 @@ target_precompile_headers(rank-tests PRIVATE <torch/torch.h> <fmt/format.h>
   <torch/csrc/distributed/c10d/Backend.hpp> <catch2/catch_all.hpp>)
 fsdp_compile_in_batches(rank-tests 9)
 
+# These repeat other tests in another setting, or test the tools, and run only with `-C Full`.
+foreach(name ranks-2 python-2 waits sim-jobs sim-bench)
+  set(when_${name} CONFIGURATIONS Full)
+endforeach()
+
 function(add_rank_test name ranks backend)
   cmake_parse_arguments(PARSE_ARGV 3 arg "" "CASES" "ENVIRONMENT")
-  add_test(NAME ${name} COMMAND fsdp-run -n ${ranks} $<TARGET_FILE:rank-tests> ${arg_CASES})
+  add_test(NAME ${name} ${when_${name}} COMMAND fsdp-run -n ${ranks} $<TARGET_FILE:rank-tests> ${arg_CASES})
   set_tests_properties(${name} PROPERTIES ENVIRONMENT "FSDP_BACKEND=${backend};${arg_ENVIRONMENT}")
 endfunction()
 
@@ -74,7 +79,7 @@ target_link_libraries(importer PRIVATE test_options)
 target_precompile_headers(importer REUSE_FROM rank-tests)
 set(pytest pytest -q -p no:cacheprovider)
 add_test(NAME programs COMMAND ${pytest} ${CMAKE_CURRENT_SOURCE_DIR}/programs)
-add_test(NAME waits COMMAND ${pytest} ${CMAKE_CURRENT_SOURCE_DIR}/gpu/test_waits.py)
+add_test(NAME waits ${when_waits} COMMAND ${pytest} ${CMAKE_CURRENT_SOURCE_DIR}/gpu/test_waits.py)
 set(environment FSDP_BUILD_DIR=${PROJECT_BINARY_DIR} FSDP_PYTHON=${FSDP_PYTHON}
                 FSDP_TORCH_DIR=${Torch_DIR} CUDA_VISIBLE_DEVICES= PYTHONDONTWRITEBYTECODE=1)
 set_tests_properties(programs waits PROPERTIES ENVIRONMENT "${environment}")
@@ -82,7 +87,7 @@ set_tests_properties(programs waits PROPERTIES ENVIRONMENT "${environment}")
 if(FSDP_BUILD_PYTHON)
   set(pytest ${Python_EXECUTABLE} -m ${pytest})
   foreach(ranks 2 3)
-    add_test(NAME python-${ranks}
+    add_test(NAME python-${ranks} ${when_python-${ranks}}
              COMMAND fsdp-run -n ${ranks} ${pytest} --exitfirst ${CMAKE_CURRENT_SOURCE_DIR}/python/ranks)
   endforeach()
   add_test(NAME python-meshes-4 COMMAND fsdp-run -n 4 ${pytest} --exitfirst -k "mesh or divergence"
@@ -102,12 +107,12 @@ if(FSDP_BUILD_PYTHON)
             PATH=path_list_prepend:${PROJECT_BINARY_DIR}/bin)
   set_tests_properties(programs python-2 python-3 python-meshes-4 python-programs frameworks import PROPERTIES
     ENVIRONMENT "${environment}" ENVIRONMENT_MODIFICATION "${paths}")
-  set_property(TEST python-2 APPEND PROPERTY ENVIRONMENT FSDP_BACKEND=gloo)
+  set_property(TEST python-2 python-meshes-4 APPEND PROPERTY ENVIRONMENT FSDP_BACKEND=gloo)
 
   # The steps of `tools/dev gpu-check`, on the test device. The last two have one GPU for all ranks.
   foreach(step cpp-4 python-2 python-4 jobs bench)
-    add_test(NAME sim-${step} COMMAND ${Python_EXECUTABLE} ${PROJECT_SOURCE_DIR}/tools/gpu/check.py
-             --seconds 1400 ${step})
+    add_test(NAME sim-${step} ${when_sim-${step}}
+             COMMAND ${Python_EXECUTABLE} ${PROJECT_SOURCE_DIR}/tools/gpu/check.py --seconds 1400 ${step})
     set_tests_properties(sim-${step} PROPERTIES
       ENVIRONMENT "${environment};FSDP_TEST_DEVICE=sim" ENVIRONMENT_MODIFICATION "${paths}")
   endforeach()

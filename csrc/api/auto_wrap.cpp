@@ -110,6 +110,14 @@ std::vector<at::Tensor> parameters_to_ignore(const ShardOptions& options, int ra
   for (const ModuleRef& module : options.ignored_modules) {
     std::ranges::copy(module->parameters(), std::back_inserter(parameters));
   }
+  for (const at::Tensor& parameter : parameters) {
+    if (const Slice* const slice = find_slice(parameter);
+        slice != nullptr && slice->along.size() > 1) {
+      fail_on(rank,
+              "a slice along {} can't be ignored, since a checkpoint would keep only rank 0's",
+              slice->axes);
+    }
+  }
   return parameters;
 }
 

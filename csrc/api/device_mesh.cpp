@@ -43,6 +43,18 @@ std::int64_t checked_dim(const at::Tensor& tensor, std::int64_t dim, const Devic
 
 }  // namespace detail
 
+namespace {
+
+detail::Slice slice_for(const at::Tensor& parameter, const DeviceMesh& mesh, std::int64_t dim) {
+  return {.along = detail::grid_of(mesh),
+          .dim = dim,
+          .axes = detail::names_of(mesh),
+          .engine = mesh.world().engine().get(),
+          .sizes = parameter.sizes().vec()};
+}
+
+}  // namespace
+
 DeviceMesh::DeviceMesh(std::vector<MeshAxis> axes, const World& world)
     : world_(world), axes_(std::move(axes)), strides_(axes_.size()) {
   std::string purpose = "making a DeviceMesh";
@@ -117,13 +129,16 @@ c10::intrusive_ptr<c10d::Backend> DeviceMesh::new_group() const {
   return context.communicate([&] { return context.groups().new_group(detail::grid_of(*this)); });
 }
 
-at::Tensor slice_of(const at::Tensor& whole, const DeviceMesh& mesh, std::int64_t dim) {
-  dim = detail::checked_dim(whole, dim, mesh, "slice_of", /*is_split=*/true);
+at::Tensor register_slice(torch::nn::Module& module, const std::string& name,
+                          const at::Tensor& whole, const DeviceMesh& mesh, std::int64_t dim) {
+  dim = detail::checked_dim(whole, dim, mesh, "register_slice", /*is_split=*/true);
   const std::int64_t count = whole.size(dim) / mesh.size();
-  at::Tensor own =
+  const at::Tensor own =
       whole.detach().narrow(dim, mesh.rank() * count, count).clone(at::MemoryFormat::Contiguous);
-  declare_slice(own, mesh, dim);
-  return own;
+  detail::Slice slice = slice_for(own, mesh, dim);
+  slice.version = own._version();
+  detail::mark_as_slice(own, std::move(slice));
+  return module.register_parameter(name, own, own.is_floating_point() || own.is_complex());
 }
 
 void declare_slice(const at::Tensor& parameter, const DeviceMesh& mesh, std::int64_t dim) {
@@ -134,10 +149,7 @@ void declare_slice(const at::Tensor& parameter, const DeviceMesh& mesh, std::int
                     "declare_slice got a parameter that is sharded, ignored or a slice already, or "
                     "has a post-accumulate hook");
   }
-  detail::mark_as_slice(parameter, {.along = detail::grid_of(mesh),
-                                    .dim = dim,
-                                    .axes = detail::names_of(mesh),
-                                    .engine = mesh.world().engine().get()});
+  detail::mark_as_slice(parameter, slice_for(parameter, mesh, dim));
 }
 
 }  // namespace fsdp

@@ -166,7 +166,8 @@ Exchange shuffling(const Message& sent, const Message& received) {
       return rows;
     };
     const auto bytes_of = [](const at::Tensor& each) {
-      return each.numel() > 0 ? each.view({-1}).view(at::kByte) : each.new_empty({0}, at::kByte);
+      return each.numel() > 0 ? each.as_strided({each.numel()}, {1}).view(at::kByte)
+                              : each.new_empty({0}, at::kByte);
     };
     detail::Pending pending = meeting.start_all_to_all(ranks, bytes_of(result), in_bytes(received),
                                                        bytes_of(tensor), in_bytes(sent));

@@ -9,6 +9,7 @@
 #include "dispatch/handle_ops/handle_write.h"
 #include "module/records.h"
 #include "module/sharded_parameters.h"
+#include "support/fail.h"
 
 namespace fsdp {
 
@@ -22,6 +23,11 @@ class FullParameters::Scope {
     for (const auto& [tensor, managed] : parameters.entries) {
       const auto owner = managed != nullptr ? managed->unit->owner.lock() : nullptr;
       const auto is_owner = [&](const auto& unit) { return unit.lock() == owner; };
+      if (owner && owner->unit().is_sliced() && !writeback_) {
+        detail::fail_on(engine_->rank(),
+                        "FullParameters can't discard writes to slice '{}'. Leave writeback on.",
+                        managed->name());
+      }
       // The handle of a slice is not the whole, so its entry stays the shard, which is.
       if (owner && !owner->unit().is_sliced() &&
           (options.recurse || (record && std::ranges::any_of(record->boundary, is_owner)))) {
@@ -97,8 +103,8 @@ class FullParameters::Scope {
   }
 
   // The shards still hold the old values, so the scope needs no second copy of the model.
-  void write_back(detail::Meeting& meeting, const detail::Unit& unit,
-                  const detail::Buffer& full) const {
+  static void write_back(detail::Meeting& meeting, const detail::Unit& unit,
+                         const detail::Buffer& full) {
     const detail::Lease old = meeting.gather(unit);
     detail::Tensors differs;
     for (std::size_t index = 0; index < unit.size(); ++index) {

@@ -8,6 +8,7 @@
 #include "dispatch/shard_ops/whole.h"
 #include "engine/meeting.h"
 #include "module/batch_norms.h"
+#include "module/buffers.h"
 #include "module/records.h"
 #include "support/fail.h"
 
@@ -81,6 +82,7 @@ ShardedModule fully_shard(const std::vector<ModuleRef>& modules, const ShardOpti
   detail::check_units(roots, root_options, unavailable, *engine, outline);
   purpose += options.sync_batch_norm ? "\nsync_batch_norm = true" : "";
   const detail::Meeting agreed(*engine, purpose + root_options.describe());
+  detail::require_common_buffers(*engine, roots, ignored);
 
   std::ranges::for_each(detail::parameters_to_ignore(options, world.rank()), detail::ignore);
   for (const ModuleRef& module : options.ignored_modules) {

@@ -22,7 +22,7 @@ class Bucket final : public GradBucket {
 
   [[nodiscard]] const at::Tensor& gradient() const override { return gradient_; }
   [[nodiscard]] std::string unit() const override { return unit_->label(); }
-  [[nodiscard]] int world_size() const override { return unit_->groups().world->size(); }
+  [[nodiscard]] int world_size() const override { return unit_->groups().peers->size(); }
   [[nodiscard]] std::int64_t index() const override;
   [[nodiscard]] at::Tensor own_piece(const at::Tensor& flat) const override;
 

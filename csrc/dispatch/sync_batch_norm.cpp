@@ -79,6 +79,10 @@ std::optional<SyncedNorm> synced_norm_of(const TrappedCall& call) {
   std::optional<SyncedNorm> norm;
   for (const Operand& operand : call.operands()) {
     const Managed* const managed = operand.argument == kInput ? nullptr : operand.managed;
+    if (managed != nullptr && managed->parameter().syncs_batch_norm && managed->unit->is_sliced()) {
+      call.refuse(*managed,
+                  "can't be synchronized, since the ranks of other slices have other channels.");
+    }
     if (const SyncedNorm* const marked = find_synced_buffer(operand.tensor)) {
       norm = *marked;
     } else if (!norm && managed != nullptr && managed->parameter().syncs_batch_norm) {

@@ -101,13 +101,7 @@ class DryRun {
       if (moment.kind >= Moment::Kind::Use && left != uses.end() && --left->second == 0) {
         give_gradient(unit, moment.index);
         if (--awaited[moment.unit] == 0) {
-          reducer_.note_last_gradient();
-          require({.need = Need::Reduce, .unit = moment.unit});
-          while (const auto finished = reducer_.take_finished()) {
-            for (const at::Tensor& shard : finished->shards) {
-              shard.mutable_grad().reset();
-            }
-          }
+          reduce(moment.unit);
         }
       }
     }
@@ -191,6 +185,16 @@ class DryRun {
     const at::ScalarType dtype = unit.gathered().dtype(index);
     reducer_.of(unit).take(
         index, at::empty(unit[index].sizes, at::TensorOptions(at::kMeta).dtype(dtype)), 1);
+  }
+
+  void reduce(UnitId unit) {
+    reducer_.note_last_gradient();
+    require({.need = Need::Reduce, .unit = unit});
+    while (const auto finished = reducer_.take_finished()) {
+      for (const at::Tensor& shard : finished->shards) {
+        shard.mutable_grad().reset();
+      }
+    }
   }
 
   void vote(std::optional<Event> want) {

@@ -27,6 +27,13 @@ const char* obstacle(const at::Tensor& tensor) {
     return "it is not a dense tensor";
   }
 
+  if (const Slice* const slice = find_slice(tensor);
+      slice != nullptr && slice->along.size() > 1 &&
+      (tensor.sizes() != slice->sizes ||
+       slice->version.value_or(tensor._version()) != tensor._version())) {
+    return "it is a slice, and has been loaded or initialized as if it were the whole. Do that "
+           "after fully_shard, on the entries of parameters()";
+  }
   if (tensor.is_inference()) {
     return "it was made in inference mode";
   }

@@ -8,9 +8,9 @@ namespace fsdp {
 ColumnParallelLinearImpl::ColumnParallelLinearImpl(const torch::nn::LinearOptions& options,
                                                    const DeviceMesh& mesh) {
   const torch::nn::LinearImpl whole(options);
-  weight = register_parameter("weight", slice_of(whole.weight, mesh));
+  weight = register_slice(*this, "weight", whole.weight, mesh);
   if (options.bias()) {
-    bias = register_parameter("bias", slice_of(whole.bias, mesh));
+    bias = register_slice(*this, "bias", whole.bias, mesh);
   }
 }
 
@@ -23,7 +23,7 @@ RowParallelLinearImpl::RowParallelLinearImpl(const torch::nn::LinearOptions& opt
                                              const DeviceMesh& mesh)
     : mesh_(mesh) {
   const torch::nn::LinearImpl whole(options);
-  weight = register_parameter("weight", slice_of(whole.weight, mesh, /*dim=*/1));
+  weight = register_slice(*this, "weight", whole.weight, mesh, /*dim=*/1);
   if (options.bias()) {
     bias = register_parameter("bias", whole.bias);
   }

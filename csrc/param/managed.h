@@ -113,6 +113,9 @@ struct Slice {
   std::int64_t dim = 0;
   std::string axes;  ///< Their names, for messages.
   const Engine* engine = nullptr;
+  std::vector<std::int64_t> sizes;
+  /// Set if it was cut from the whole. A write would then take it for the whole.
+  std::optional<std::int64_t> version{};
 };
 
 void mark_as_slice(const at::Tensor& parameter, Slice slice);

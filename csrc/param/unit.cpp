@@ -57,13 +57,13 @@ std::string UnitOptions::describe() const {
       cuts == Cuts::Flat ? "flat" : "dtensor");
 }
 
-Unit::Unit(UnitId id, std::string type, std::vector<Parameter> parameters, const UnitGroups& groups,
+Unit::Unit(UnitId id, std::string type, std::vector<Parameter> parameters, UnitGroups groups,
            c10::Device device, const UnitOptions& options)
     : id_(id),
       type_(std::move(type)),
       label_("unit " + type_),
       parameters_(std::move(parameters)),
-      groups_(groups),
+      groups_(std::move(groups)),
       device_(device),
       precision_(options.precision),
       place_(options.place),
@@ -211,15 +211,15 @@ void Unit::store(std::size_t index, const at::Tensor& rows) const {
   }
 }
 
-at::Tensor Unit::decoded(std::size_t index, const at::Tensor& rows) const {
+at::Tensor Unit::decoded(std::size_t index, const at::Tensor& stored_rows) const {
   const std::shared_ptr<const Outline>& built = parameters_[index].decoded;
   if (!built) {
-    return rows;
+    return stored_rows;
   }
-  const at::Tensor values =
-      at::empty(built->with_rows(rows.size(0)), rows.options().dtype(built->dtype));
-  decode_rows(*precision_.frozen_codec, rows, values);
-  return values;
+  const at::Tensor& bytes = stored_rows;
+  at::Tensor rows = at::empty(built->with_rows(bytes.size(0)), bytes.options().dtype(built->dtype));
+  decode_rows(*precision_.frozen_codec, bytes, rows);
+  return rows;
 }
 
 void Unit::require_values(std::size_t index) const {

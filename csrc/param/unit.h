@@ -127,7 +127,7 @@ struct ReduceSettings {
 
 class Unit {
  public:
-  Unit(UnitId id, std::string type, std::vector<Parameter> parameters, const UnitGroups& groups,
+  Unit(UnitId id, std::string type, std::vector<Parameter> parameters, UnitGroups groups,
        c10::Device device, const UnitOptions& options);
 
   /// Makes `exact_unit`.
@@ -188,7 +188,7 @@ class Unit {
   /// Gives this rank's rows of a parameter these values, which have its shape as it was built.
   void store(std::size_t index, const at::Tensor& rows) const;
   /// Takes any rows of a parameter as it is stored, and returns them as it was built.
-  [[nodiscard]] at::Tensor decoded(std::size_t index, const at::Tensor& rows) const;
+  [[nodiscard]] at::Tensor decoded(std::size_t index, const at::Tensor& stored_rows) const;
 
   /// Throws if the parameter has no values yet.
   void require_values(std::size_t index) const;
@@ -198,6 +198,7 @@ class Unit {
   /// Counts those who may use all the handles' raw pointers.
   void add_users(int count) const;
 
+  [[nodiscard]] bool follows_dtensors() const { return data_ranks_.has_value(); }
   /// What the ranks' summed gradients are divided by, given how many ranks count.
   [[nodiscard]] double divisor(int ranks) const;
 

@@ -6,16 +6,14 @@
 namespace fsdp::python {
 namespace {
 
-namespace optim = torch::optim;
-
-struct OptionTable final : optim::OptimizerOptions {
+struct OptionTable final : torch::optim::OptimizerOptions {
   [[nodiscard]] std::unique_ptr<OptimizerOptions> clone() const override {
     return std::make_unique<OptionTable>(*this);
   }
   Values values;
 };
 
-struct StateTable final : optim::OptimizerParamState {
+struct StateTable final : torch::optim::OptimizerParamState {
   OptimizerMirror::State tensors;
   bool is_loaded = true;
 };
@@ -23,7 +21,7 @@ struct StateTable final : optim::OptimizerParamState {
 }  // namespace
 
 OptimizerMirror::OptimizerMirror(std::string type)
-    : DescribedOptimizer(std::vector<optim::OptimizerParamGroup>(),
+    : DescribedOptimizer(std::vector<torch::optim::OptimizerParamGroup>(),
                          std::make_unique<OptionTable>()),
       type_(std::move(type)) {}
 
@@ -48,7 +46,7 @@ void OptimizerMirror::add_group(const std::vector<at::Tensor>& parameters, const
 
 py::list OptimizerMirror::groups() const {
   py::list groups;
-  for (const optim::OptimizerParamGroup& group : param_groups_) {
+  for (const torch::optim::OptimizerParamGroup& group : param_groups_) {
     std::vector<std::optional<State>> states;
     for (const at::Tensor& parameter : group.params()) {
       const auto found = state_.find(parameter.unsafeGetTensorImpl());
@@ -73,7 +71,7 @@ detail::OptimizerAdapter OptimizerMirror::adapter() const {
         }
         return fields;
       });
-  adapter.option_table = [](optim::OptimizerOptions& options) -> Values& {
+  adapter.option_table = [](torch::optim::OptimizerOptions& options) -> Values& {
     return dynamic_cast<OptionTable&>(options).values;
   };
   adapter.add_field = [names = fields_](const std::string& name) { names->insert(name); };

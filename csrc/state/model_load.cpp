@@ -16,6 +16,11 @@ bool is_to_be_encoded(const Source& source, const std::string& key, const Item& 
   return item.is_encoded() && source.types().at(key).dtype != at::kByte;
 }
 
+Item as_in_source(Item item, const Source& source, const std::string& key) {
+  item.type = is_to_be_encoded(source, key, item) ? item.built_type() : item.type;
+  return item;
+}
+
 }  // namespace
 
 ModelLoad::ModelLoad(const ModelState& model, Source& source, const Rename& rename)
@@ -41,9 +46,7 @@ ModelLoad::ModelLoad(const ModelState& model, Source& source, const Rename& rena
       if (!source.types().contains(key)) {
         continue;
       }
-      Item wanted = item;
-      wanted.type = is_to_be_encoded(source, key, item) ? item.built_type() : item.type;
-      source.require_fit(key, wanted);
+      source.require_fit(key, as_in_source(item, source, key));
       if (first == nullptr) {
         first = &key;
         reads_.emplace_back(key, &item);

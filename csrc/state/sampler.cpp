@@ -89,8 +89,8 @@ struct Sampler::State {
 
 Sampler::Sampler(std::size_t size, const SamplerOptions& options)
     : state_(std::make_shared<State>()) {
-  const std::optional<World> given = options.mesh ? options.mesh->world() : options.world;
-  const World world = given ? *given : init();
+  const auto default_world = [&] { return options.world ? *options.world : init(); };
+  const World world = options.mesh ? options.mesh->world() : default_world();
   state_->rank = options.mesh ? options.mesh->rank() : world.rank();
   state_->ranks = options.mesh ? options.mesh->size() : world.size();
   const detail::Meeting agreed(

@@ -13,6 +13,7 @@ namespace llama {
 class ProjectionImpl : public torch::nn::LinearImpl {
  public:
   ProjectionImpl(const torch::nn::LinearOptions& options, std::int64_t rank);
+  // NOLINTNEXTLINE(bugprone-derived-method-shadowing-base-method): no module's forward is virtual.
   torch::Tensor forward(const torch::Tensor& x);
 
  private:

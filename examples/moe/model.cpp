@@ -11,10 +11,8 @@ namespace {
 namespace nn = torch::nn;
 
 // Every rank draws all experts, so that the weights don't depend on the mesh.
-torch::Tensor own_experts(const Config& config, std::int64_t inputs, std::int64_t outputs,
-                          const fsdp::DeviceMesh& mesh) {
-  return fsdp::slice_of(torch::randn({config.experts, inputs, outputs}) / std::sqrt(3 * inputs),
-                        mesh);
+torch::Tensor draw_experts(const Config& config, std::int64_t inputs, std::int64_t outputs) {
+  return torch::randn({config.experts, inputs, outputs}) / std::sqrt(3 * inputs);
 }
 
 nn::LayerNorm make_norm(const Config& config) {
@@ -27,8 +25,10 @@ Experts::Experts(const Config& config, const fsdp::DeviceMesh& mesh)
     : config(config),
       mesh(mesh),
       router(register_module("router", nn::Linear(config.width, config.experts))),
-      up(register_parameter("up", own_experts(config, config.width, 2 * config.width, mesh))),
-      down(register_parameter("down", own_experts(config, 2 * config.width, config.width, mesh))) {}
+      up(fsdp::register_slice(*this, "up", draw_experts(config, config.width, 2 * config.width),
+                              mesh)),
+      down(fsdp::register_slice(*this, "down", draw_experts(config, 2 * config.width, config.width),
+                                mesh)) {}
 
 torch::Tensor Experts::forward(const torch::Tensor& tokens) {
   const torch::Tensor odds = router(tokens).softmax(1);

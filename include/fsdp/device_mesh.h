@@ -5,6 +5,7 @@
 
 #include <ATen/core/Tensor.h>
 #include <fsdp/world.h>
+#include <torch/nn/module.h>
 
 #include <cstdint>
 #include <string>
@@ -70,10 +71,11 @@ class DeviceMesh {
   std::vector<int> strides_;
 };
 
-/// Returns a copy of this rank's part of `whole`, which is split evenly along `dim` among the ranks
-/// of `mesh`, and declares it a slice. Register the result as a parameter. It doesn't communicate,
-/// and throws `UsageError` if the size doesn't divide.
-at::Tensor slice_of(const at::Tensor& whole, const DeviceMesh& mesh, std::int64_t dim = 0);
+/// Splits `whole` evenly along `dim` among the ranks of `mesh`. It registers a copy of this rank's
+/// part as a parameter of the module, declares it a slice, and returns it. Don't write to it before
+/// `fully_shard`. It doesn't communicate, and throws `UsageError` if the size doesn't divide.
+at::Tensor register_slice(torch::nn::Module& module, const std::string& name,
+                          const at::Tensor& whole, const DeviceMesh& mesh, std::int64_t dim = 0);
 
 /// Declares that a parameter is this rank's *slice* of a larger one, which the ranks of `mesh` have
 /// split evenly along `dim`. Call it before `fully_shard`, which then shards the slice over the

@@ -57,8 +57,8 @@ class RowParallelLinearImpl : public torch::nn::Module {
 TORCH_MODULE(RowParallelLinear);
 
 /// Takes tokens to the ranks that have their experts, and the experts' outputs back. The ranks of
-/// the mesh have equally many experts each, in order, as `slice_of` gives them. Every rank of the
-/// world must make one and call `combine`, even if it has no tokens or gets none.
+/// the mesh have equally many experts each, in order, as `register_slice` gives them. Every rank of
+/// the world must make one and call `combine`, even if it has no tokens or gets none.
 class TokenDispatch {
  public:
   /// Sends each row of `tokens` to the experts in its row of `choices`, which has the shape

@@ -17,7 +17,7 @@ from ._composable import make_room_for_hooks, replicated_below
 from ._copy import allow_deepcopy
 from ._engine import _C, refuse
 from ._managed import take_over
-from ._meshes import distributions_of, resolve_mesh
+from ._meshes import GivenMesh, distributions_of, resolve_mesh
 from ._meta import mark_meta_buffers
 from ._mirror import Mirror
 from ._module import FSDPModule
@@ -234,6 +234,8 @@ def native_policy(
                 f"for module '{path}', the policy may change only {', '.join(checks)}, and not "
                 f"{min(others)}"
             )
+        if "mesh" in changes and isinstance(root.mesh, GivenMesh) and root.mesh.shard_over:
+            raise refuse(f"beside DTensors, give module '{path}' its mesh in a call of its own")
         changes = {name: checks[name](value) for name, value in changes.items()}
         picked[modules[address]] = _renumbered(root, sync_batch_norm=False, **changes)
         return picked[modules[address]].shape

@@ -100,7 +100,10 @@ def as_slices(entries: Sequence[Entry], unit: Unit) -> Iterator[None]:
     for (module, name), parameter in originals.items():
         where = f"parameter '{name}' of {type(module).__name__}"
         if is_real_dtensor(parameter) and id(parameter) not in local:
-            local[id(parameter)] = _local_parameter(cast(DTensor, parameter), where, unit)
+            tied = stand_ins.get(parameter)  # type: ignore[no-untyped-call]
+            local[id(parameter)] = (
+                _local_parameter(cast(DTensor, parameter), where, unit) if tied is None else tied
+            )
         elif type(parameter) is nn.Parameter and not parameter.is_meta:
             plain[where if where not in plain else f"{where} ({len(plain)})"] = parameter
     _require_replicas(plain, unit)

@@ -75,7 +75,8 @@ TEST_CASE("a mesh that doesn't fit is refused by its axis", "[device_mesh]") {
   const DeviceMesh mesh = make({{"expert"}});
   require_refusal([&] { std::ignore = mesh["tensor"]; }, {"no axis 'tensor', only 'expert'"});
   const Tensor odd = torch::ones({2, (2 * ranks()) + 1}, device());
-  require_disagreement([&] { slice_of(odd, mesh, 1); }, {"can't split dim 1", "along 'expert'"});
+  require_disagreement([&] { register_slice(*nn::Identity(), "odd", odd, mesh, 1); },
+                       {"can't split dim 1", "along 'expert'"});
   require_disagreement([&] { differentiable::reduce_scatter(odd, mesh, -1); }, {"along 'expert'"});
   require_refusal([&] { differentiable::all_to_all(odd, {3}, mesh); }, {"along 'expert'"});
   require_disagreement([&] { TokenDispatch(odd, torch::zeros({2}, at::kLong), ranks() + 1, mesh); },
@@ -98,7 +99,7 @@ TEST_CASE("the differentiable collectives have the derivatives of one process", 
     const int size = mesh.size();
     const int group = mesh.ranks().front();  // Other groups have other shapes.
     const auto input_of = [&](int index) {
-      return batch(index, group, {size, 2 * size, group + 1});
+      return batch(index, group, {size, 2L * size, group + 1});
     };
     const auto sum_of = [](const std::vector<Tensor>& all) { return torch::stack(all).sum(0); };
     check_collective(
@@ -136,6 +137,17 @@ TEST_CASE("the differentiable collectives have the derivatives of one process", 
           return differentiable::all_to_all(own, rows_from(mesh.rank()), mesh).tensor;
         });
   }
+}
+
+TEST_CASE("an all-to-all takes a lone element of any stride", "[device_mesh]") {
+  const DeviceMesh mesh({{"expert"}}, world());
+  std::vector<std::int64_t> rows(ranks());
+  rows[(rank() + 1) % ranks()] = 1;
+  const Tensor gates = torch::full({1, 3}, 1.0 * rank(), device()).requires_grad_();
+  const Tensor sum = differentiable::all_to_all(gates.select(1, 0), rows, mesh).tensor.sum();
+  sum.backward();
+  REQUIRE(sum.item<int>() == (rank() + ranks() - 1) % ranks());
+  REQUIRE(gates.grad().sum().item<int>() == 1);
 }
 
 TEST_CASE("ranks that go back through different collectives are told", "[device_mesh]") {

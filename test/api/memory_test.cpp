@@ -98,7 +98,7 @@ TEST_CASE("gathered bytes don't grow at ten times the depth", "[memory]") {
 TEST_CASE("an estimate needs no world of its size, and refuses what fully_shard would",
           "[memory]") {
   const Stack model = deferred_init([] { return Stack(10, 4096); });
-  const auto estimate = [&](int size, Mesh mesh = {}) {
+  const auto estimate = [&](int size, const Mesh& mesh = {}) {
     return estimate_memory(
         model, {.ranks = size, .shard = {.auto_wrap = wrap::by_type<nn::Linear>(), .mesh = mesh}});
   };

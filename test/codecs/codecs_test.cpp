@@ -165,7 +165,7 @@ TEST_CASE("a 4-bit base is loaded, saved, exported and streamed", "[codecs]") {
   const auto model = build(world(), codecs::nf4());
   load_pretrained(folder / "base", model);
   const Tensor bytes = model->named_parameters()["0.base.weight"];
-  REQUIRE(100 * bytes.numel() <= 29 * 2 * plain.bases[0]->weight.numel());
+  REQUIRE(100 * bytes.numel() <= 29L * 2 * plain.bases[0]->weight.numel());
   for (const auto& [name, whole] : stream_weights(model)) {
     REQUIRE(whole.equal(plain.named_parameters()[name]));
   }

@@ -143,7 +143,8 @@ TEST_CASE("Muon sends little, and Adafactor only its factors", "[optim]") {
   const Stats orthogonal = cost_of([&] { muon.step(); });
   REQUIRE(orthogonal.all_gather_bytes + orthogonal.all_reduce_bytes == 0);
   if (ranks() <= 4) {
-    REQUIRE(100 * over_all_ranks(orthogonal.all_to_all_bytes) <= 35 * 2 * elements * (ranks() - 1));
+    REQUIRE(100 * over_all_ranks(orthogonal.all_to_all_bytes) <=
+            35L * 2 * elements * (ranks() - 1));
   }
   optim::Adafactor adafactor(model.parameters());
   const Stats factored = cost_of([&] { adafactor.step(); });

@@ -144,7 +144,7 @@ TEST_CASE("context parallelism gathers keys, and shards over all axes", "[parall
     run.shard(model.layers[0], {.mesh = {.shard_over = mesh["data"]}});
     run.shard(model, {.mesh = {.shard_over = mesh.select({"context", "data"})}});
     run.train(model, 3, [&](int r, int step) {
-      const Tensor text = batch(r / context.size(), step, {2 * context.size(), 6});
+      const Tensor text = batch(r / context.size(), step, {2L * context.size(), 6});
       const Tensor queries = model.layers[0](text.chunk(context.size())[r % context.size()]);
       const Tensor keys =
           run.sharded() ? differentiable::all_gather(queries, context) : model.layers[0](text);
@@ -191,8 +191,8 @@ TEST_CASE("a rank's memory falls with every axis, as estimated", "[parallel]") {
     const DeviceMesh alone = each.mesh.select({});
     const auto wide = [](const DeviceMesh& mesh) {
       nn::Module model;
-      model.register_module("up",
-                            ColumnParallelLinear(nn::LinearOptions(96, 96 * 24).bias(false), mesh));
+      model.register_module(
+          "up", ColumnParallelLinear(nn::LinearOptions(96, 96L * 24).bias(false), mesh));
       return model;
     };
     const DeviceMesh along = each.mesh.select({"expert", "tensor"});

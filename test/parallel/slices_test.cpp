@@ -136,6 +136,36 @@ TEST_CASE("initializers and other operators act on the whole of a slice", "[slic
   }
 }
 
+TEST_CASE("a slice that was treated as the whole before sharding is refused", "[slices]") {
+  const DeviceMesh mesh({{"tensor"}}, world());
+  const auto refuses = [&](const std::function<void(ColumnParallelLinear&, ShardOptions&)>& change,
+                           const std::string& phrase) {
+    ColumnParallelLinear layer(nn::LinearOptions(2, 24), mesh);
+    ShardOptions options;
+    change(layer, options);
+    require_disagreement([&] { shard(layer, options); }, {phrase});
+  };
+  refuses([](auto& layer, auto& /*options*/) { nn::init::normal_(layer->weight); },
+          "as if it were the whole");
+  refuses(
+      [](auto& layer, auto& /*options*/) {
+        std::stringstream archive;
+        torch::save(nn::Linear(2, 24), archive);
+        torch::load(layer, archive);
+      },
+      "as if it were the whole");
+  refuses([](auto& layer, auto& options) { options.ignored_params = {layer->bias}; },
+          "can't be ignored");
+  refuses([](auto& layer,
+             auto& /*options*/) { layer->register_buffer("slopes", torch::full({2}, rank())); },
+          "buffer 'slopes' differs");
+
+  nn::BatchNorm1d norm(2);
+  declare_slice(norm->weight, mesh);
+  shard(norm, {.sync_batch_norm = true});
+  require_disagreement([&] { norm(batch(rank(), 0, {3, 2})); }, {"other channels"});
+}
+
 TEST_CASE("what would take a slice for the whole is refused", "[slices]") {
   const DeviceMesh mesh({{"data", 1}, {"expert"}, {"tensor", 1}}, world());
   ParallelModel model(&mesh);
@@ -151,8 +181,12 @@ TEST_CASE("what would take a slice for the whole is refused", "[slices]") {
   require_disagreement([&] { entry.clone(); }, {"experts", "Module::clone"});
   require_disagreement([&] { entry.set_data(torch::ones({3}, device())); }, {"it is a slice"});
 
+  require_disagreement([&] { FullParameters(model, {.writeback = false}); },
+                       {"'experts'", "discard"});
+
   nn::ParameterList list;
-  list->append(slice_of(torch::ones({24}), mesh).requires_grad_());
+  list->append(torch::ones({24}).requires_grad_());
+  declare_slice(list[0], mesh);
   require_refusal([&] { shard(list); }, {"slice '0' is in a", "ParameterList"});
 }
 

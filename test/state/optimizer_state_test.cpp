@@ -3,9 +3,7 @@
 namespace fsdp::test {
 namespace {
 
-namespace optim = torch::optim;
-
-using MakeOptimizer = std::function<std::unique_ptr<optim::Optimizer>(ModuleRef)>;
+using MakeOptimizer = std::function<std::unique_ptr<torch::optim::Optimizer>(ModuleRef)>;
 
 template <typename Optimizer, typename Options>
 MakeOptimizer maker(const Options& options) {
@@ -19,29 +17,31 @@ std::vector<std::pair<MakeOptimizer, MakeOptimizer>> stock_optimizers() {
   const auto adam = [](auto options) {
     return options.lr(0.01).betas({0.8, 0.9}).eps(1e-5).weight_decay(0.1).amsgrad(true);
   };
-  return {
-      {maker<optim::SGD>(optim::SGDOptions(0.01).momentum(0.8).weight_decay(0.1).nesterov(true)),
-       maker<optim::SGD>(optim::SGDOptions(1).dampening(0.5))},
-      {maker<optim::Adam>(adam(optim::AdamOptions())), maker<optim::Adam>(optim::AdamOptions())},
-      {maker<optim::AdamW>(adam(optim::AdamWOptions())),
-       maker<optim::AdamW>(optim::AdamWOptions())},
-      {maker<optim::RMSprop>(optim::RMSpropOptions(0.02)
-                                 .alpha(0.9)
-                                 .eps(1e-5)
-                                 .weight_decay(0.1)
-                                 .momentum(0.5)
-                                 .centered(true)),
-       maker<optim::RMSprop>(optim::RMSpropOptions())},
-      {maker<optim::Adagrad>(optim::AdagradOptions(0.02)
-                                 .lr_decay(0.1)
-                                 .weight_decay(0.1)
-                                 .initial_accumulator_value(0.5)
-                                 .eps(1e-5)),
-       maker<optim::Adagrad>(optim::AdagradOptions())}};
+  return {{maker<torch::optim::SGD>(
+               torch::optim::SGDOptions(0.01).momentum(0.8).weight_decay(0.1).nesterov(true)),
+           maker<torch::optim::SGD>(torch::optim::SGDOptions(1).dampening(0.5))},
+          {maker<torch::optim::Adam>(adam(torch::optim::AdamOptions())),
+           maker<torch::optim::Adam>(torch::optim::AdamOptions())},
+          {maker<torch::optim::AdamW>(adam(torch::optim::AdamWOptions())),
+           maker<torch::optim::AdamW>(torch::optim::AdamWOptions())},
+          {maker<torch::optim::RMSprop>(torch::optim::RMSpropOptions(0.02)
+                                            .alpha(0.9)
+                                            .eps(1e-5)
+                                            .weight_decay(0.1)
+                                            .momentum(0.5)
+                                            .centered(true)),
+           maker<torch::optim::RMSprop>(torch::optim::RMSpropOptions())},
+          {maker<torch::optim::Adagrad>(torch::optim::AdagradOptions(0.02)
+                                            .lr_decay(0.1)
+                                            .weight_decay(0.1)
+                                            .initial_accumulator_value(0.5)
+                                            .eps(1e-5)),
+           maker<torch::optim::Adagrad>(torch::optim::AdagradOptions())}};
 }
 
-optim::AdamParamState& adam_state(optim::Optimizer& optimizer, const Tensor& parameter) {
-  return dynamic_cast<optim::AdamParamState&>(
+torch::optim::AdamParamState& adam_state(torch::optim::Optimizer& optimizer,
+                                         const Tensor& parameter) {
+  return dynamic_cast<torch::optim::AdamParamState&>(
       *optimizer.state().at(parameter.unsafeGetTensorImpl()));
 }
 
@@ -79,7 +79,7 @@ TEST_CASE("the full optimizer state is that of one process", "[state][optimizer]
     check_parity([&](Run& run) {
       Awkward model;
       run.shard_children(model, {.mesh = mesh});
-      optim::Adam optimizer(distinct_parameters(model), 0.01);
+      torch::optim::Adam optimizer(distinct_parameters(model), 0.01);
       run.train(model, optimizer, 2, [&](int r, int step) { return model.loss(r, step); });
       const StateDict state =
           run.sharded() ? full_optimizer_state_dict(model, optimizer).state : StateDict();
@@ -97,7 +97,7 @@ TEST_CASE("the full optimizer state is that of one process", "[state][optimizer]
 TEST_CASE("optimizer state travels in a few collectives", "[state][optimizer]") {
   Stack model(12, 8);
   shard(model);
-  optim::Adam optimizer(model.parameters());
+  torch::optim::Adam optimizer(model.parameters());
   take_step(model, optimizer);
   const Stats cost = cost_of([&] { full_optimizer_state_dict(model, optimizer); });
   const std::int64_t field_bytes = std::int64_t{12} * 9 * 8 * 4;
@@ -109,7 +109,7 @@ TEST_CASE("optimizer state travels in a few collectives", "[state][optimizer]") 
 TEST_CASE("state that is absent stays absent", "[state][optimizer]") {
   Awkward model;
   shard_children(model);
-  optim::Adam optimizer(distinct_parameters(model));
+  torch::optim::Adam optimizer(distinct_parameters(model));
   const OptimizerStateDict fresh = full_optimizer_state_dict(model, optimizer);
   REQUIRE(fresh.state.is_empty());
   REQUIRE(optimizer.state().empty());
@@ -132,27 +132,27 @@ TEST_CASE("groups return with their options, an empty one too", "[state][optimiz
   Stack model(2);
   shard_children(model);
   const auto make = [&](int first) {
-    return optim::AdamW(std::vector<optim::OptimizerParamGroup>{
+    return torch::optim::AdamW(std::vector<torch::optim::OptimizerParamGroup>{
         model.layers[first]->parameters(), std::vector<Tensor>(),
         model.layers[1 - first]->parameters()});
   };
-  optim::AdamW optimizer = make(0);
+  torch::optim::AdamW optimizer = make(0);
   optimizer.param_groups()[1].options().set_lr(0.25);
   optimizer.param_groups()[2].options().set_lr(1.0 / 3);
   take_step(model, optimizer);
   save_checkpoint(folder / "a", model, optimizer);
 
-  optim::AdamW resumed = make(0);
+  torch::optim::AdamW resumed = make(0);
   load_checkpoint(folder / "a", model, resumed);
   REQUIRE(resumed.param_groups()[1].options().get_lr() == 0.25);
   REQUIRE(resumed.param_groups()[2].options().get_lr() == 1.0 / 3);
   require_same(full_optimizer_state_dict(model, resumed),
                full_optimizer_state_dict(model, optimizer));
 
-  optim::AdamW swapped = make(1);
+  torch::optim::AdamW swapped = make(1);
   require_refusal([&] { load_checkpoint(folder / "a", model, swapped); },
                   {"'layer1.weight' was saved in the optimizer's group 2"});
-  optim::Adam other(model.parameters());
+  torch::optim::Adam other(model.parameters());
   require_refusal([&] { load_checkpoint(folder / "a", model, other); },
                   {"AdamW with 3 group(s)", "Adam with 1"});
 }
@@ -162,8 +162,8 @@ TEST_CASE("a rank with no state for a parameter takes part", "[state][optimizer]
   shard_children(model);
   std::vector<Tensor> nonempty = distinct_parameters(model);
   std::erase_if(nonempty, [](const Tensor& shard) { return shard.numel() == 0; });
-  optim::Adam some(nonempty);
-  optim::Adam all(distinct_parameters(model));
+  torch::optim::Adam some(nonempty);
+  torch::optim::Adam all(distinct_parameters(model));
   model.train_steps(all, 0, 1);
   some.step();
   OptimizerStateDict expected = full_optimizer_state_dict(model, all);
@@ -191,7 +191,7 @@ TEST_CASE("a rank with no state for a parameter takes part", "[state][optimizer]
 TEST_CASE("ranks whose optimizers disagree are told", "[state][optimizer]") {
   Stack model(2);
   shard_children(model);
-  optim::Adam optimizer(model.parameters(), 0.5);
+  torch::optim::Adam optimizer(model.parameters(), 0.5);
   take_step(model, optimizer);
   const bool odd_one = rank() == ranks() - 1;
   const auto get = [&] { sharded_optimizer_state_dict(model, optimizer); };
@@ -203,26 +203,27 @@ TEST_CASE("ranks whose optimizers disagree are told", "[state][optimizer]") {
 }
 
 TEST_CASE("optimizers that can't be saved are refused", "[state][optimizer]") {
-  struct Logging : optim::SGD {
+  struct Logging : torch::optim::SGD {
     using SGD::SGD;
   };
   Stack model(2);
-  optim::SGD early(model.parameters(), 0.1);
+  torch::optim::SGD early(model.parameters(), 0.1);
   shard_children(model);
-  const auto refuse = [&](optim::Optimizer&& optimizer,
+  const auto refuse = [&](torch::optim::Optimizer&& optimizer,
                           const std::string& phrase) {  // NOLINT(*-moved)
     require_refusal([&] { full_optimizer_state_dict(model, optimizer); }, {phrase});
   };
-  refuse(optim::LBFGS(model.parameters()), "Save it with torch::save");
+  refuse(torch::optim::LBFGS(model.parameters()), "Save it with torch::save");
   refuse(Logging(model.parameters(), 0.1), "register_optimizer");
-  refuse(optim::SGD({torch::ones({2})}, 0.1), "Float[2], which is no parameter of the model");
+  refuse(torch::optim::SGD({torch::ones({2})}, 0.1),
+         "Float[2], which is no parameter of the model");
   refuse(std::move(early), "Build it after fully_shard");
 }
 
 TEST_CASE("a bad optimizer dict changes nothing", "[state][optimizer]") {
   Stack model(2);
   shard_children(model);
-  optim::Adam optimizer(model.parameters());
+  torch::optim::Adam optimizer(model.parameters());
   take_step(model, optimizer, 0);
   const OptimizerStateDict old = full_optimizer_state_dict(model, optimizer);
   take_step(model, optimizer, 1);
@@ -246,17 +247,17 @@ TEST_CASE("a bad optimizer dict changes nothing", "[state][optimizer]") {
 }
 
 // Keeps a zero-dim tensor, a flag, and state of another dtype than the parameter's.
-struct SignOptions : optim::OptimizerCloneableOptions<SignOptions> {
+struct SignOptions : torch::optim::OptimizerCloneableOptions<SignOptions> {
   double rate = 0.1;
 };
 
-struct SignState : optim::OptimizerCloneableParamState<SignState> {
+struct SignState : torch::optim::OptimizerCloneableParamState<SignState> {
   Tensor damping;
   Tensor trace;
   bool flipped = false;
 };
 
-struct Sign : optim::Optimizer {
+struct Sign : torch::optim::Optimizer {
   explicit Sign(std::vector<Tensor> parameters)
       : Optimizer(std::move(parameters), std::make_unique<SignOptions>()) {}
 

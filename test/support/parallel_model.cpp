@@ -51,9 +51,10 @@ ParallelModel::ParallelModel(const DeviceMesh* mesh)
   register_module("down", down.ptr());
   if (mesh != nullptr) {
     experts_mesh = (*mesh)["expert"];
-    experts = slice_of(experts, *experts_mesh);
+    experts = register_slice(*this, "experts", experts, *experts_mesh);
+  } else {
+    register_parameter("experts", experts);
   }
-  register_parameter("experts", experts);
 }
 
 Tensor ParallelModel::mlp(const Tensor& x) {

@@ -2,15 +2,14 @@
 
 import argparse
 import runpy
-import statistics
 import sys
 import tempfile
 from contextlib import ExitStack
 from pathlib import Path
 
 import torch
-from contender import MEBIBYTE, Shape, launch
-from steps import LOSS_TOLERANCE, Run, take_turns
+from contender import Shape, launch
+from steps import Run, print_beside_the_first, take_turns
 from transformers import AutoModelForCausalLM, LlamaConfig, logging
 
 HERE = Path(__file__).parent
@@ -52,19 +51,7 @@ def compare_forms(name: str, shape: Shape, arguments: argparse.Namespace) -> Non
             for form, program in PROGRAMS.items()
         }
         take_turns(list(runs.values()), shape, arguments.steps)
-        for form, run in runs.items():
-            low, _, high = statistics.quantiles(run.seconds, method="inclusive")
-            on_cpu = arguments.device == "cpu"
-            peak = run.contender.own_peak_bytes() if on_cpu else run.contender.peak_bytes
-            gap = max(abs(a - b) for a, b in zip(run.losses, runs[WRITTEN].losses, strict=True))
-            print(
-                f"| {name} | {form} | {run.median * 1e3:.1f} ({low * 1e3:.1f}-{high * 1e3:.1f}) | "
-                f"{run.median / runs[WRITTEN].median:.2f}x | {peak / MEBIBYTE:.0f} | "
-                f"{gap:.0e} |",
-                flush=True,
-            )
-            if not gap <= LOSS_TOLERANCE:
-                sys.exit(f"bench: the losses of the forms differ by more than {LOSS_TOLERANCE}")
+        print_beside_the_first(name, runs, arguments.device, lambda own, first: own / first)
 
 
 def compare_exported(shapes: dict[str, Shape], arguments: argparse.Namespace) -> None:

@@ -2,14 +2,13 @@
 
 import argparse
 import math
-import statistics
 import sys
 import tempfile
 from contextlib import ExitStack
 from pathlib import Path
 
-from contender import MEBIBYTE, Shape, launch
-from steps import LOSS_TOLERANCE, Run, take_turns
+from contender import Shape, launch
+from steps import Run, print_beside_the_first, take_turns
 
 LIBRARIES = {"FSDP2": "fsdp2", "libfsdp, Python": "libfsdp"}
 
@@ -24,19 +23,8 @@ def compare_one(name: str, shape: Shape, arguments: argparse.Namespace) -> None:
             command = [*worker, f"{folder}/{library}", library, arguments.device, *map(str, sizes)]
             runs[row] = Run(launch(stack, row, command, arguments.ranks))
         take_turns(list(runs.values()), shape, arguments.steps)
-        for row, run in runs.items():
-            low, _, high = statistics.quantiles(run.seconds, method="inclusive")
-            on_cpu = arguments.device == "cpu"
-            peak = run.contender.own_peak_bytes() if on_cpu else run.contender.peak_bytes
-            gap = max(abs(a - b) for a, b in zip(run.losses, runs["FSDP2"].losses, strict=True))
-            print(
-                f"| {name} | {arguments.ranks // expert_ranks} x {expert_ranks} | {row} | "
-                f"{run.median * 1e3:.1f} ({low * 1e3:.1f}-{high * 1e3:.1f}) | "
-                f"{runs['FSDP2'].median / run.median:.2f}x | {peak / MEBIBYTE:.0f} | {gap:.0e} |",
-                flush=True,
-            )
-            if not gap <= LOSS_TOLERANCE:
-                sys.exit(f"bench: the libraries' losses differ by more than {LOSS_TOLERANCE}")
+        labels = f"{name} | {arguments.ranks // expert_ranks} x {expert_ranks}"
+        print_beside_the_first(labels, runs, arguments.device, lambda own, first: first / own)
 
 
 def compare_experts(shapes: dict[str, Shape], arguments: argparse.Namespace) -> None:

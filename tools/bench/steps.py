@@ -9,6 +9,7 @@ import importlib.util
 import re
 import statistics
 import sys
+from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -51,6 +52,24 @@ def take_turns(runs: list[Run], shape: Shape, turns: int | None) -> None:
     for turn in range(-WARM_UP_TURNS, turns or shape.steps):
         for run in runs:
             run.take_turn(shape.burst, timed=turn >= 0)
+
+
+def print_beside_the_first(
+    labels: str, runs: dict[str, Run], device: str, ratio: Callable[[float, float], float]
+) -> None:
+    """A row for each run, while it lives. The ratio is of its time and the first run's."""
+    first = next(iter(runs.values()))
+    for name, run in runs.items():
+        low, _, high = statistics.quantiles(run.seconds, method="inclusive")
+        peak = run.contender.own_peak_bytes() if device == "cpu" else run.contender.peak_bytes
+        gap = max(abs(a - b) for a, b in zip(run.losses, first.losses, strict=True))
+        print(
+            f"| {labels} | {name} | {run.median * 1e3:.1f} ({low * 1e3:.1f}-{high * 1e3:.1f}) | "
+            f"{ratio(run.median, first.median):.2f}x | {peak / MEBIBYTE:.0f} | {gap:.0e} |",
+            flush=True,
+        )
+        if not gap <= LOSS_TOLERANCE:
+            sys.exit(f"bench: the losses of {name} are off by more than {LOSS_TOLERANCE}")
 
 
 def plan_heats(names: list[str], shape: Shape, arguments: argparse.Namespace) -> list[list[str]]:

@@ -15,7 +15,7 @@ versions() {
   command -v nvcc >/dev/null || die "the CUDA Toolkit is needed to link the NCCL path"
   for version in "$@"; do
     note "LibTorch $version"
-    FSDP_TORCH=pip==$version "$root/tools/dev" test --exclude-regex 'waits'
+    FSDP_TORCH=pip==$version "$root/tools/dev" test -C Full --exclude-regex 'waits'
   done
 }
 

@@ -21,7 +21,10 @@ at::Tensor gradient_for_handle(const at::Tensor& whole, const Managed& shard) {
   Meeting(*shard.engine, fmt::format("summing a gradient of {} over its slices\nunit {}",
                                      shard.describe(), shard.unit->id()))
       .all_reduce(slices, sum, c10d::ReduceOp::SUM);
-  return sum.chunk(slices.size(), shard.parameter().slice_dim)[slices.rank()];
+  // Every rank has the term, so its mean over all of them counts, whatever the unit divides by.
+  const int ranks = shard.engine->size();
+  const at::Tensor own = sum.chunk(slices.size(), shard.parameter().slice_dim)[slices.rank()];
+  return shard.unit->follows_dtensors() ? own.mul(shard.unit->divisor(ranks) / ranks) : own;
 }
 
 at::Tensor linked_alias(const at::Tensor& shard) {

@@ -16,8 +16,6 @@
 namespace fsdp::detail {
 namespace {
 
-namespace optim = torch::optim;
-
 using Adapters = std::map<std::type_index, OptimizerAdapter>;
 
 // The names are those of PyTorch's optimizers.
@@ -43,54 +41,56 @@ OptimizerAdapter adam_adapter(const char* type) {
 }
 
 OptimizerAdapter sgd_adapter() {
-  return make_adapter<optim::SGDOptions, optim::SGDParamState>(
+  return make_adapter<torch::optim::SGDOptions, torch::optim::SGDParamState>(
       "SGD",
-      [](optim::SGDOptions& o) -> Fields {
+      [](torch::optim::SGDOptions& o) -> Fields {
         return {{"lr", &o.lr()},
                 {"momentum", &o.momentum()},
                 {"dampening", &o.dampening()},
                 {"weight_decay", &o.weight_decay()},
                 {"nesterov", &o.nesterov()}};
       },
-      [](optim::SGDParamState& s) -> Fields {
+      [](torch::optim::SGDParamState& s) -> Fields {
         return {{"momentum_buffer", &s.momentum_buffer()}};
       });
 }
 
 OptimizerAdapter rmsprop_adapter() {
-  OptimizerAdapter adapter = make_adapter<optim::RMSpropOptions, optim::RMSpropParamState>(
-      "RMSprop",
-      [](optim::RMSpropOptions& o) -> Fields {
-        return {{"lr", &o.lr()},
-                {"alpha", &o.alpha()},
-                {"eps", &o.eps()},
-                {"weight_decay", &o.weight_decay()},
-                {"momentum", &o.momentum()},
-                {"centered", &o.centered()}};
-      },
-      [](optim::RMSpropParamState& s) -> Fields {
-        return {{"step", &s.step()},
-                {"square_avg", &s.square_avg()},
-                {"momentum_buffer", &s.momentum_buffer()},
-                {"grad_avg", &s.grad_avg()}};
-      });
+  OptimizerAdapter adapter =
+      make_adapter<torch::optim::RMSpropOptions, torch::optim::RMSpropParamState>(
+          "RMSprop",
+          [](torch::optim::RMSpropOptions& o) -> Fields {
+            return {{"lr", &o.lr()},
+                    {"alpha", &o.alpha()},
+                    {"eps", &o.eps()},
+                    {"weight_decay", &o.weight_decay()},
+                    {"momentum", &o.momentum()},
+                    {"centered", &o.centered()}};
+          },
+          [](torch::optim::RMSpropParamState& s) -> Fields {
+            return {{"step", &s.step()},
+                    {"square_avg", &s.square_avg()},
+                    {"momentum_buffer", &s.momentum_buffer()},
+                    {"grad_avg", &s.grad_avg()}};
+          });
   adapter.optional = {{"momentum_buffer", "momentum"}, {"grad_avg", "centered"}};
   return adapter;
 }
 
 OptimizerAdapter adagrad_adapter() {
-  OptimizerAdapter adapter = make_adapter<optim::AdagradOptions, optim::AdagradParamState>(
-      "Adagrad",
-      [](optim::AdagradOptions& o) -> Fields {
-        return {{"lr", &o.lr()},
-                {"lr_decay", &o.lr_decay()},
-                {"weight_decay", &o.weight_decay()},
-                {"initial_accumulator_value", &o.initial_accumulator_value()},
-                {"eps", &o.eps()}};
-      },
-      [](optim::AdagradParamState& s) -> Fields {
-        return {{"step", &s.step()}, {"sum", &s.sum()}};
-      });
+  OptimizerAdapter adapter =
+      make_adapter<torch::optim::AdagradOptions, torch::optim::AdagradParamState>(
+          "Adagrad",
+          [](torch::optim::AdagradOptions& o) -> Fields {
+            return {{"lr", &o.lr()},
+                    {"lr_decay", &o.lr_decay()},
+                    {"weight_decay", &o.weight_decay()},
+                    {"initial_accumulator_value", &o.initial_accumulator_value()},
+                    {"eps", &o.eps()}};
+          },
+          [](torch::optim::AdagradParamState& s) -> Fields {
+            return {{"step", &s.step()}, {"sum", &s.sum()}};
+          });
   adapter.always_has_state = true;
   return adapter;
 }
@@ -108,13 +108,14 @@ OptimizerAdapter own_adapter(const char* type, const std::vector<const char*>& n
 }
 
 Adapters stock_adapters() {
-  Adapters stock{
-      {typeid(optim::SGD), sgd_adapter()},
-      {typeid(optim::Adam), adam_adapter<optim::AdamOptions, optim::AdamParamState>("Adam")},
-      {typeid(optim::AdamW), adam_adapter<optim::AdamWOptions, optim::AdamWParamState>("AdamW")},
-      {typeid(optim::RMSprop), rmsprop_adapter()},
-      {typeid(optim::Adagrad), adagrad_adapter()}};
-  stock.emplace(typeid(fsdp::optim::AdamW), stock.at(typeid(optim::AdamW)));
+  Adapters stock{{typeid(torch::optim::SGD), sgd_adapter()},
+                 {typeid(torch::optim::Adam),
+                  adam_adapter<torch::optim::AdamOptions, torch::optim::AdamParamState>("Adam")},
+                 {typeid(torch::optim::AdamW),
+                  adam_adapter<torch::optim::AdamWOptions, torch::optim::AdamWParamState>("AdamW")},
+                 {typeid(torch::optim::RMSprop), rmsprop_adapter()},
+                 {typeid(torch::optim::Adagrad), adagrad_adapter()}};
+  stock.emplace(typeid(fsdp::optim::AdamW), stock.at(typeid(torch::optim::AdamW)));
   for (auto& [type, adapter] : stock) {
     adapter.is_stock = true;
   }
@@ -160,7 +161,7 @@ bool has_adapter(const torch::optim::Optimizer& optimizer) {
 }
 
 OptimizerAdapter adapter_for(const torch::optim::Optimizer& optimizer) {
-  if (dynamic_cast<const optim::LBFGS*>(&optimizer) != nullptr) {
+  if (dynamic_cast<const torch::optim::LBFGS*>(&optimizer) != nullptr) {
     fail("LBFGS keeps the same whole state on every rank. Save it with torch::save.");
   }
   if (const auto* const described = dynamic_cast<const DescribedOptimizer*>(&optimizer)) {

@@ -61,6 +61,7 @@ class OwnOptimizer : public torch::optim::Optimizer {
       : Optimizer(std::move(parameters), std::make_unique<Options>(defaults)) {}
 
   /// LibTorch's own keeps a group's options only if they are of one of its own types.
+  // NOLINTNEXTLINE(bugprone-derived-method-shadowing-base-method): that one is not virtual.
   void add_param_group(const torch::optim::OptimizerParamGroup& group) {
     Optimizer::add_param_group(group);
     if (group.has_options()) {

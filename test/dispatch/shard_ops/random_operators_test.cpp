@@ -239,7 +239,7 @@ TEST_CASE("random operators give one process's results", "[random_operators]") {
   static const std::vector<c10::OperatorHandle> operators = all_operators();
   const int seed = GENERATE(range(0, seeds_or(2)));
   const std::vector<Mesh> meshes = all_meshes();
-  const Mesh mesh = meshes[meshes.size() - 1 - (seed % meshes.size())];
+  const Mesh& mesh = meshes[meshes.size() - 1 - (seed % meshes.size())];
   const DefaultDtype dtype(at::kDouble);
   Subject plain(Run(false), mesh, seed);
   Subject sharded(Run(true), mesh, seed);

@@ -8,8 +8,6 @@
 namespace fsdp::test {
 namespace {
 
-namespace optim = torch::optim;
-
 // No parameter has equally many rows on all of 2, 3 or 4 ranks, and some ranks have none of one.
 nn::Sequential uneven_model() {
   nn::Sequential model(nn::Conv2d(2, 5, 3), nn::Linear(4, 7), nn::Linear(7, 1));
@@ -172,15 +170,17 @@ TEST_CASE("stock optimizers, with all their options, step without a word to othe
   const Tensor scale = model.register_parameter("scale", torch::ones({}));
   shard_children(model, {.mesh = GENERATE(from_range(all_meshes()))});
   const std::vector<Tensor> p = model.parameters();
-  optim::SGD sgd(p, optim::SGDOptions(0.1).momentum(0.9).nesterov(true).weight_decay(0.1));
-  optim::Adam adam(p, optim::AdamOptions().amsgrad(true).weight_decay(0.1));
-  optim::AdamW adamw(p, optim::AdamWOptions().amsgrad(true));
-  optim::RMSprop rmsprop(p, optim::RMSpropOptions().centered(true).momentum(0.5).weight_decay(0.1));
-  optim::Adagrad adagrad(p, optim::AdagradOptions().weight_decay(0.1));
+  torch::optim::SGD sgd(
+      p, torch::optim::SGDOptions(0.1).momentum(0.9).nesterov(true).weight_decay(0.1));
+  torch::optim::Adam adam(p, torch::optim::AdamOptions().amsgrad(true).weight_decay(0.1));
+  torch::optim::AdamW adamw(p, torch::optim::AdamWOptions().amsgrad(true));
+  torch::optim::RMSprop rmsprop(
+      p, torch::optim::RMSpropOptions().centered(true).momentum(0.5).weight_decay(0.1));
+  torch::optim::Adagrad adagrad(p, torch::optim::AdagradOptions().weight_decay(0.1));
   (model.loss(rank(), 0) * scale).backward();
   const Stats cost = cost_of([&] {
-    for (optim::Optimizer* const optimizer :
-         std::vector<optim::Optimizer*>{&sgd, &adam, &adamw, &rmsprop, &adagrad}) {
+    for (torch::optim::Optimizer* const optimizer :
+         std::vector<torch::optim::Optimizer*>{&sgd, &adam, &adamw, &rmsprop, &adagrad}) {
       optimizer->step();
       optimizer->step();
     }
@@ -196,7 +196,7 @@ TEST_CASE("an optimizer from before fully_shard, with state, once it is rebound"
     Stack model(2);
     const Tensor scale = model.register_parameter("scale", torch::ones({}));
     model.to(world().device());
-    optim::Adam optimizer(model.parameters(), 0.01);
+    torch::optim::Adam optimizer(model.parameters(), 0.01);
     (model.loss(0, 9) * scale).backward();
     optimizer.step();
     optimizer.zero_grad();
@@ -209,7 +209,7 @@ TEST_CASE("an optimizer from before fully_shard, with state, once it is rebound"
     run.train(model, optimizer, 2, [&](int r, int step) { return model.loss(r, step) * scale; });
   });
   const Stack plain;
-  optim::SGD optimizer = make_sgd(plain);
+  torch::optim::SGD optimizer = make_sgd(plain);
   require_refusal([&] { rebind_optimizer(optimizer); }, {"Call fully_shard first"});
 }
 

@@ -10,8 +10,6 @@
 namespace fsdp::test {
 namespace {
 
-namespace optim = torch::optim;
-
 Tensor raw_alias(const Tensor& tensor) {
   return at::from_blob(tensor.data_ptr(), tensor.sizes(), nullptr,
                        tensor.options().requires_grad(false), tensor.device());
@@ -25,13 +23,13 @@ TEST_CASE("ranks that update a parameter differently", "[drift]") {
            [&](const Tensor& p) { p.data().mul_(own); },
            [&](const Tensor& p) { p.data().sub_(p.grad().div_(own)); },
            [&](const Tensor& p) { p.data().sub_(p.grad() * torch::full({}, own, device())); },
-           [&](const Tensor& p) { optim::SGD({p}, 0.1 * own).step(); },
+           [&](const Tensor& p) { torch::optim::SGD({p}, 0.1 * own).step(); },
            [&](const Tensor& p) { fsdp::optim::AdamW({p}, 0.1 * own).step(); },
            [&](const Tensor& p) {
              p.grad().mul_(own);
              fsdp::optim::AdamW({p}, 0.1).step();
            },
-           [&](const Tensor& p) { rank() == 0 ? void(optim::Adam({p}).step()) : void(); }}) {
+           [&](const Tensor& p) { rank() == 0 ? void(torch::optim::Adam({p}).step()) : void(); }}) {
     Stack model(2);
     shard_children(model, {.mesh = mesh});
     model.loss(rank(), 0).backward();
@@ -80,7 +78,7 @@ TEST_CASE("a trainable parameter that is in no unit", "[drift]") {
   Stack model(2);
   model.to(device());
   shard(model.layers[comes_first ? 1 : 0]);
-  optim::SGD optimizer = make_sgd(model);
+  torch::optim::SGD optimizer = make_sgd(model);
   require_disagreement([&] { take_step(model, optimizer); }, {"is in no unit", "the root module"});
 }
 
@@ -89,7 +87,7 @@ TEST_CASE("an input that is optimized, and a gradient that is averaged by hand",
   Stack model(2);
   model.to(device());
   shard(model.layers[0]);
-  optim::SGD optimizer = make_sgd(model);
+  torch::optim::SGD optimizer = make_sgd(model);
   for (int step = 0; step < 2; ++step) {
     const Tensor x = model.input(rank(), step).requires_grad_();
     model.forward(x).sum().backward();
@@ -114,7 +112,7 @@ TEST_CASE("ranks that each skip one backward, at different steps", "[drift]") {
   if (has_idle_unit) {
     shard(idle);
   }
-  optim::SGD optimizer = make_sgd(model);
+  torch::optim::SGD optimizer = make_sgd(model);
   require_disagreement(
       [&] {
         for (int step = 0; step <= ranks(); ++step) {
@@ -181,7 +179,7 @@ TEST_CASE("while the profiler records shapes, a raw pointer still throws", "[dri
   namespace profiler = torch::autograd::profiler;
   Stack model(2);
   shard_children(model);
-  optim::SGD optimizer = make_sgd(model);
+  torch::optim::SGD optimizer = make_sgd(model);
   const profiler::ProfilerConfig config(profiler::ProfilerState::KINETO,
                                         /*report_input_shapes=*/true);
   profiler::prepareProfiler(config, {profiler::ActivityType::CPU});

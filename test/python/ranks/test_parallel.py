@@ -90,6 +90,26 @@ def test_tensor_parallelism_on_a_mesh(mesh, placement_of):
     check_same(program)
 
 
+def test_a_penalty_on_parameters_and_a_tie_across_units_on_a_mesh(mesh):
+    def program(run):
+        model = two_blocks()
+        for block in model[:2] if run.sharded else ():
+            plan = {"up": ColwiseParallel(), "down": RowwiseParallel()}
+            parallelize_module(block, mesh["inner"], plan)
+        model[1].up.weight = model[0].up.weight
+        for module in (model[0], model[1], model) if run.sharded else ():
+            libfsdp.fully_shard(module, mesh=data_part(mesh))
+        assert model[1].up.weight is model[0].up.weight
+
+        def loss(rank, step):
+            penalty = sum(each.square().sum() for each in model.parameters())
+            return model(batch(rank // INNER, step)).square().mean() + 0.1 * penalty
+
+        return train(run, model, loss)
+
+    check_same(program)
+
+
 def test_a_norm_under_sequence_parallelism_and_recomputation_on_a_mesh(mesh):
     def program(run):
         block = Mlp()
@@ -304,6 +324,9 @@ def test_what_does_not_fit_a_mesh_is_refused_by_its_axis(mesh):
         libfsdp.fully_shard(
             layer, mesh=data, shard_placement_fn=lambda p: Shard(5) if p.dim() == 1 else None
         )
+    elsewhere = libfsdp.wrap.custom(lambda _: {"mesh": libfsdp.Mesh(shard=1)})
+    with refused("give module '0' its mesh in a call of its own"):
+        libfsdp.fully_shard(nn.Sequential(layer), mesh=data, auto_wrap=elsewhere)
     nn.init.constant_(layer.bias, RANK)
     with refused("'bias' of Linear is no DTensor, but differs"):
         libfsdp.fully_shard(layer, mesh=data)
