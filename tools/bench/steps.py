@@ -78,7 +78,8 @@ def plan_heats(names: list[str], shape: Shape, arguments: argparse.Namespace) ->
     room = 0.9 * 1024 * int(available[0]) if arguments.device == "cpu" else 0
 
     def need(heat: list[str]) -> float:
-        sizes = [ENTRIES[name].copies * shape.bytes + 400 * MEBIBYTE for name in heat]
+        holes = 1.7  # In a heap that is never trimmed.
+        sizes = [holes * ENTRIES[name].copies * shape.bytes + 400 * MEBIBYTE for name in heat]
         return float(arguments.ranks * sum(sizes))
 
     heats = [[OURS]]
