@@ -40,7 +40,7 @@ class Experts(nn.Module):
         weights = zip(parts, up.to_local().unbind(), down.to_local().unbind(), strict=True)
         outputs = torch.cat([nn.functional.gelu(x @ first) @ last for x, first, last in weights])
         back = all_to_all_single_autograd(outputs[by_expert.argsort()], sizes[1], sizes[0], group)
-        return cast(torch.Tensor, back[by_rank.argsort().view_as(choices)])
+        return back[by_rank.argsort().view_as(choices)]
 
 
 class Block(nn.Module):
