@@ -149,17 +149,17 @@ TEST_CASE("the host writes through a local tensor just after the upload", "[.ord
 }
 
 // A branch's backward reads its first weight only if the input needs a gradient. So in the last
-// step layer 2 is prefetched in vain, and no later upload is waited for before it is stepped.
+// step layer 4 is prefetched in vain, and no later upload is waited for before it is stepped.
 TEST_CASE("backward steps an offloaded shard whose upload nobody has read", "[.ordering]") {
-  Stack model(5);
+  Stack model(7);
   shard_children(model, {.mesh = {.shard = 1}, .offload_policy = CPUOffloadPolicy()});
-  sharded_module(model.layers[2]).set_reshard_after_backward(false);
+  sharded_module(model.layers[4]).set_reshard_after_backward(false);
   torch::optim::SGD optimizer = make_sgd(model);
   const StepInBackward stepping(model, optimizer);
   for (int step = 0; step < 4; ++step) {
     Tensor loss = torch::zeros({}, device());
-    for (const std::vector<int>& path : {std::vector{0}, {1}, {2}, {3, 4}}) {
-      const bool needs_gradient = path.front() == 2 && step < 3;
+    for (const std::vector<int>& path : {std::vector{0}, {1}, {2}, {3}, {4}, {5, 6}}) {
+      const bool needs_gradient = path.front() == 4 && step < 3;
       loss = loss +
              model.through(path, model.input(rank(), step).requires_grad_(needs_gradient)).sum();
     }
