@@ -118,6 +118,12 @@ def _enter(module: nn.Module, _args: object) -> None:
             "a sharded model can't be exported or traced. Fill a plain instance with "
             "libfsdp.refresh_copy, and use that."
         )
+    if record.needs_divide_factor and torch.is_grad_enabled():
+        raise refuse(
+            f"{type(module).__name__} is sliced along an axis that a parent is sharded over, as "
+            "experts are. Call its set_gradient_divide_factor with the number of ranks that have "
+            "different data, or its gradients may be too large by the size of that axis."
+        )
     _whole_tensor.release_held()
     _unwritten.release_loaded()
     # A forward without gradients may be one rank's alone, and plain parameters serve it as well.

@@ -87,6 +87,9 @@ class FSDPModule(fsdp.FSDPModule):
         Unlike the other setters, it applies only to this module's own unit by default.
         """
         _controls(self).set_gradient_divide_factor(factor, recurse)
+        module = cast(nn.Module, self)
+        for record in filter(None, map(record_of, module.modules() if recurse else [module])):
+            record.has_divide_factor, record.needs_divide_factor = True, False
 
     set_reduce_scatter_divide_factor = set_gradient_divide_factor
 

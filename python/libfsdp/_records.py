@@ -70,6 +70,8 @@ class Record:
     unit: Unit | None  # That of the call which took the module. None if it is ignored.
     controls: _C.Controls | None = None  # Only for a unit's own module.
     tables: Tables = field(default_factory=list)  # The same.
+    has_divide_factor: bool = False  # The program has set one.
+    needs_divide_factor: bool = False  # See `mark_possible_experts`.
     tree: Tree | None = None  # None if it is ignored.
     #: By thread, each with the tables that it has shown.
     calls: defaultdict[int, list[tuple[_C.Call, list[ParameterTable]] | None]] = field(

@@ -24,7 +24,7 @@ from ._module import FSDPModule
 from ._patches import patch_torch
 from ._policies import checked_offload, checked_precision
 from ._records import Unit, record_of
-from ._slices import Entry, as_slices, distribution_for, other_meshes
+from ._slices import Entry, as_slices, distribution_for, mark_possible_experts, other_meshes
 from ._stock_optimizers import watch_optimizers
 from ._world import Mesh
 
@@ -89,6 +89,7 @@ def fully_shard(
         world, mesh, reshard, *policies, sync_batch_norm, keep_matrices_whole, shard_placement_fn
     )
     shard(roots, unit, auto_wrap, *ignored)
+    mark_possible_experts(roots, unit)
     return module
 
 

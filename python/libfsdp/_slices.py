@@ -120,6 +120,31 @@ def as_slices(entries: Sequence[Entry], unit: Unit) -> Iterator[None]:
                 module._parameters[name] = parameter
 
 
+def mark_possible_experts(roots: Sequence[nn.Module], unit: Unit) -> None:
+    """Finds earlier units that are sliced along an axis that this call shards over.
+
+    If the data differs along it, they see more ranks' tokens than their own mesh has. Only the
+    program knows that, so it must say what to divide their gradients by.
+    """
+    if not isinstance(unit.mesh, GivenMesh):
+        return
+    data = set(ranks_of(unit.mesh.device_mesh))
+    modules = [(each, record_of(each)) for root in roots for each in root.modules()]
+    sliced = {
+        record.unit
+        for module, record in modules
+        for parameter in (module.parameters(recurse=False) if record else ())
+        if record
+        and _C.is_slice(parameter)
+        and (placed := placed_of(parameter))
+        and not placed.data_axes
+        and set(ranks_of(placed.spec.mesh)) <= data
+    }
+    for _, record in modules:
+        if record and record.controls and record.unit in sliced:
+            record.needs_divide_factor = not record.has_divide_factor
+
+
 def distribution_for(
     by_shards: dict[int, Distribution], parameter: torch.Tensor, shards: int, dim: int
 ) -> Distribution | None:

@@ -176,10 +176,16 @@ def test_expert_parallelism_on_a_mesh(mesh, on_meta):
             experts.weight = nn.Parameter(
                 distribute_tensor(experts.weight, mesh["inner"], [Shard(0)])
             )
-            libfsdp.fully_shard(experts, mesh=data_part(mesh)).set_gradient_divide_factor(SIZE)
+            libfsdp.fully_shard(experts, mesh=data_part(mesh))
+            if on_meta:
+                experts.set_gradient_divide_factor(SIZE)
             libfsdp.fully_shard(model, mesh=mesh._flatten("all"))
             if on_meta:
                 model.to_empty(device=DEVICE).load_state_dict(weights)
+            else:
+                with refused("Experts is sliced.*set_gradient_divide_factor"):
+                    model(batch(RANK), 0)
+                experts.set_gradient_divide_factor(SIZE)
         return train(run, model, lambda rank, step: model(batch(rank, step), step).square().mean())
 
     check_same(program)
