@@ -10,20 +10,28 @@
 #include "support/fail.h"
 
 namespace fsdp::detail {
+namespace {
+
+// Adds the grids along which the module's own parameters are sliced, each once.
+void add_slice_grids(const torch::nn::Module& module, std::vector<Grid>& grids) {
+  for (const at::Tensor& parameter : module.parameters(/*recurse=*/false)) {
+    const Slice* const slice = find_slice(parameter);
+    const Managed* const managed = find_parameter(parameter);
+    const Grid taken = managed != nullptr ? managed->unit->groups().mesh.slices : Grid();
+    if (const Grid& grid = slice != nullptr ? slice->along : taken;
+        grid.size() > 1 && std::ranges::count(grids, grid) == 0) {
+      grids.push_back(grid);
+    }
+  }
+}
+
+}  // namespace
 
 void require_common_buffers(Engine& engine, const Roots& roots, const Ignored& ignored) {
   std::vector<Grid> grids;
   std::vector<std::pair<std::string, at::Tensor>> buffers;
   for_each_module(roots, ignored, [&](torch::nn::Module& module, const std::string& path) {
-    for (const at::Tensor& parameter : module.parameters(/*recurse=*/false)) {
-      const Slice* const slice = find_slice(parameter);
-      const Managed* const managed = find_parameter(parameter);
-      const Grid taken = managed != nullptr ? managed->unit->groups().mesh.slices : Grid();
-      if (const Grid& grid = slice != nullptr ? slice->along : taken;
-          grid.size() > 1 && std::ranges::count(grids, grid) == 0) {
-        grids.push_back(grid);
-      }
-    }
+    add_slice_grids(module, grids);
     for (const auto& buffer : module.named_buffers(/*recurse=*/false)) {
       if (!annotations::is_managed(module) && !buffer->is_meta()) {
         buffers.emplace_back(join_path(path, buffer.key()), buffer.value());

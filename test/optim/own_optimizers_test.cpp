@@ -155,6 +155,7 @@ TEST_CASE("Muon sends little, and Adafactor only its factors", "[optim]") {
 TEST_CASE("each matrix has one owner, and the owners have about equally much", "[optim]") {
   const auto mesh = detail::MeshShape::of(6, detail::Grid(2)).value_or(detail::MeshShape());
   std::vector<detail::MuonJob> jobs;
+  jobs.reserve(50);
   for (std::size_t i = 0; i < 50; ++i) {
     jobs.push_back(
         {i, &mesh, {{0, {{0}, {3}}}, {1, {{3}, {2}}}}, static_cast<double>(1 + (i % 7))});
@@ -188,7 +189,7 @@ TEST_CASE("8-bit state is small, and stays near AdamW's", "[optim]") {
   const auto [found, bytes] = train([](auto all) { return optim::AdamW8bit(std::move(all)); });
   const Tensor expected = train([](auto all) { return optim::AdamW(std::move(all)); }).first;
   REQUIRE((found - expected).norm().item<double>() < 0.04 * expected.norm().item<double>());
-  REQUIRE(10 * bytes <= 21 * 2 * 129 * 128);
+  REQUIRE(10 * bytes <= 21L * 2 * 129 * 128);
 }
 
 }  // namespace

@@ -14,7 +14,7 @@ struct TrainedInParallel {
     } else {
       model.to(device());
     }
-    optimizer.emplace(model.parameters(), 0.01);
+    optimizer = std::make_unique<torch::optim::AdamW>(model.parameters(), 0.01);
   }
 
   // All ranks have one batch, so that the result is the same on any mesh.
@@ -25,7 +25,7 @@ struct TrainedInParallel {
   }
 
   ParallelModel model;
-  std::optional<torch::optim::AdamW> optimizer;
+  std::unique_ptr<torch::optim::AdamW> optimizer;
 };
 
 }  // namespace
