@@ -3,12 +3,11 @@
 import libfsdp
 import pytest
 import torch
-import torch.distributed as dist
 from parity import DEVICE, RANK, SIZE, WIDTH, Block, Net, Run, assert_close, batch, check_same, same
+from pipeline import check_stage
 from torch import nn
 from torch.distributed._composable import replicate
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.pipelining import PipelineStage, Schedule1F1B
 from torch.utils.flop_counter import FlopCounterMode
 
 
@@ -75,17 +74,7 @@ def test_pipeline_stages_on_a_mesh():
     mesh = init_device_mesh(DEVICE, (stages, SIZE // stages), mesh_dim_names=("stage", "data"))
     torch.manual_seed(0)
     plain = nn.Sequential(*(Block() for _ in range(stages)))
-    copies = mesh["data"].size()
-    sum(plain(batch(rank)[:4]).square().mean() / copies for rank in range(copies)).backward()
 
     torch.manual_seed(0)
-    index, inputs = mesh["stage"].get_local_rank(), batch(mesh["data"].get_local_rank())[:4]
-    block = libfsdp.fully_shard([Block() for _ in range(stages)][index], mesh=mesh["data"])
-    stage = PipelineStage(block, index, stages, torch.device(DEVICE), group=mesh.get_group("stage"))
-    schedule = Schedule1F1B(stage, 2, loss_fn=lambda output, _: output.square().mean())
-    schedule.step(*([inputs] if index == 0 else []), target=inputs)
-    assert_close(
-        [p.grad.full_tensor() for p in block.parameters()],
-        [p.grad for p in plain[index].parameters()],
-    )
-    dist.barrier()
+    block = [Block() for _ in range(stages)][mesh["stage"].get_local_rank()]
+    check_stage(libfsdp.fully_shard(block, mesh=mesh["data"]), plain, mesh)

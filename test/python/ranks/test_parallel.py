@@ -8,13 +8,13 @@ import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from parity import DEVICE, RANK, SIZE, WIDTH, assert_close, batch, check_same, refused, take_faults
+from pipeline import check_stage
 from torch import nn
 from torch.distributed import _functional_collectives as collectives
 from torch.distributed import fsdp
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.pipelining import PipelineStage, Schedule1F1B
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 from torch.distributed.tensor.parallel import (
     ColwiseParallel,
@@ -289,19 +289,8 @@ def test_pipeline_stages_with_tensor_parallelism_on_a_mesh():
     mesh = init_device_mesh(
         DEVICE, (stages, 1, SIZE // stages // INNER, INNER), mesh_dim_names=names
     )
-    plain, copies = two_blocks()[:stages], mesh["data"].size()
-    sum(plain(batch(rank)[:4]).square().mean() / copies for rank in range(copies)).backward()
-
-    index, inputs = mesh["stage"].get_local_rank(), batch(mesh["data"].get_local_rank())[:4]
-    block = split_columns(two_blocks()[index : index + 1], mesh)
-    stage = PipelineStage(block, index, stages, torch.device(DEVICE), group=mesh.get_group("stage"))
-    schedule = Schedule1F1B(stage, 2, loss_fn=lambda output, _: output.square().mean())
-    schedule.step(*([inputs] if index == 0 else []), target=inputs)
-    assert_close(
-        [p.grad.full_tensor() for p in block.parameters()],
-        [p.grad for p in plain[index].parameters()],
-    )
-    dist.barrier()
+    plain, index = two_blocks()[:stages], mesh["stage"].get_local_rank()
+    check_stage(split_columns(two_blocks()[index : index + 1], mesh), plain, mesh)
 
 
 def test_what_does_not_fit_a_mesh_is_refused_by_its_axis(mesh):
