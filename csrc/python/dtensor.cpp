@@ -114,6 +114,11 @@ void bind_dtensor(py::module_& module) {
       (*managed->unit)[managed->index].distribution = found.is_none() ? nullptr : share(found);
     }
   });
+  module.def("origin_of", [](const at::Tensor& tensor) {
+    std::vector<std::int64_t> origin = detail::find_sharded(tensor)->parameter().own.origin;
+    origin.resize(tensor.dim());
+    return origin;
+  });
   module.def("is_slice", [](const at::Tensor& tensor) {
     const detail::Managed* const managed = detail::find_by_storage(tensor);
     return managed != nullptr && managed->unit->is_sliced();

@@ -12,6 +12,12 @@ from typing import Any, cast
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed.checkpoint.metadata import (
+    ChunkStorageMetadata,
+    MetadataIndex,
+    TensorProperties,
+)
+from torch.distributed.checkpoint.planner import TensorWriteData, WriteItem, WriteItemType
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement, Replicate
 from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
@@ -146,26 +152,30 @@ def _redistribute(
     return source.redistribute(device_mesh, placements, **options)
 
 
-def _saved_part(tensor: torch.Tensor) -> DTensor | None:
+def _chunk_list(tensor: torch.Tensor) -> list[ChunkStorageMetadata]:
     """What this rank writes to a distributed checkpoint, and reads from one."""
     rows = _rows(tensor)
-    if tensor.dim() == 0 and rows.numel() == 0:
-        return None
-    return DTensor(rows.view(()) if tensor.dim() == 0 else rows, _spec(tensor), requires_grad=False)
+    if rows.numel() == 0 and tensor.numel() > 0:
+        return []
+    if rows.numel() == tensor.numel():
+        return [ChunkStorageMetadata(torch.Size([0] * tensor.dim()), tensor.shape)]
+    return [ChunkStorageMetadata(torch.Size(_C.origin_of(sharded_behind(tensor))), rows.shape)]
 
 
-def _write_items(tensor: torch.Tensor, name: str, _tensor: object) -> list[object]:
-    part = _saved_part(tensor)
-    return [] if part is None else part.__create_write_items__(name, part)
-
-
-def _chunk_list(tensor: torch.Tensor) -> list[object]:
-    part = _saved_part(tensor)
-    return [] if part is None else part.__create_chunk_list__()  # type: ignore[no-untyped-call]
+def _write_items(tensor: torch.Tensor, name: str, _tensor: object) -> list[WriteItem]:
+    return [
+        WriteItem(
+            MetadataIndex(name, chunk.offsets),
+            WriteItemType.SHARD,
+            tensor_data=TensorWriteData(chunk, TensorProperties(dtype=tensor.dtype), tensor.shape),
+        )
+        for chunk in _chunk_list(tensor)
+    ]
 
 
 def _tensor_shard(tensor: torch.Tensor, _index: object) -> torch.Tensor:
-    return _rows(tensor).view(()) if tensor.dim() == 0 else _rows(tensor)
+    rows = _rows(tensor)
+    return rows.view(tensor.shape) if rows.numel() == tensor.numel() else rows
 
 
 class _Attribute:

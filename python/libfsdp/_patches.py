@@ -6,8 +6,9 @@ DTensor. All leave a plain tensor as it was.
 
 import contextlib
 import functools
+import os
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -226,17 +227,19 @@ def _new(
     return original(self.new_empty(0) if _C.is_managed(self) else self, *args, **kwargs)
 
 
-@contextlib.contextmanager
-def _open_at_first_write(original: Callable[..., Any], file: object) -> Iterator[object]:
-    """`torch.save` would empty the file before it pickles, which is when a gather may fail."""
-    with contextlib.ExitStack() as stack:
-        opened = functools.cache(lambda: stack.enter_context(original(file)))
+class _LateWriter(contextlib.ExitStack):
+    def __init__(self, open_file: Callable[[], Any]) -> None:
+        super().__init__()
+        self._opened = functools.cache(lambda: self.enter_context(open_file()))
 
-        class Writer:
-            def __getattr__(self, name: str) -> object:
-                return getattr(opened(), name)
+    def __getattr__(self, name: str) -> object:
+        return getattr(self._opened(), name)
 
-        yield Writer()
+
+def _open_at_first_write(original: Callable[..., Any], file: object) -> object:
+    """`torch.save` would empty a named file before it pickles, which is when a gather may fail."""
+    is_named = isinstance(file, str | os.PathLike)
+    return _LateWriter(lambda: original(file)) if is_named else original(file)
 
 
 def _compile(
