@@ -59,6 +59,11 @@ add_rank_test(operators-5 5 shm CASES "[random_operators]")
 add_test(NAME link-order-3 COMMAND fsdp-run -n 3 env LD_PRELOAD=$<TARGET_FILE:torch_cpu>
          $<TARGET_FILE:rank-tests> "[reading],[writing],*whatever the link order")
 set_tests_properties(link-order-3 PROPERTIES ENVIRONMENT FSDP_BACKEND=shm)
+# Hosts of 3 ranks and of 2, with their ranks interleaved.
+add_test(NAME hosts-5 COMMAND fsdp-run -n 5 sh -c "FSDP_HOST=$((RANK % 2)) exec \"$@\"" -
+         $<TARGET_FILE:rank-tests>
+         "[backend]~[one_host],[loop],[mesh],[collectives],[divergence],[comm-hooks],[in_memory]")
+set_tests_properties(hosts-5 PROPERTIES ENVIRONMENT "FSDP_BACKEND=shm;GLOO_SOCKET_IFNAME=lo")
 add_rank_test(gloo-3 3 gloo CASES "~[.]~[backend]")
 # A file for each way in which the engine issues a collective.
 add_rank_test(sim-null-work-3 3 nccl

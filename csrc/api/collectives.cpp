@@ -75,8 +75,10 @@ class Call {
 
   at::Tensor finish(const at::Tensor& result, bool mean,
                     const std::function<Pending(Transport&)>& issue) {
-    const auto callers = std::ranges::count_if(
-        meeting_->payloads(), [](const auto& payload) { return !payload.empty(); });
+    const detail::Payloads& payloads = meeting_->payloads();
+    const auto callers =
+        engine_->size() -
+        (payloads.are_alike() ? 0 : std::ranges::count(payloads.all(), detail::Message()));
     meeting_->start_async(async_, [&](Transport& transport) {
       Pending pending = values_.numel() == 0 ? Pending() : issue(transport);
       if (mean) {

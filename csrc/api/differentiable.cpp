@@ -57,7 +57,7 @@ class Forward {
       return fmt::format("{}[{}]", c10::toString(static_cast<at::ScalarType>(all[flag + 1])),
                          fmt::join(all.begin() + flag + 2, all.end(), ", "));
     };
-    for (int rank = 0; rank < engine_->size(); ++rank) {
+    for (int rank = 0; rank < std::ssize(meeting_->payloads().all()); ++rank) {
       const Message& own = meeting_->payloads()[rank];
       const Message& first = meeting_->payloads()[grid_.rank_at(rank, 0)];
       is_recorded_ |= own[flag] == 1;

@@ -45,7 +45,7 @@ std::vector<const detail::Managed*> checked_parameters(const detail::Tensors& pa
           result.size());
     }
     if (!parameter.requires_grad() || !managed->parameter().shard.lock().defined() ||
-        managed->unit->reduction() != detail::Need::Reduce || managed->unit->settings.early) {
+        managed->unit->reduction() != detail::Need::Reduce || managed->unit->settings().early) {
       detail::fail(
           "fsdp::grad: parameter '{}' is frozen, under no_sync, stepped in backward, or of a model "
           "that is gone",

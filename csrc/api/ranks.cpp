@@ -42,7 +42,7 @@ std::uint64_t seed_ranks(const DeviceMesh& mesh, std::optional<std::uint64_t> se
   const detail::Meeting agreed(*mesh.world().engine(),
                                "calling seed_ranks\nalong " + detail::describe_mesh(mesh),
                                {static_cast<std::int64_t>(seed ? *seed : draw_seed())});
-  return seed_by_place(agreed.payloads().front().front(), mesh.rank());
+  return seed_by_place(agreed.payloads()[0].front(), mesh.rank());
 }
 
 ForkedGenerators::ForkedGenerators(const DeviceMesh& mesh) {

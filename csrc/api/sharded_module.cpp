@@ -143,8 +143,9 @@ void ShardedModule::set_gradient_divide_factor(double factor, bool recurse) cons
   if (!std::isfinite(factor) || factor <= 0) {
     detail::fail("the gradient divide factor is {}; expected a positive number", factor);
   }
-  configure(recurse ? all_ : own_, fmt::format("set_gradient_divide_factor({})", factor),
-            [&](Meeting&, Unit& unit, UnitPlan&) { unit.settings.divide_factor = factor; });
+  configure(
+      recurse ? all_ : own_, fmt::format("set_gradient_divide_factor({})", factor),
+      [&](Meeting&, Unit& unit, UnitPlan&) { unit.change_settings().divide_factor = factor; });
 }
 
 void ShardedModule::set_modules_to_forward_prefetch(const std::vector<ModuleRef>& modules) const {
@@ -169,14 +170,14 @@ void ShardedModule::register_comm_hook(const CommHook& hook, bool recurse) const
   // Copies of a std::function would each have their own state.
   const auto shared = std::make_shared<CommHook>(hook);
   for (const auto& owner : lock_all(units)) {
-    owner->unit().settings.hook =
+    owner->unit().change_settings().hook =
         hook ? [shared](GradBucket& bucket) { return (*shared)(bucket); } : CommHook();
   }
 }
 
 NoSync::NoSync(const ShardedModule& module) {
   for (const auto& owner : lock_all(module.all_)) {
-    before_.emplace_back(owner, owner->unit().settings.sync);
+    before_.emplace_back(owner, owner->unit().settings().sync);
   }
   module.set_requires_gradient_sync(false);
 }

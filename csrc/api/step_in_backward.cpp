@@ -75,7 +75,7 @@ SteppingScope::SteppingScope(const torch::nn::Module& module, const Tensors& par
       if (managed != nullptr) {
         (*managed->unit)[managed->index].steps_in_backward =
             stepped.contains(tensor.unsafeGetTensorImpl());
-        if (!std::exchange(managed->unit->settings.early, true)) {
+        if (!std::exchange(managed->unit->change_settings().early, true)) {
           units_.push_back(managed->unit);
         }
       }
@@ -91,7 +91,7 @@ void SteppingScope::end() noexcept {
   const std::scoped_lock lock(engine_->context().mutex());
   engine_->backward().clear_step();
   for (const std::shared_ptr<Unit>& unit : units_) {
-    unit->settings.early = false;
+    unit->change_settings().early = false;
     for (std::size_t index = 0; index < unit->size(); ++index) {
       (*unit)[index].steps_in_backward = false;
     }

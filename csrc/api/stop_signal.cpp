@@ -62,7 +62,7 @@ StopSignal::~StopSignal() = default;
 bool StopSignal::requested() const {
   const bool here = std::ranges::any_of(handlers_, &Handler::has_fired);
   const detail::Meeting meeting(*world_.engine(), "asking for a stop signal", {here ? 1 : 0});
-  const bool anywhere = std::ranges::count(meeting.payloads(), detail::Message{1}) > 0;
+  const bool anywhere = std::ranges::count(meeting.payloads().all(), detail::Message{1}) > 0;
   world_.engine()->is_stopping = anywhere;
   return anywhere;
 }

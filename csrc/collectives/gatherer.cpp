@@ -210,10 +210,12 @@ void Gatherer::hold(const Unit& unit, Holder holder) {
   follow_holds(unit, state);
   // A kernel that writes in a call does so in all, and a look at each would slow every step down.
   constexpr std::int64_t kCallsPerLook = 1024;
-  const bool looks = holder == Holder::Unshard || state.holds++ % kCallsPerLook < 2;
+  const bool is_sampled = holder == Holder::Unshard || state.holds++ % kCallsPerLook < 2;
+  const bool looks = watching_ == Watching::Some ? is_sampled : watching_ == Watching::All;
   if (looks && !state.watched && state.bound->gathered && state.bound->number != 0 &&
       !memory_->device().is_meta()) {
     state.watched = {.unit = unit.label(), .before = state.bound->digest()};
+    watched_.insert(unit.id());
   }
 }
 
@@ -227,12 +229,13 @@ void Gatherer::stop_watching(const Unit& unit) {
   State& state = states_[unit.id()];
   compare(state);
   state.watched.reset();
+  watched_.erase(unit.id());
 }
 
 std::optional<std::string> Gatherer::take_lost_write(bool waits) {
   if (waits) {
-    for (const auto& [id, state] : states_) {
-      compare(state);
+    for (const UnitId unit : watched_) {
+      compare(states_.at(unit));
     }
   }
   while (!compared_.empty() && (waits || compared_.front().after.is_ready())) {
@@ -240,8 +243,8 @@ std::optional<std::string> Gatherer::take_lost_write(bool waits) {
     compared_.pop_front();
     if (watched.before.get() != watched.after.get()) {
       compared_.clear();
-      for (auto& [id, state] : states_) {
-        state.watched.reset();
+      for (const UnitId unit : std::exchange(watched_, {})) {
+        states_.at(unit).watched.reset();
       }
       return watched.unit;
     }

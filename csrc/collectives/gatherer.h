@@ -4,6 +4,7 @@
 #include <deque>
 #include <memory>
 #include <optional>
+#include <set>
 #include <string>
 #include <unordered_map>
 #include <utility>
@@ -67,6 +68,10 @@ class Gatherer {
   /// Otherwise it knows only what the device has finished.
   std::optional<std::string> take_lost_write(bool waits);
 
+  /// Which holds are watched. By default it is those of `unshard()`, and a sample of the calls.
+  enum class Watching : std::uint8_t { Some, All, None };
+  void set_watching(Watching watching) { watching_ = watching; }
+
   /// Whether the unit can be used without the scheduler.
   [[nodiscard]] bool is_held(const Unit& unit) const;
 
@@ -123,6 +128,8 @@ class Gatherer {
   Tracer* tracer_;
   std::unordered_map<UnitId, State> states_;
   std::vector<UnitId> interrupted_;
+  Watching watching_ = Watching::Some;
+  std::set<UnitId> watched_;
   std::deque<Watched> compared_;
   std::int64_t count_ = 0;
 };

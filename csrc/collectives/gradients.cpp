@@ -1,10 +1,10 @@
 #include "collectives/gradients.h"
 
 #include <ATen/Parallel.h>
-#include <ATen/ScalarOps.h>
 #include <ATen/ops/_foreach_add.h>
 #include <ATen/ops/full.h>
 #include <ATen/ops/mul.h>
+#include <ATen/ops/scalar_tensor.h>
 
 #include <algorithm>
 #include <utility>
@@ -24,6 +24,17 @@ namespace {
 
 constexpr std::int64_t kLargeGradient = 131'072;
 
+// A double for a float would be converted by an operator of its own, for each gradient.
+const at::Tensor& factor_for(at::ScalarType dtype, double scale) {
+  thread_local at::Tensor factor;
+  thread_local std::pair<at::ScalarType, double> made_for;
+  if (std::exchange(made_for, {dtype, scale}) != std::pair(dtype, scale)) {
+    factor = at::scalar_tensor(scale, dtype == at::kFloat ? at::kFloat : at::kDouble);
+    factor.unsafeGetTensorImpl()->set_wrapped_number(true);
+  }
+  return factor;
+}
+
 // One pass over the memory. A number as the factor would make the product round in the source's
 // dtype, so a wider target takes a tensor that has a say in the promotion.
 void copy_scaled(at::Tensor target, const at::Tensor& source, double scale) {
@@ -31,7 +42,7 @@ void copy_scaled(at::Tensor target, const at::Tensor& source, double scale) {
   if (scale == 1) {
     target.copy_(source);
   } else if (widest == source.scalar_type()) {
-    at::mul_out(target, source, at::native::wrapped_scalar_tensor(scale));
+    at::mul_out(target, source, factor_for(widest, scale));
   } else {
     target = target.unsqueeze(0);
     at::mul_out(target, source.unsqueeze(0), at::full({1}, scale, source.options().dtype(widest)));
@@ -100,7 +111,8 @@ bool UnitGradients::has_unselected_gradient() const {
 
 bool UnitGradients::needs_more() const {
   for (std::size_t i = 0; packed_ && i < slots_.size(); ++i) {
-    if (!is_selected(i) && !(*unit_)[i].decoded && (trains(i) || slots_[i].unselected.defined())) {
+    if (!is_selected(i) && !(*unit_)[i].decoded &&
+        (shard_if_trained(i).defined() || slots_[i].unselected.defined())) {
       return true;
     }
   }
@@ -247,7 +259,7 @@ std::shared_ptr<Buffer> UnitGradients::stage_flat() {
   }
   const Request request{unit.layout().shard_bytes(), Use::Gradients, unit.place()};
   std::shared_ptr<Buffer> flat;
-  if (unit.settings.early) {  // A step will soon free it, for the next unit.
+  if (unit.settings().early) {  // A step will soon free it, for the next unit.
     flat_.reset();
     flat = recycler_->take(*memory_, request);
   } else {
@@ -255,6 +267,7 @@ std::shared_ptr<Buffer> UnitGradients::stage_flat() {
                                   : memory_->allocate(request.bytes, request.use, request.place);
     flat_ = memory_->has_pool() ? flat : nullptr;
   }
+  memory_->keep_if_captured(*flat);
   for (std::size_t i = 0; i < unit.size(); ++i) {
     slots_[i].staged = make_gradient_(i, flat, unit.rows(i).shard_offset);
   }
@@ -277,8 +290,8 @@ void UnitGradients::accumulate(const std::function<at::Tensor(std::size_t)>& res
       continue;
     }
     at::Tensor& staged = slots_[i].staged;
-    if (staged.defined() ||
-        (in_backward && shard.grad().defined() && !slots_[i].was_hooked && !has_hooks(i))) {
+    if (staged.defined() || (in_backward && shard.grad().defined() && !slots_[i].was_hooked &&
+                             !(shard.requires_grad() && compat::has_hooks(shard)))) {
       totals.push_back(rows_of(staged.defined() ? staged : grad_of(shard, i)));
       terms.push_back(result);
     } else {
@@ -311,13 +324,9 @@ bool UnitGradients::has_gradient(std::size_t index) const {
   return slots_[index].arrived || (*unit_)[index].unreduced_gradient;
 }
 
-bool UnitGradients::trains(std::size_t index) const {
-  const at::Tensor shard = (*unit_)[index].shard.lock();
-  return shard.defined() && shard.requires_grad();
-}
-
-bool UnitGradients::has_hooks(std::size_t index) const {
-  return trains(index) && compat::has_hooks((*unit_)[index].shard.lock());
+at::Tensor UnitGradients::shard_if_trained(std::size_t index) const {
+  at::Tensor shard = (*unit_)[index].shard.lock();
+  return shard.defined() && shard.requires_grad() ? std::move(shard) : at::Tensor();
 }
 
 void UnitGradients::publish(std::size_t index, bool is_hooked,
@@ -395,15 +404,6 @@ void UnitGradients::free() {
   selection_.reset();
 }
 
-void UnitGradients::drop_consumed() const {
-  for (std::size_t i = 0; i < slots_.size(); ++i) {
-    if (const at::Tensor shard = (*unit_)[i].shard.lock();
-        shard.defined() && is_consumed(shard.grad())) {
-      shard.mutable_grad().reset();
-    }
-  }
-}
-
 void UnitGradients::follow_zero_grad() {
   for (std::size_t i = 0; i < slots_.size(); ++i) {
     const Parameter& parameter = (*unit_)[i];
@@ -432,21 +432,22 @@ void UnitGradients::clear(std::size_t index, bool set_to_none) {
   }
 }
 
-void UnitGradients::check_nothing_lost() const {
+void UnitGradients::begin_pass() {
+  follow_zero_grad();
   if (const auto lost = std::ranges::find_if(slots_, &Slot::lost); lost != slots_.end()) {
     fail_on(unit_->groups().world->rank(),
             "the unreduced gradient of '{}' was lost when a backward threw. Call zero_grad() and "
             "accumulate again.",
             unit_->name_of(lost - slots_.begin()));
   }
-}
-
-void UnitGradients::check_assigned() const {
   for (std::size_t i = 0; i < slots_.size(); ++i) {
     const at::Tensor shard = (*unit_)[i].shard.lock();
     const at::Tensor grad = shard.defined() ? shard.grad() : at::Tensor();
-    if (grad.defined() && (find_by_storage(grad) != nullptr ? !lie_alike(grad, shard)
-                                                            : grad.sizes() != shard.sizes())) {
+    if (is_consumed(grad)) {
+      shard.mutable_grad().reset();
+    } else if (grad.defined() &&
+               (find_by_storage(grad) != nullptr ? !lie_alike(grad, shard)
+                                                 : grad.sizes() != shard.sizes())) {
       fail_on(unit_->groups().world->rank(),
               "the .grad of '{}' was replaced by a tensor of shape {} that is neither whole nor "
               "cut as its shard is. Write to it with grad().copy_, or reset it with zero_grad() "

@@ -85,8 +85,8 @@ class UnitGradients {
   /// Whether the parameter got a gradient on this rank in this pass, or one earlier is unreduced.
   [[nodiscard]] bool has_gradient(std::size_t index) const;
 
-  [[nodiscard]] bool has_hooks(std::size_t index) const;
-  [[nodiscard]] bool trains(std::size_t index) const;
+  /// Undefined unless the parameter trains.
+  [[nodiscard]] at::Tensor shard_if_trained(std::size_t index) const;
 
   // At the end of backward, on every rank, for a parameter that has a gradient on any.
   void note_arrival(std::size_t index) { (*unit_)[index].has_had_gradient = true; }
@@ -101,8 +101,10 @@ class UnitGradients {
   /// For a unit that this rank has dropped, or that is laid out again.
   void free();
 
-  /// Resets each `.grad` that a step in backward has left.
-  void drop_consumed() const;
+  /// Resets each `.grad` that a step in backward has left, and follows `zero_grad`. Throws if a
+  /// backward that threw took unreduced sums with it, or if the program has assigned a `.grad` that
+  /// a backward could not add to.
+  void begin_pass();
 
   /// Forgets the unreduced sums of parameters whose `.grad` the program has reset or replaced.
   void follow_zero_grad();
@@ -110,12 +112,6 @@ class UnitGradients {
 
   /// Does what `zero_grad` does to one parameter.
   void clear(std::size_t index, bool set_to_none);
-
-  /// Throws if a backward that threw took such sums with it.
-  void check_nothing_lost() const;
-
-  /// Throws if the program has assigned a `.grad` that a backward could not add to.
-  void check_assigned() const;
 
  private:
   struct Slot {

@@ -5,6 +5,8 @@
 #include <ranges>
 #include <utility>
 
+#include "compat/leaves.h"
+
 namespace fsdp::detail {
 namespace {
 
@@ -14,18 +16,16 @@ constexpr std::size_t kArrivalWords = 4;
 constexpr std::size_t kWordBits = 63;
 constexpr std::int64_t kGroupsPerUnit = 0x8000'0000;
 
-// The bits of a rank's wishes.
-constexpr std::uint64_t kNeedsMore = 1;
-constexpr std::uint64_t kSteps = 2;
-
 void append_arrivals(const UnitGradients& gradients, Message& message) {
   const std::size_t size = gradients.unit().size();
   for (std::size_t first = 0; first < size; first += kWordBits) {
     std::array<std::uint64_t, 3> bits{};
     for (std::size_t i = first; i < std::min(first + kWordBits, size); ++i) {
       bits[0] |= static_cast<std::uint64_t>(gradients.has_gradient(i)) << (i - first);
-      bits[1] |= static_cast<std::uint64_t>(gradients.has_hooks(i)) << (i - first);
-      bits[2] |= static_cast<std::uint64_t>(gradients.trains(i)) << (i - first);
+      if (const at::Tensor shard = gradients.shard_if_trained(i); shard.defined()) {
+        bits[1] |= static_cast<std::uint64_t>(compat::has_hooks(shard)) << (i - first);
+        bits[2] |= std::uint64_t{1} << (i - first);
+      }
     }
     if (bits != decltype(bits){}) {
       message.push_back((gradients.unit().id() * kGroupsPerUnit) +
@@ -41,22 +41,16 @@ void Reducer::add(Unit& unit, UnitGradients::MakeGradient make_gradient) {
   units_.emplace(unit.id(), UnitGradients(unit, *memory_, recycler_, std::move(make_gradient)));
 }
 
-std::int64_t Reducer::wishes() const {
-  std::uint64_t bits = 0;
-  for (const auto& [id, gradients] : units_) {
-    bits |=
-        (gradients.needs_more() ? kNeedsMore : 0) | (gradients.unit().settings.early ? kSteps : 0);
+bool Reducer::needs_more(std::optional<UnitId> unit) const {
+  if (unit) {
+    return units_.contains(*unit) && units_.at(*unit).needs_more();
   }
-  return static_cast<std::int64_t>(bits);
+  return std::ranges::any_of(std::views::values(units_), &UnitGradients::needs_more);
 }
 
-// The end of backward narrows the selections again.
-void Reducer::follow_wishes(const std::vector<std::int64_t>& by_rank) {
-  const auto having = [&](std::uint64_t bit) {
-    return std::ranges::count_if(by_rank, [&](std::uint64_t bits) { return (bits & bit) != 0; });
-  };
-  all_step_ = having(kSteps) == std::ssize(by_rank);
-  if (having(kNeedsMore) > 0) {
+void Reducer::follow_vote(bool any_needs_more, bool all_step_in_backward) {
+  all_step_ = all_step_in_backward;
+  if (any_needs_more) {
     for (auto& [id, gradients] : units_) {
       gradients.select({});
     }
@@ -80,7 +74,7 @@ void Reducer::reduce(const Unit& unit, bool is_partial, const Exchange& exchange
 std::optional<std::vector<Reducer::Arrival>> Reducer::agree_if_last(const Unit& unit,
                                                                     const Exchange& exchange) {
   const UnitGradients& gradients = of(unit);
-  const bool is_last = in_backward_ && unit.settings.early && unit.reduction() == Need::Reduce &&
+  const bool is_last = in_backward_ && unit.settings().early && unit.reduction() == Need::Reduce &&
                        !gradients.has_unselected_gradient() &&
                        (has_all_gradients_ || gradients.is_complete());
   Message own;
@@ -169,10 +163,7 @@ Message Reducer::arrivals() const {
 void Reducer::begin_pass() {
   for (auto& [id, gradients] : units_) {
     if (!gradients.unit().is_dropped) {
-      gradients.drop_consumed();
-      gradients.follow_zero_grad();
-      gradients.check_nothing_lost();
-      gradients.check_assigned();
+      gradients.begin_pass();
     }
   }
   in_backward_ = true;

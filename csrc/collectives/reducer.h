@@ -24,16 +24,18 @@ class Reducer {
   void add(Unit& unit, UnitGradients::MakeGradient make_gradient);
   UnitGradients& of(const Unit& unit) { return units_.at(unit.id()); }
 
-  /// Gives every rank's message, by rank.
+  /// Gives the different messages among the ranks'.
   using Exchange = std::function<std::vector<Message>(const Message& own)>;
 
   /// The scheduler's action. If all ranks step in backward, they first use `exchange` to learn
   /// whether this is the unit's last reduction.
   void reduce(const Unit& unit, bool is_partial, const Exchange& exchange);
 
-  /// What this rank says at a vote, and what all do with all of that.
-  [[nodiscard]] std::int64_t wishes() const;
-  void follow_wishes(const std::vector<std::int64_t>& by_rank);
+  /// Whether this rank trains a parameter that the ranks have not selected, in that unit or in any.
+  [[nodiscard]] bool needs_more(std::optional<UnitId> unit) const;
+
+  /// After a vote. The end of backward narrows the selections again.
+  void follow_vote(bool any_needs_more, bool all_step_in_backward);
 
   /// A unit whose last reduction has ended before backward has, and that has its `.grad`s.
   struct Finished {
@@ -64,7 +66,7 @@ class Reducer {
     bool on_any_rank = false;
   };
 
-  /// At the end of a backward pass, with every rank's `arrivals`.
+  /// At the end of a backward pass, with the ranks' `arrivals`.
   void note_arrivals(const std::vector<Message>& arrivals);
   /// Then gives each of those parameters its `.grad`. Returns what is left for hooks.
   Hooked publish();

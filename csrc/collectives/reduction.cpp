@@ -29,7 +29,7 @@ bool can_write_stored_form(const Unit& unit) {
       return false;
     }
   }
-  return !unit.settings.hook && unit.groups().copies->size() == 1;
+  return !unit.settings().hook && unit.groups().copies->size() == 1;
 }
 
 }  // namespace
@@ -51,7 +51,7 @@ void Reduction::start_whole(bool in_backward) {
   const bool can_be_direct = !unit().is_offloaded() && can_write_stored_form(unit());
   // With nobody to scatter to, the gradients can go straight to where they will stay. Otherwise
   // they leave for the input first, which makes room for the result.
-  if (!can_be_direct || !shards.is_local() || unit().settings.hook) {
+  if (!can_be_direct || !shards.is_local() || unit().settings().hook) {
     input_ = gradients_->close_input(in_backward, nullptr);
   }
   staged_ = is_partial_ ? nullptr : gradients_->stage_flat();
@@ -98,7 +98,7 @@ void Reduction::start_packed(bool in_backward) {
 }
 
 void Reduction::scatter(const Tensors& segments, std::int64_t piece_bytes) {
-  if (unit().settings.hook) {
+  if (unit().settings().hook) {
     start_hooks(segments);
     return;
   }
@@ -132,7 +132,7 @@ Tensors Reduction::parts_of(const Form& form, const Buffer& flat_shard) const {
 void Reduction::start_hooks(const Tensors& segments) {
   for (const at::Tensor& segment : segments) {
     buckets_.push_back(std::make_unique<Bucket>(unit(), *memory_, segment, buckets_.size()));
-    futures_.push_back(in_hook([&] { return unit().settings.hook(*buckets_.back()); }));
+    futures_.push_back(in_hook([&] { return unit().settings().hook(*buckets_.back()); }));
   }
 }
 

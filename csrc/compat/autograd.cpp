@@ -1,6 +1,7 @@
 #include "compat/autograd.h"
 
 #include <ATen/SequenceNumber.h>
+#include <c10/util/flat_hash_map.h>
 #include <fsdp/error.h>
 #include <torch/csrc/autograd/custom_function.h>
 #include <torch/csrc/autograd/engine.h>
@@ -180,7 +181,7 @@ bool NewNodes::follow(const autograd::Node& node) const {
 
 void around_custom_nodes(const std::vector<at::Tensor>& outputs, NewNodes nodes,
                          const std::function<std::function<void()>()>& before) {
-  std::unordered_set<autograd::Node*> seen;
+  ska::flat_hash_set<autograd::Node*> seen;
   std::vector<autograd::Node*> open;
   const auto reach = [&](autograd::Node* node) {
     if (node != nullptr && nodes.include(*node) && seen.insert(node).second) {

@@ -20,7 +20,8 @@ struct GroupSpec {
   std::chrono::milliseconds timeout{};
 };
 
-/// The group listens on that address alone, unless GLOO_SOCKET_IFNAME names interfaces.
+/// The group listens on that address alone, unless GLOO_SOCKET_IFNAME names interfaces. It is
+/// connected to this rank's neighbours, and connects to any other rank when it first needs to.
 Backend create_gloo(const GroupSpec& spec, const std::string& address);
 
 /// Closes a Gloo group's connections, so that every wait on it throws. Any thread may call it.

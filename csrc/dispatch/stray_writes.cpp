@@ -23,7 +23,7 @@ void compare(const Comparison& comparison) {
   Engine& engine = *comparison.engine;
   const Meeting meeting(engine, "updating a trainable parameter that is in no unit",
                         {comparison.digest});
-  if (std::ranges::count(meeting.payloads(), meeting.payloads().front()) < engine.size()) {
+  if (!meeting.payloads().are_alike()) {
     fail_on(engine.rank(),
             "a trainable parameter of shape {} is in no unit, so each rank would train it on its "
             "own batches. Call fully_shard on the root module, and again whenever that has gained "

@@ -9,6 +9,7 @@
 #include <utility>
 
 #include "engine/async_queue.h"
+#include "engine/norms_ahead.h"
 #include "engine/pager.h"
 
 namespace fsdp::detail {
@@ -47,6 +48,7 @@ class Engine final : public std::enable_shared_from_this<Engine> {
   std::atomic<bool> is_stopping = false;
   /// The meeting of the last BatchNorm that was synchronized with gradients off.
   std::int64_t last_sampling_norm = -1;
+  NormsAhead norms_ahead;
 
  private:
   Context context_;

@@ -36,8 +36,7 @@ class Meeting {
   /// The bytes that the proposal has asked for, given this rank's rows.
   at::Tensor gather_rows(const RowRequest& request, const Unit& unit, const at::Tensor& rows);
 
-  /// Every rank's, by rank.
-  [[nodiscard]] const std::vector<Message>& payloads() const { return payloads_; }
+  [[nodiscard]] const Payloads& payloads() const { return payloads_; }
 
   [[nodiscard]] Memory& memory() const { return context().memory(); }
 
@@ -100,7 +99,7 @@ class Meeting {
 
   Engine* engine_;
   BackwardPass::Entry entry_;
-  std::vector<Message> payloads_;
+  Payloads payloads_;
   bool is_unanimous_ = true;
 };
 

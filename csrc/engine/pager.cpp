@@ -20,10 +20,15 @@ const Buffer& Pager::begin_use(Unit& unit) {
   if (need == Need::Backward && !backward_->is_under_way() && compat::accumulates_everywhere()) {
     backward_->begin();  // Even if this rank gets no gradient, another may.
   }
+  // Any gathered copy may be older than the last replay of a graph, unless it is this step's.
+  if (context_->has_been_captured() && !agreement_->coordinator().replay() &&
+      need != Need::Backward && !gatherer_->is_held(unit)) {
+    agreement_->require(unit, Need::Reshard);
+  }
   // Most operators use the unit that the one before them did.
   if (const Buffer* const buffer = gatherer_->bound(unit);
       buffer != nullptr && agreement_->coordinator().repeats({.need = need, .unit = unit.id()})) {
-    context_->communicate([&] { gatherer_->pin(unit); });
+    gatherer_->pin(unit);  // It is bound, so there is nothing to wait for.
     return *buffer;
   }
   const std::int64_t gathers_before = gatherer_->count();
@@ -32,7 +37,8 @@ const Buffer& Pager::begin_use(Unit& unit) {
   }
   const bool is_new = gatherer_->bound(unit) == nullptr;
   if (is_new) {
-    for (std::size_t index = 0; index < unit.size(); ++index) {
+    // Backward checks each parameter when its gradient comes.
+    for (std::size_t index = 0; index < unit.size() && need != Need::Backward; ++index) {
       check_attached(unit, index, context_->rank());
     }
     context_->progress().note("gathering", unit.label());

@@ -35,7 +35,7 @@ class Relayout {
     for (std::size_t index = 0; index < unit_->size(); ++index) {
       outlines_.push_back((*unit_)[index]);
       const auto is_dead = [&](const Message& listing) { return listing[index] < 0; };
-      if (std::ranges::all_of(meeting_.payloads(), is_dead)) {
+      if (std::ranges::all_of(meeting_.payloads().all(), is_dead)) {
         is_needed_ |= outlines_.back().whole_bytes() > 0;
         outlines_.back() = {{0}, outlines_.back().dtype};
       }
@@ -72,7 +72,7 @@ class Relayout {
     const auto old = std::make_shared<Unit>(*unit_);
     old->exact_unit = nullptr;
     old->flat_shard = nullptr;
-    old->settings = {};
+    old->change_settings() = {};
     old->holdings = std::make_shared<Unit::Holdings>();
     old->holdings->by_parameter.resize(old->size());
 
@@ -137,10 +137,10 @@ class Relayout {
       return;
     }
     std::vector<Message> by_rank;
-    for (const Message& listing : meeting_.payloads()) {
+    for (const Message& listing : meeting_.payloads().all()) {
       by_rank.push_back(identities_in(listing, index));
     }
-    Message own = by_rank[engine_->rank()];
+    Message own = identities_in(meeting_.payloads()[engine_->rank()], index);
     for (const std::int64_t identity : by_rank.front()) {
       const auto has_as_many = [&](const Message& other) {
         return std::ranges::count(other, identity) == std::ranges::count(by_rank.front(), identity);

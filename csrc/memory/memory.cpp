@@ -36,7 +36,7 @@ at::Tensor Buffer::view(std::int64_t offset, at::ScalarType dtype, at::IntArrayR
 }
 
 Memory::Memory(const Connection& connection)
-    : device_(connection.device), has_pool_(device_.is_cpu()) {
+    : device_(connection.device), has_pool_(device_.is_cpu()), group_(connection.group) {
   if (const BackendTraits& backend = traits_of(connection.group); backend.shares_memory) {
     shared_with_ = connection.group;
     is_forked_ = backend.make_fork_test();
@@ -51,7 +51,8 @@ std::unique_ptr<Buffer> Memory::make(const Request& request, c10d::Backend* shar
     options =
         options.device(at::kCPU).pinned_memory(request.place == Place::Pinned && !device_.is_cpu());
   }
-  at::Tensor bytes = shared_with != nullptr && request.place == Place::Device
+  at::Tensor bytes = shared_with != nullptr && request.place == Place::Device &&
+                             (device_.is_cpu() || request.bytes > 0)
                          ? shared_with->allocateTensor(request.bytes, options)
                          : at::empty({request.bytes}, options);
   ++state_->counters.allocations;
@@ -73,40 +74,60 @@ Lease Memory::adopt(const at::Tensor& gradient) {
 
 // Sizes between two powers of two share buffers, which grow to the largest of them. So the pool
 // settles after a step or two, and a small unit never occupies a large buffer.
-std::unique_ptr<Buffer> Memory::take_idle(const Request& request) {
-  const auto alike = [&](const std::unique_ptr<Buffer>& buffer) {
-    const Request& idle = buffer->counted().request();
-    return idle.place == request.place &&
-           std::bit_width(static_cast<std::uint64_t>(idle.bytes)) ==
-               std::bit_width(static_cast<std::uint64_t>(request.bytes));
+std::pair<Memory::PoolKey, std::unique_ptr<Buffer>> Memory::take_from_pool(const Request& request) {
+  const auto is_alike = [&](const auto& entry) {
+    const auto [place, bytes, number] = entry.first;
+    return place == request.place && std::bit_width(static_cast<std::uint64_t>(bytes)) ==
+                                         std::bit_width(static_cast<std::uint64_t>(request.bytes));
   };
-  const auto fits = [&](const std::unique_ptr<Buffer>& buffer) {
-    return alike(buffer) && buffer->size() >= request.bytes;
-  };
-  std::unique_ptr<Buffer> buffer;
-  if (const auto found = std::ranges::find_if(idle_, fits); found != idle_.end()) {
-    buffer = std::move(*found);
-    idle_.erase(found);
-    buffer->counted().move_to(request.use);
-  } else if (const auto small = std::ranges::find_if(idle_, alike); small != idle_.end()) {
-    idle_.erase(small);
+  const auto fitting = idle_.lower_bound({request.place, request.bytes, 0});
+  if (fitting != idle_.end() && is_alike(*fitting)) {
+    auto entry = idle_.extract(fitting);
+    entry.mapped()->counted().move_to(request.use);
+    return {entry.key(), std::move(entry.mapped())};
   }
-  return buffer;
+  if (fitting != idle_.begin() && is_alike(*std::prev(fitting))) {
+    idle_.erase(std::prev(fitting));
+  }
+  const PoolKey key(request.place, request.bytes, counters().allocations);
+  return {key, make(request, shared_with_.get())};
 }
 
 Lease Memory::lease(std::int64_t bytes, Use use, Place place) {
   if (!has_pool_) {
     return allocate(bytes, use, place);
   }
-  const Request request{bytes, use, place};
-  std::unique_ptr<Buffer> buffer = take_idle(request);
-  if (!buffer) {
-    buffer = make(request, shared_with_.get());
-  }
-  return {buffer.release(), [this](Buffer* returned) {
-            returned->counted().move_to(Use::Pool);
-            idle_.emplace_back(returned);
+  auto [key, buffer] = take_from_pool({bytes, use, place});
+  keep_if_captured(*buffer);
+  return {buffer.release(), [this, key = key](Buffer* returned) {
+            std::unique_ptr<Buffer> idle(returned);
+            if (has_pool_) {
+              idle->counted().move_to(Use::Pool);
+              idle_.emplace(key, std::move(idle));
+            }
           }};
+}
+
+void Memory::start_pooling() {
+  has_pool_ = true;
+  if (!device_.is_cpu() && group_ && group_->getSize() > 1 &&
+      group_->supportsTensorAlloc(device_.index())) {
+    shared_with_ = group_;
+  }
+}
+
+void Memory::stop_pooling() {
+  if (!device_.is_cpu()) {
+    has_pool_ = false;
+    shared_with_.reset();
+    trim();
+  }
+}
+
+void Memory::keep_if_captured(const Buffer& buffer) {
+  if (streams().is_capturing()) {
+    captured_.try_emplace(buffer.at(0), buffer.bytes().storage());
+  }
 }
 
 std::shared_ptr<Buffer> Recycler::take(Memory& memory, const Request& request) {

@@ -6,7 +6,10 @@
 
 #include <cstdint>
 #include <functional>
+#include <map>
 #include <memory>
+#include <tuple>
+#include <unordered_map>
 #include <vector>
 
 #include "comm/transport/connection.h"
@@ -77,6 +80,14 @@ class Memory {
 
   [[nodiscard]] bool has_pool() const { return has_pool_; }
 
+  /// On a GPU too, until `stop_pooling`. A steady step then uses the same addresses each time. The
+  /// buffers are registered with NCCL, if it offers memory for that.
+  void start_pooling();
+  void stop_pooling();
+
+  /// If work on the buffer goes into a CUDA graph, its memory must last as long as the engine.
+  void keep_if_captured(const Buffer& buffer);
+
   /// Whether this process is a forked child, to which shared buffers are closed.
   [[nodiscard]] bool is_out_of_reach() const { return is_forked_ && is_forked_(); }
 
@@ -87,15 +98,20 @@ class Memory {
   void trim() { idle_.clear(); }
 
  private:
+  // The last member numbers the pool's buffers, so that the same need always picks the same one.
+  using PoolKey = std::tuple<Place, std::int64_t, std::int64_t>;
+
   std::unique_ptr<Buffer> make(const Request& request, c10d::Backend* shared_with);
-  std::unique_ptr<Buffer> take_idle(const Request& request);
+  std::pair<PoolKey, std::unique_ptr<Buffer>> take_from_pool(const Request& request);
 
   c10::Device device_;
   bool has_pool_;
-  Backend shared_with_;
+  Backend group_;
+  Backend shared_with_;  // The group, while the buffers come from it.
   std::function<bool()> is_forked_;
   std::shared_ptr<MemoryState> state_ = std::make_shared<MemoryState>(device_);
-  std::vector<std::unique_ptr<Buffer>> idle_;
+  std::map<PoolKey, std::unique_ptr<Buffer>> idle_;
+  std::unordered_map<const void*, c10::Storage> captured_;
 };
 
 /// For buffers that the program gets and soon drops, one after another. On the CPU it uses the last

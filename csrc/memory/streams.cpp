@@ -94,9 +94,11 @@ void Streams::finish_uploads() {
   }
 }
 
+// No event may cross the edge of a CUDA graph. The program orders the whole graph by its launch.
 void Streams::wait_for_busy(c10::Stream waiter) {
+  const auto is_capturing = compat::gpus().is_capturing;
   for (const c10::Stream stream : busy_) {
-    if (stream != waiter) {
+    if (stream != waiter && is_capturing(stream) == is_capturing(waiter)) {
       Mark(stream).wait(waiter);
     }
   }

@@ -66,8 +66,7 @@ Message fingerprint_files(const std::vector<Found>& parameters) {
 // The values are rank 0's, or for a slice those of the first rank that has it. They travel
 // together, so that a unit takes one collective.
 void take_values(Meeting& meeting, const Unit& unit, const std::vector<Found>& parameters) {
-  const bool have_same_files = std::ranges::all_of(
-      meeting.payloads(), [&](const Message& each) { return each == meeting.payloads().front(); });
+  const bool have_same_files = meeting.payloads().are_alike();
   std::vector<std::pair<std::size_t, std::int64_t>> offsets;
   const auto built = [&](std::size_t index) -> const Outline& { return unit[index].as_built(); };
   std::int64_t bytes = 0;
@@ -333,8 +332,8 @@ void adopt(const std::shared_ptr<Engine>& engine, const Roots& roots, UnitOption
                                              spec.options))
                      ->unit();
     if (earlier) {
-      unit.settings.divide_factor = earlier->unit().settings.divide_factor;
-      unit.settings.hook = earlier->unit().settings.hook;
+      unit.change_settings().divide_factor = earlier->unit().settings().divide_factor;
+      unit.change_settings().hook = earlier->unit().settings().hook;
       unit.set_path(roots.front().path);
     } else {
       own_units.emplace_back(owners.back());

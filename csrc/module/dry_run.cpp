@@ -71,7 +71,7 @@ class DryRun {
     for (const DryRunSpec::Member& member : spec.units) {
       add(member);
     }
-    reducer_.follow_wishes({reducer_.wishes()});
+    reducer_.follow_vote(/*any_needs_more=*/false, spec.steps_in_backward);
   }
 
   void step() {
@@ -147,7 +147,7 @@ class DryRun {
     const auto id = static_cast<UnitId>(units_.size());
     Unit& unit = *units_.emplace_back(
         std::make_unique<Unit>(id, "", std::move(parameters), groups, at::kMeta, options));
-    unit.settings.early = spec_->steps_in_backward;
+    unit.change_settings().early = spec_->steps_in_backward;
     unit.flat_shard = memory_.allocate(unit.layout().shard_bytes(), Use::Shards, unit.place());
     for (std::size_t i = 0; i < unit.size(); ++i) {
       const auto dtype = at::TensorOptions(at::kMeta).dtype(unit[i].dtype);

@@ -16,6 +16,7 @@
 #include "compat/gpus.h"
 #include "dispatch/flat_runs.h"
 #include "dispatch/shard_ops/row_access.h"
+#include "engine/engine.h"
 #include "support/hash.h"
 
 namespace fsdp::optim {
@@ -238,6 +239,11 @@ std::vector<at::Tensor> step_group(const OptimizerParamGroup& group, States& sta
     if (each.shard != nullptr) {
       updates.push_back({parameter, prepare_update(each, options)});
     }
+  }
+  if (!updates.empty()) {
+    detail::find_sharded(updates.front().shard)
+        ->engine->context()
+        .refuse_in_capture("optim::AdamW");
   }
   detail::update_shards(updates, [&] { step_fused(fused, options, states); });
   for (const Stepped& each : fused) {

@@ -95,12 +95,20 @@ void step_in_one_world(const std::vector<OwnRows>& all, const RowStep& step,
   std::string purpose =
       fmt::format("stepping {}{}", step.optimizer, describe_options(step.options));
   const std::uint64_t options = stable_hash(purpose);
+  // A fixed route repeats its purposes while the learning rate changes. The history still has it.
+  if (const Managed* const shard = all.front().shard;
+      shard != nullptr && shard->engine->agreement().coordinator().replay()) {
+    purpose = fmt::format("stepping {}", step.optimizer);
+  }
   std::vector<ShardUpdate> updates;
   for (const OwnRows& own : all) {
     if (own.shard != nullptr) {
       updates.push_back({own.parameter, history_of_step(own, options)});
       purpose += step.communicates ? "\n" + own.shard->describe() : "";
     }
+  }
+  if (!updates.empty()) {
+    all.front().shard->engine->context().refuse_in_capture(step.optimizer);
   }
   update_shards(updates, [&] {
     std::optional<Meeting> meeting;

@@ -4,6 +4,7 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <atomic>
 #include <utility>
 
 #include "codecs/coding.h"
@@ -15,6 +16,11 @@
 
 namespace fsdp::detail {
 namespace {
+
+std::atomic<std::int64_t>& changes_of_settings() {
+  static std::atomic<std::int64_t> count = 0;
+  return count;
+}
 
 std::string name_or_none(std::optional<at::ScalarType> dtype) {
   return dtype ? c10::toString(*dtype) : "none";
@@ -158,19 +164,28 @@ void Unit::add_exact_unit(UnitId id) {
 // sum along the other axes. The peers along those all have the same, which must count once.
 double Unit::divisor(int ranks) const {
   if (!data_ranks_) {
-    return settings.divide_factor.value_or(ranks);
+    return settings_.divide_factor.value_or(ranks);
   }
   const double data = *data_ranks_;
-  return settings.divide_factor.value_or(data * ranks / groups_.world->size()) *
+  return settings_.divide_factor.value_or(data * ranks / groups_.world->size()) *
          groups_.peers->size() / data;
 }
 
+ReduceSettings& Unit::change_settings() {
+  ++changes_of_settings();
+  return settings_;
+}
+
+std::int64_t Unit::settings_version() {
+  return changes_of_settings();
+}
+
 std::optional<Need> Unit::reduction() const {
-  if (!settings.sync) {
+  if (!settings_.sync) {
     return std::nullopt;
   }
   // A hook does the whole reduction, so it has no second half to leave for later.
-  const bool is_partial = !settings.all_reduce && !settings.hook && groups_.copies->size() > 1;
+  const bool is_partial = !settings_.all_reduce && !settings_.hook && groups_.copies->size() > 1;
   return is_partial ? Need::Scatter : Need::Reduce;
 }
 

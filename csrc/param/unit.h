@@ -213,7 +213,11 @@ class Unit {
   };
   std::shared_ptr<Holdings> holdings = std::make_shared<Holdings>();
 
-  ReduceSettings settings;
+  [[nodiscard]] const ReduceSettings& settings() const { return settings_; }
+  ReduceSettings& change_settings();
+  /// Counts those changes in all units, so that what follows from them need not be found again.
+  static std::int64_t settings_version();
+
   std::weak_ptr<UnitOwner> owner;
   std::shared_ptr<Unit> exact_unit;
 
@@ -241,6 +245,7 @@ class Unit {
   Cuts cuts_;
   std::optional<int> data_ranks_;
   Forms forms_;
+  ReduceSettings settings_;
   Unit* primary_ = nullptr;
 };
 

@@ -1,4 +1,5 @@
 #include <fsdp/clip.h>
+#include <fsdp/fixed_route.h>
 #include <fsdp/full_parameters.h>
 #include <fsdp/fully_shard.h>
 #include <fsdp/hooks.h>
@@ -186,6 +187,14 @@ void bind_scopes(py::module_& module) {
         const auto divisor = by_active_ranks ? JoinDivisor::ActiveRanks : JoinDivisor::AllRanks;
         return std::make_unique<Scope<Join>>(callback, JoinOptions{divisor, world});
       }));
+  bind_scope<FixedRoute>(module, "FixedRoute")
+      .def(py::init([](const World& world) {
+        const py::gil_scoped_release unlocked;
+        return std::make_unique<Scope<FixedRoute>>(world);
+      }))
+      .def(
+          "end_step", [](const Scope<FixedRoute>& scope) { scope.guard().end_step(); }, Unlocked())
+      .def("is_fixed", [](const Scope<FixedRoute>& scope) { return scope.guard().is_fixed(); });
   bind_scope<StopSignal>(module, "StopSignal")
       .def(py::init<const std::vector<int>&, const World&>())
       .def(

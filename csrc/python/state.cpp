@@ -161,34 +161,45 @@ void bind_checkpoints(py::module_& module) {
   module.def("save_checkpoint",
              [](const Path& folder, const Subjects& subjects, std::optional<std::int64_t> step,
                 const py::dict& values, const py::dict& rank_values, std::optional<int> keep_last,
-                bool in_background) -> std::optional<BackgroundSave> {
+                const std::string& manner) -> std::optional<BackgroundSave> {
                const SaveOptions options{step, values_of(values), values_of(rank_values),
                                          keep_last};
                const py::gil_scoped_release unlocked;
-               if (in_background) {
+               if (manner == "in memory") {
+                 return BackgroundSave(save_checkpoint_in_memory(folder, subjects.state, options));
+               }
+               if (manner == "in background") {
                  return BackgroundSave(save_checkpoint_async(folder, subjects.state, options));
                }
                save_checkpoint(folder, subjects.state, options);
                return std::nullopt;
              });
-  module.def("load_checkpoint", [](const Path& folder, const Subjects& subjects, bool strict,
-                                   const py::function& review) {
-    std::int64_t format = 0;
-    const auto add_to_report = [&](LoadedCheckpoint& found, std::int64_t version) {
-      format = version;
-      const py::gil_scoped_acquire locked;
-      const auto [missing, unexpected] = review(table_of(found.values), version).cast<Report>();
-      found.missing.insert(found.missing.end(), missing.begin(), missing.end());
-      found.unexpected.insert(found.unexpected.end(), unexpected.begin(), unexpected.end());
-    };
-    const LoadedCheckpoint loaded = without_interpreter([&] {
-      return detail::load_reviewed(folder, subjects.state, {.strict = strict}, add_to_report);
-    });
-    return std::pair(
-        py::make_tuple(loaded.missing, loaded.unexpected, loaded.step, loaded.saved_ranks,
-                       table_of(loaded.values), table_of(loaded.rank_values)),
-        format);
-  });
+  module.def(
+      "load_checkpoint",
+      [](const Path& folder, const Subjects& subjects, bool strict, const py::function& review,
+         bool latest) -> py::object {
+        std::int64_t format = 0;
+        const auto add_to_report = [&](LoadedCheckpoint& found, std::int64_t version) {
+          format = version;
+          const py::gil_scoped_acquire locked;
+          const auto [missing, unexpected] = review(table_of(found.values), version).cast<Report>();
+          found.missing.insert(found.missing.end(), missing.begin(), missing.end());
+          found.unexpected.insert(found.unexpected.end(), unexpected.begin(), unexpected.end());
+        };
+        const std::optional<LoadedCheckpoint> loaded = without_interpreter([&] {
+          const LoadOptions options{.strict = strict};
+          return latest
+                     ? detail::load_latest_reviewed(folder, subjects.state, options, add_to_report)
+                     : detail::load_reviewed(folder, subjects.state, options, add_to_report);
+        });
+        if (!loaded) {
+          return py::none();
+        }
+        return py::make_tuple(py::make_tuple(loaded->missing, loaded->unexpected, loaded->step,
+                                             loaded->saved_ranks, table_of(loaded->values),
+                                             table_of(loaded->rank_values), loaded->from_memory),
+                              format);
+      });
   module.def("latest_checkpoint", latest_checkpoint, Unlocked());
   module.def("keep_last_checkpoints", keep_last_checkpoints, Unlocked());
 }

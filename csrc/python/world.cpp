@@ -60,7 +60,7 @@ InitOptions options_on(c10d::ProcessGroup& group, c10::Device device,
     // Collectives on one communicator match by their order, and the program's own would fall
     // between different prefetches on different ranks.
     options.group = nccl ? maker.make_for_all(nccl) : maker.fastest_beside(options.group);
-    if (detail::traits_of(options.group).shares_memory) {
+    if (detail::traits_of(options.group).is_on_one_host) {
       options.control_group = maker.fastest_beside(options.control_group);
     }
     options.make_subgroup = maker.subgroups_like(options.group);

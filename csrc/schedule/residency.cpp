@@ -1,8 +1,7 @@
 #include "schedule/residency.h"
 
 #include <algorithm>
-#include <functional>
-#include <numeric>
+#include <iterator>
 #include <utility>
 
 namespace fsdp::detail {
@@ -35,19 +34,56 @@ void Residency::add(UnitId unit, UnitPlan plan) {
 void Residency::remove(UnitId unit, Actions& actions) {
   release(unit, actions);
   plans_.erase(unit);
-  for (auto& [other, plan] : plans_) {
-    std::erase(plan.forward_prefetch, unit);
-    std::erase(plan.backward_prefetch, unit);
+}
+
+UnitPlan& Residency::plan(UnitId unit) {
+  if (contains(unit)) {
+    to_refile_.push_back(unit);
+  }
+  return plans_.at(unit);
+}
+
+void Residency::follow(const Route& route) {
+  for (const Event event : route.events()) {
+    if (event.is_use() && contains(event.unit)) {
+      to_refile_.push_back(event.unit);
+    }
   }
 }
 
-bool Residency::contains(UnitId unit) const {
-  return std::ranges::find(resident_, unit, &Resident::unit) != resident_.end();
+void Residency::admit(UnitId unit, Reason reason) {
+  const std::int64_t bytes = plans_.at(unit).bytes;
+  resident_[unit] = {.reason = reason, .bytes = bytes, .arrival = ++arrivals_};
+  resident_bytes_ += bytes;
+  by_arrival_.emplace_hint(by_arrival_.end(), arrivals_, unit);
 }
 
-std::int64_t Residency::resident_bytes() const {
-  const auto plus_bytes = [](std::int64_t sum, Resident resident) { return sum + resident.bytes; };
-  return std::accumulate(resident_.begin(), resident_.end(), std::int64_t{0}, plus_bytes);
+bool Residency::dismiss(UnitId unit) {
+  auto entry = resident_.extract(unit);
+  if (entry) {
+    unfile(entry.mapped());
+    resident_bytes_ -= entry.mapped().bytes;
+    by_arrival_.erase(entry.mapped().arrival);
+  }
+  return !entry.empty();
+}
+
+void Residency::file(const Route& route, std::size_t position, UnitId unit) {
+  Resident& resident = resident_.at(unit);
+  unfile(resident);
+  resident.next_use = route.next_use(unit, position);
+  resident.is_charged = !is_kept(unit, resident) && !is_open_root(route, position, unit);
+  charged_bytes_ += resident.is_charged ? resident.bytes : 0;
+  if (resident.is_charged && resident.reason != Reason::Listed) {
+    evictable_[resident.place_in_line()] = unit;
+  }
+}
+
+void Residency::unfile(Resident& resident) {
+  if (std::exchange(resident.is_charged, false)) {
+    charged_bytes_ -= resident.bytes;
+    evictable_.erase(resident.place_in_line());
+  }
 }
 
 // A root that begins the forward and also ends it, as with an embedding and a head, stays in
@@ -74,7 +110,7 @@ std::int64_t Residency::room(const Route& route, std::size_t position) const {
   const UnitId unit = events[position].unit;
   std::int64_t bytes = bytes_of(unit);
   if (const std::size_t next = next_other_use(route, position, unit, unit); next == Route::kNever) {
-    bytes += resident_.size() > 1 ? bytes_of(resident_[resident_.size() - 2].unit) : 0;
+    bytes += resident_.size() > 1 ? bytes_of(std::next(by_arrival_.rbegin())->second) : 0;
   } else {
     const std::int64_t between = bytes_of(events[next].unit);
     const std::size_t after = next_other_use(route, next, unit, events[next].unit);
@@ -88,22 +124,27 @@ std::int64_t Residency::room(const Route& route, std::size_t position) const {
 
 void Residency::use(const Route& route, std::size_t position, Actions& actions) {
   const Event event = route.events()[position];
-  const UnitPlan& plan = plans_.at(event.unit);
+  UnitPlan& plan = plans_.at(event.unit);
   const bool backward = event.need == Need::Backward;
-  const bool absent =
-      std::erase_if(resident_, [&](Resident r) { return r.unit == event.unit; }) == 0;
-  resident_.push_back({.unit = event.unit,
-                       .reason = backward ? Reason::Backward : Reason::Forward,
-                       .bytes = plan.bytes});
+  const bool absent = !dismiss(event.unit);
+  for (const UnitId unit : to_refile_) {
+    if (contains(unit)) {
+      file(route, position, unit);
+    }
+  }
+  to_refile_.assign(1, event.unit);
+  admit(event.unit, backward ? Reason::Backward : Reason::Forward);
+  file(route, position, event.unit);
   make_room(route, position, position, 0, actions);
   if (absent) {
     actions.push_back({.kind = Action::Kind::Gather, .unit = event.unit});
   }
-  const std::vector<UnitId>& listed = backward ? plan.backward_prefetch : plan.forward_prefetch;
+  std::vector<UnitId>& listed = backward ? plan.backward_prefetch : plan.forward_prefetch;
+  std::erase_if(listed, [&](UnitId unit) { return !plans_.contains(unit); });
   for (const UnitId unit : listed) {
     if (!contains(unit)) {
       make_room(route, position, position, charge(route, position, unit), actions);
-      gather(unit, Reason::Listed, actions);
+      gather(route, position, unit, Reason::Listed, actions);
     }
   }
   if (listed.empty()) {
@@ -111,17 +152,19 @@ void Residency::use(const Route& route, std::size_t position, Actions& actions) 
   }
 }
 
-void Residency::gather(UnitId unit, Reason reason, Actions& actions) {
-  resident_.push_back({.unit = unit, .reason = reason, .bytes = plans_.at(unit).bytes});
+void Residency::gather(const Route& route, std::size_t position, UnitId unit, Reason reason,
+                       Actions& actions) {
+  admit(unit, reason);
+  file(route, position, unit);
   actions.push_back({.kind = Action::Kind::Gather, .unit = unit});
 }
 
 // Such a unit stands outside the budget.
-bool Residency::is_kept(Resident resident, std::size_t next_use) const {
-  const UnitPlan& plan = plans_.at(resident.unit);
+bool Residency::is_kept(UnitId unit, const Resident& resident) const {
+  const UnitPlan& plan = plans_.at(unit);
   if (resident.reason == Reason::Backward) {
     return !plan.reshard_after_backward ||
-           (!plan.reshard_after_forward && next_use != Route::kNever);
+           (!plan.reshard_after_forward && resident.next_use != Route::kNever);
   }
   return !plan.reshard_after_forward;
 }
@@ -142,38 +185,30 @@ void Residency::prefetch(const Route& route, std::size_t position, Actions& acti
       if (!make_room(route, position, next, charge(route, position, event.unit), actions)) {
         return;
       }
-      gather(event.unit, Reason::Prefetch, actions);
+      gather(route, position, event.unit, Reason::Prefetch, actions);
     }
   }
 }
 
 bool Residency::make_room(const Route& route, std::size_t position, std::size_t horizon,
                           std::int64_t bytes, Actions& actions) {
-  if (resident_bytes() + bytes <= budget_) {
+  if (resident_bytes_ + bytes <= budget_) {
     return true;
   }
-  std::int64_t excess = bytes - room(route, position);
-  std::vector<std::pair<std::size_t, UnitId>> candidates;
-  for (const Resident& resident : resident_) {
-    const std::size_t next_use = route.next_use(resident.unit, position);
-    if (is_kept(resident, next_use) || is_open_root(route, position, resident.unit)) {
-      continue;
+  std::int64_t excess = charged_bytes_ + bytes - room(route, position);
+  std::vector<UnitId> victims;
+  for (const auto& [place, unit] : evictable_) {
+    if (excess <= 0 || resident_.at(unit).next_use <= horizon) {
+      break;
     }
-    excess += resident.bytes;
-    if (next_use > horizon && resident.reason != Reason::Listed) {
-      candidates.emplace_back(next_use, resident.unit);
-    }
-  }
-  std::ranges::stable_sort(candidates, std::greater{}, [](const auto& c) { return c.first; });
-  std::size_t count = 0;
-  for (; excess > 0 && count < candidates.size(); ++count) {
-    excess -= plans_.at(candidates[count].second).bytes;
+    excess -= resident_.at(unit).bytes;
+    victims.push_back(unit);
   }
   if (excess > 0 && horizon > position) {
     return false;
   }
-  for (std::size_t i = 0; i < count; ++i) {
-    release(candidates[i].second, actions);
+  for (const UnitId unit : victims) {
+    release(unit, actions);
   }
   return true;
 }
@@ -181,24 +216,25 @@ bool Residency::make_room(const Route& route, std::size_t position, std::size_t 
 void Residency::finish(const Route& route, std::size_t position, Actions& actions) {
   const UnitId unit = route.events()[position].unit;
   if (plans_.at(unit).reshard_after_backward && route.next_use(unit, position) == Route::kNever &&
-      resident_bytes() > budget_) {
+      resident_bytes_ > budget_) {
     release(unit, actions);
   }
 }
 
 void Residency::release(UnitId unit, Actions& actions) {
-  if (std::erase_if(resident_, [&](Resident r) { return r.unit == unit; }) > 0) {
+  if (dismiss(unit)) {
     actions.push_back({.kind = Action::Kind::Release, .unit = unit});
   }
 }
 
 void Residency::release_all(Actions& actions, bool end_of_backward) {
-  for (const Resident& resident : std::exchange(resident_, {})) {
-    if (end_of_backward && !plans_.at(resident.unit).reshard_after_backward) {
-      resident_.push_back(
-          {.unit = resident.unit, .reason = Reason::Backward, .bytes = resident.bytes});
+  to_refile_.clear();
+  for (const auto& [arrival, unit] : std::map(by_arrival_)) {
+    if (end_of_backward && !plans_.at(unit).reshard_after_backward) {
+      resident_.at(unit).reason = Reason::Backward;
+      to_refile_.push_back(unit);
     } else {
-      actions.push_back({.kind = Action::Kind::Release, .unit = resident.unit});
+      release(unit, actions);
     }
   }
 }

@@ -5,6 +5,8 @@
 #include <cstddef>
 #include <cstdint>
 #include <map>
+#include <unordered_map>
+#include <utility>
 #include <vector>
 
 #include "schedule/event.h"
@@ -33,11 +35,15 @@ class Residency {
   void remove(UnitId unit, Actions& actions);
 
   /// A unit's bytes may be changed only while it is not resident.
-  UnitPlan& plan(UnitId unit) { return plans_.at(unit); }
+  UnitPlan& plan(UnitId unit);
+  [[nodiscard]] std::size_t units() const { return plans_.size(); }
   void set_budget(std::int64_t bytes) { budget_ = bytes; }
 
-  [[nodiscard]] bool contains(UnitId unit) const;
+  [[nodiscard]] bool contains(UnitId unit) const { return resident_.contains(unit); }
   [[nodiscard]] bool empty() const { return resident_.empty(); }
+
+  /// The ranks have walked the last route to its end, and will now walk this one.
+  void follow(const Route& route);
 
   /// Makes the unit that the route uses at `position` resident, and prefetches those after it.
   void use(const Route& route, std::size_t position, Actions& actions);
@@ -56,25 +62,48 @@ class Residency {
   enum class Reason : std::uint8_t { Forward, Backward, Prefetch, Listed };
 
   struct Resident {
-    UnitId unit = 0;
     Reason reason = Reason::Forward;
     std::int64_t bytes = 0;
+    std::int64_t arrival = 0;  // Numbers the uses and prefetches.
+
+    // As of when it was last filed.
+    std::size_t next_use = Route::kNever;
+    bool is_charged = false;
+
+    // The furthest next use comes first, and among equals the least recently used.
+    [[nodiscard]] std::pair<std::size_t, std::int64_t> place_in_line() const {
+      return {Route::kNever - next_use, arrival};
+    }
   };
+
+  void admit(UnitId unit, Reason reason);
+  bool dismiss(UnitId unit);
+  void file(const Route& route, std::size_t position, UnitId unit);
+  void unfile(Resident& resident);
 
   // Evicts units whose next use lies after `horizon` until `bytes` more fit in the room. A
   // prefetch that would still not fit evicts nothing and returns false.
   bool make_room(const Route& route, std::size_t position, std::size_t horizon, std::int64_t bytes,
                  Actions& actions);
   void prefetch(const Route& route, std::size_t position, Actions& actions);
-  void gather(UnitId unit, Reason reason, Actions& actions);
-  [[nodiscard]] bool is_kept(Resident resident, std::size_t next_use) const;
+  void gather(const Route& route, std::size_t position, UnitId unit, Reason reason,
+              Actions& actions);
+  [[nodiscard]] bool is_kept(UnitId unit, const Resident& resident) const;
   [[nodiscard]] bool is_open_root(const Route& route, std::size_t position, UnitId unit) const;
   [[nodiscard]] std::int64_t charge(const Route& route, std::size_t position, UnitId unit) const;
   [[nodiscard]] std::int64_t room(const Route& route, std::size_t position) const;
-  [[nodiscard]] std::int64_t resident_bytes() const;
 
-  std::map<UnitId, UnitPlan> plans_;
-  std::vector<Resident> resident_;  // Least recently used first.
+  std::unordered_map<UnitId, UnitPlan> plans_;
+  std::unordered_map<UnitId, Resident> resident_;
+  std::int64_t resident_bytes_ = 0;
+
+  // These let a use take no longer with thousands of resident units than with a few.
+  std::map<std::int64_t, UnitId> by_arrival_;
+  std::map<std::pair<std::size_t, std::int64_t>, UnitId> evictable_;
+  std::int64_t charged_bytes_ = 0;  // Of the units that count against the budget.
+  std::vector<UnitId> to_refile_;   // Their next use or their plan may have changed.
+
+  std::int64_t arrivals_ = 0;
   std::int64_t budget_ = kDefaultResidentBudget;
 };
 

@@ -76,17 +76,23 @@ EventLog merge_pair(const EventLog& a, const EventLog& b) {
 
 Route::Route(EventLog events) : events_(std::move(events)) {
   for (std::size_t position = 0; position < events_.size(); ++position) {
-    if (events_[position].is_use()) {
-      uses_[events_[position].unit].push_back(position);
-    }
+    positions_[events_[position].unit].push_back(position);
     if (events_[position].need == Need::Backward) {
       first_backward_ = std::min(first_backward_, position);
     }
   }
 }
 
+std::span<const std::size_t> Route::positions_of(UnitId unit, std::size_t from) const {
+  const auto found = positions_.find(unit);
+  if (found == positions_.end()) {
+    return {};
+  }
+  return {std::ranges::lower_bound(found->second, from), found->second.end()};
+}
+
 std::size_t Route::find(Event event, std::size_t from) const {
-  for (std::size_t position = from; position < events_.size(); ++position) {
+  for (const std::size_t position : positions_of(event.unit, from)) {
     if (events_[position] == event) {
       return position;
     }
@@ -95,12 +101,12 @@ std::size_t Route::find(Event event, std::size_t from) const {
 }
 
 std::size_t Route::next_use(UnitId unit, std::size_t from) const {
-  const auto uses = uses_.find(unit);
-  if (uses == uses_.end()) {
-    return kNever;
+  for (const std::size_t position : positions_of(unit, from)) {
+    if (events_[position].is_use()) {
+      return position;
+    }
   }
-  const auto next = std::ranges::lower_bound(uses->second, from);
-  return next == uses->second.end() ? kNever : *next;
+  return kNever;
 }
 
 EventLog merge_logs(std::span<const EventLog> logs) {

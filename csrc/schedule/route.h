@@ -29,9 +29,11 @@ class Route {
   [[nodiscard]] std::size_t first_backward() const { return first_backward_; }
 
  private:
+  [[nodiscard]] std::span<const std::size_t> positions_of(UnitId unit, std::size_t from) const;
+
   EventLog events_;
   std::size_t first_backward_ = kNever;
-  std::unordered_map<UnitId, std::vector<std::size_t>> uses_;
+  std::unordered_map<UnitId, std::vector<std::size_t>> positions_;
 };
 
 /// A short list that holds each log as a subsequence, so that no rank that repeats its log has

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <set>
 #include <utility>
 
 #include "support/hash.h"
@@ -80,16 +81,17 @@ void Scheduler::step(Actions& actions) {
 
 void Scheduler::record(Event event) {
   last_use_ = event.is_use() ? std::optional(event) : std::nullopt;
-  if (recording_ && recording_->log.size() <= kMaxEvents) {
+  if (recording_ && recording_->log.size() <= max_events()) {
     recording_->log.push_back(event);
+    recording_->log_hash = hash_together(recording_->log_hash, event.encode());
   }
 }
 
 Ballot Scheduler::ballot(std::optional<Event> want) const {
-  if (!recording_ || recording_->log.size() > kMaxEvents) {
+  if (!recording_ || recording_->log.size() > max_events()) {
     return {.want = want, .log_hash = kOverflowed};
   }
-  return {.want = want, .log_hash = hash_of(recording_->log)};
+  return {.want = want, .log_hash = recording_->log_hash};
 }
 
 bool Scheduler::tally(std::span<const Ballot> ballots, const ExchangeLogs& exchange) {
@@ -104,7 +106,7 @@ bool Scheduler::tally(std::span<const Ballot> ballots, const ExchangeLogs& excha
   std::ranges::sort(wants);
   const std::uint64_t opening = stable_hash(std::array{hash_of(wants), stable_hash(modes)});
 
-  if (recording_ && recording_->steps > kMaxEvents) {
+  if (recording_ && recording_->steps > max_events()) {
     recording_.reset();
   }
   if (recording_ && (wants.empty() || starts_anew(*recording_, wants, opening))) {
@@ -113,6 +115,7 @@ bool Scheduler::tally(std::span<const Ballot> ballots, const ExchangeLogs& excha
   const auto predicted = recording_ || wants.empty() ? nullptr : open(wants, opening);
   route_ = predicted ? predicted : std::make_shared<const Route>(wants);
   cursor_ = 0;
+  residency_.follow(*route_);
   return wants.empty();
 }
 
@@ -139,7 +142,7 @@ void Scheduler::cut(std::span<const Ballot> ballots, const ExchangeLogs& exchang
   const std::uint64_t fingerprint = stable_hash(hashes);
   if (!book_.has(fingerprint)) {
     EventLog events = hashes.size() == 1 ? recording->log : merge_logs(exchange(recording->log));
-    if (events.size() > kMaxEvents) {
+    if (events.size() > max_events()) {
       return;
     }
     book_.add(fingerprint, std::move(events));
@@ -149,11 +152,7 @@ void Scheduler::cut(std::span<const Ballot> ballots, const ExchangeLogs& exchang
 
 // Starts a recording, and returns the route to expect if one is known that serves every want.
 std::shared_ptr<const Route> Scheduler::open(const EventLog& wants, std::uint64_t opening) {
-  recording_ = Recording{.opening = opening,
-                         .inference = std::ranges::all_of(wants, is_inference),
-                         .steps = 0,
-                         .walked = {},
-                         .log = {}};
+  recording_ = Recording{.opening = opening, .inference = std::ranges::all_of(wants, is_inference)};
   auto route = book_.predict(opening);
   const auto is_served = [&](Event want) { return route->find(want, 0) != Route::kNever; };
   return route && std::ranges::all_of(wants, is_served) ? route : nullptr;

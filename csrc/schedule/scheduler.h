@@ -13,8 +13,8 @@
 #include <functional>
 #include <memory>
 #include <optional>
-#include <set>
 #include <span>
+#include <unordered_set>
 #include <vector>
 
 #include "schedule/event.h"
@@ -34,10 +34,13 @@ struct Ballot {
 
 class Scheduler {
  public:
-  /// Bounds a log, for loops that never reach a meeting.
+  /// A log holds this many events, and `kEventsPerUnit` more for each unit. That bounds it in loops
+  /// that never reach a meeting.
   static constexpr std::size_t kMaxEvents = std::size_t{1} << 14U;
+  static constexpr std::size_t kEventsPerUnit = 16;
 
-  /// Fetches every rank's log. All ranks call it at the same vote, or none does.
+  /// Fetches the ranks' logs, in the same order on each. All ranks call it at the same vote, or
+  /// none does.
   using ExchangeLogs = std::function<std::vector<EventLog>(const EventLog& own)>;
 
   // All ranks make the same changes through these two, at the same vote, when the route has been
@@ -65,10 +68,15 @@ class Scheduler {
     std::uint64_t opening = 0;
     bool inference = false;
     std::size_t steps = 0;
-    std::set<UnitId> walked;
-    EventLog log;  // The only member that differs between ranks.
+    std::unordered_set<UnitId> walked{};
+    // Only these differ between ranks.
+    EventLog log{};
+    std::uint64_t log_hash = 1;
   };
 
+  [[nodiscard]] std::size_t max_events() const {
+    return kMaxEvents + (kEventsPerUnit * residency_.units());
+  }
   void step(Actions& actions);
   void record(Event event);
   [[nodiscard]] bool starts_anew(const Recording& recording, const EventLog& wants,

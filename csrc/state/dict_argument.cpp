@@ -105,7 +105,7 @@ class BroadcastSource final : public DictSource {
     for (const auto& [key, type] : types_) {
       own[key] = {static_cast<int>(type.dtype), type.sizes};
     }
-    const Json first = Json::parse(session_->peers().exchange(own.dump()).front());
+    const Json first = Json::parse(session_->peers().from(0, own.dump()));
     for (const auto& [key, type] : object_in(first)) {
       types_[key] = {.dtype = static_cast<at::ScalarType>(type[0].get<int>()), .sizes = type[1]};
     }

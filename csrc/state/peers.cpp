@@ -36,9 +36,27 @@ std::vector<std::string> Peers::exchange(const std::string& own) {
   return reaching_peers(channel_, [&] { return channel_.exchange_text(own); });
 }
 
-std::vector<Message> Peers::exchange_digests(const std::string& own) {
-  const Message digest{static_cast<std::int64_t>(digest_of(own))};
-  return reaching_peers(channel_, [&] { return channel_.exchange(digest); });
+std::vector<Message> Peers::distinct_messages(const Message& own) {
+  return reaching_peers(channel_, [&] { return channel_.distinct(own); });
+}
+
+std::string Peers::from(int sender, const std::string& text) {
+  return text_of(distinct_messages(rank() == sender ? message_of(text) : Message()).back());
+}
+
+void Peers::transfer(const std::vector<Transfer>& transfers) {
+  reaching_peers(channel_, [&] {
+    Pending pending;
+    for (const Transfer& each : transfers) {
+      pending.add(each.is_sent ? channel_.send(each.bytes, each.peer)
+                               : channel_.receive(each.bytes, each.peer));
+    }
+    pending.wait();
+  });
+}
+
+std::vector<int> Peers::hosts(const std::string& view) {
+  return reaching_peers(channel_, [&] { return hosts_of(channel_, view); });
 }
 
 void Peers::together(const std::function<void()>& work) {
@@ -54,24 +72,23 @@ void Peers::together(const std::function<void()>& work) {
   } catch (const std::exception& error) {
     report = report_of(kOtherError, error);
   }
-  const std::vector<std::string> reports = exchange(report);
-  const auto first = std::ranges::find_if_not(reports, &std::string::empty);
-  if (first == reports.end()) {
+  const Message failed = distinct_messages({report.empty() ? size() : rank()}).front();
+  const auto culprit = static_cast<int>(failed.front());
+  if (culprit == size()) {
     return;
   }
-  const auto culprit = static_cast<int>(first - reports.begin());
-  if (first->front() == kUsageError) {
-    fail_on<UsageError>(culprit, "{}", first->substr(1));
+  report = from(culprit, report);
+  if (report.front() == kUsageError) {
+    fail_on<UsageError>(culprit, "{}", report.substr(1));
   }
-  if (first->front() == kCheckpointError) {
-    fail_on<CheckpointError>(culprit, "{}", first->substr(1));
+  if (report.front() == kCheckpointError) {
+    fail_on<CheckpointError>(culprit, "{}", report.substr(1));
   }
-  fail_on<Error>(culprit, "{}", first->substr(1));
+  fail_on<Error>(culprit, "{}", report.substr(1));
 }
 
 bool Peers::agree_on(const std::string& own) {
-  const std::vector<Message> digests = exchange_digests(own);
-  return std::ranges::count(digests, digests.front()) == size();
+  return distinct_messages({static_cast<std::int64_t>(digest_of(own))}).size() == 1;
 }
 
 std::vector<std::pair<int, std::string>> Peers::distinct(const std::string& own) {

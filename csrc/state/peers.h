@@ -29,9 +29,24 @@ class Peers {
 
   bool agree_on(const std::string& own);
 
- private:
-  std::vector<Message> exchange_digests(const std::string& own);
+  /// The sender's text. The other ranks' is ignored.
+  std::string from(int sender, const std::string& text);
 
+  /// See `ControlChannel::distinct`.
+  std::vector<Message> distinct_messages(const Message& own);
+
+  struct Transfer {
+    bool is_sent = false;
+    int peer = 0;
+    at::Tensor bytes;  ///< On the CPU.
+  };
+  /// It blocks only for the peers named. Two ranks list what passes between them in the same order.
+  void transfer(const std::vector<Transfer>& transfers);
+
+  /// See `hosts_of`.
+  std::vector<int> hosts(const std::string& view = {});
+
+ private:
   ControlChannel channel_;
 };
 

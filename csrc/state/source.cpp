@@ -24,8 +24,10 @@ class StoreSource final : public Source {
   [[nodiscard]] std::string place_of(const std::string& key) const override {
     const Catalog& catalog = store_->catalog();
     const std::vector<Piece>& pieces = catalog.tensors.at(names_.at(key)).pieces;
-    return fmt::format(
-        "'{}'", (pieces.size() == 1 ? catalog.path_of(pieces[0].file) : catalog.folder).string());
+    return fmt::format("'{}'",
+                       (pieces.size() == 1 && pieces[0].parts == 1 ? catalog.path_of(pieces[0].file)
+                                                                   : catalog.folder)
+                           .string());
   }
 
   void check(const std::string& key, RowRange rows) override {

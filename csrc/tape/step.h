@@ -73,6 +73,7 @@ struct Step {
   std::vector<Input> inputs{};
   std::vector<Output> outputs{};
   std::optional<Draw> draw{};
+  bool is_independent = false;  ///< If it draws, it needs no earlier draw for that.
 };
 
 }  // namespace fsdp::detail

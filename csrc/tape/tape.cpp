@@ -7,6 +7,7 @@
 #include "compat/dispatch.h"
 #include "compat/generator.h"
 #include "compat/storage.h"
+#include "support/hash.h"
 
 namespace fsdp::detail {
 namespace {
@@ -104,6 +105,28 @@ at::Tensor Recipe::make() const {
   return tensor_.over(tape_->evaluate(value_));
 }
 
+std::optional<std::uint64_t> Recipe::independent_draws() const {
+  const std::scoped_lock lock(Tape::mutex());
+  const std::optional<std::size_t> last = tape_->values_[value_].step;
+  if (!last || !tape_->steps_[*last].is_independent) {
+    return std::nullopt;
+  }
+  std::uint64_t digest = 0;
+  for (const std::size_t number : tape_->steps_needed_for(*last)) {
+    const Step& step = tape_->steps_[number];
+    if (step.draw && !step.is_independent) {
+      return std::nullopt;
+    }
+    digest = step.draw ? hash_together(digest, hash_of_state(step.draw->before)) : digest;
+  }
+  return digest;
+}
+
+bool& Tape::appends_independent_steps() {
+  thread_local bool independent = false;
+  return independent;
+}
+
 void Tape::forget(const c10::Storage& storage) {
   const std::scoped_lock lock(mutex());
   instance()->entries_.erase(storage.unsafeGetStorageImpl());
@@ -180,7 +203,8 @@ Tape::Entry& Tape::withhold(const at::Tensor& tensor, const char* message) {
 Step::Draw Tape::begin_draw(const at::Generator& generator, const Step& step) {
   const at::Tensor state = compat::generator_state(generator);
   Step::Draw draw{.generator = generator, .previous = {}, .before = state, .after = state.clone()};
-  if (const auto token = tokens_.find(hash_of_state(state)); token != tokens_.end()) {
+  if (const auto token = tokens_.find(hash_of_state(state));
+      token != tokens_.end() && !step.is_independent) {
     draw.previous = token->second;
     draw.before.reset();
   }
@@ -195,7 +219,9 @@ Step::Draw Tape::begin_draw(const at::Generator& generator, const Step& step) {
     what += argument.isInt() ? c10::str(argument, " ") : "";
   }
   compat::jump(generator, std::hash<std::string>()(what));
-  tokens_[hash_of_state(compat::generator_state(generator))] = steps_.size();
+  if (!step.is_independent) {
+    tokens_[hash_of_state(compat::generator_state(generator))] = steps_.size();
+  }
   return draw;
 }
 
@@ -203,6 +229,7 @@ std::vector<at::Tensor> Tape::append(Step step, const std::vector<Access>& acces
                                      const std::optional<at::Generator>& generator) {
   const std::scoped_lock lock(mutex());
   Tape& tape = *instance();
+  step.is_independent = appends_independent_steps();
   const Value made_here{.step = tape.steps_.size(), .constant = {}};
   std::unordered_map<const c10::StorageImpl*, ValueId> written;
   for (const Access& access : accesses) {

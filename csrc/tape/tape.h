@@ -5,7 +5,8 @@
 //
 // Random steps must draw what they would have drawn at once. So each moves its generator to a
 // *token* state that stands for the end of that step. A step that finds a token goes on from there,
-// and one that finds any other state, as after `manual_seed`, starts from that.
+// and one that finds any other state, as after `manual_seed`, starts from that. An
+// *independent* step always starts from the state that it finds, and nothing stands for its end.
 
 #include <functional>
 #include <memory>
@@ -26,6 +27,10 @@ class Recipe {
       : tape_(std::move(tape)), value_(value), tensor_(std::move(tensor)) {}
 
   [[nodiscard]] at::Tensor make() const;
+
+  /// If all its steps are independent, a digest of the states that they draw from. Ranks that have
+  /// the same can make the values for one another.
+  [[nodiscard]] std::optional<std::uint64_t> independent_draws() const;
 
  private:
   std::shared_ptr<Tape> tape_;
@@ -76,6 +81,9 @@ class Tape {
   /// Returns the step's new outputs, withheld, as is all that it writes from now on.
   static std::vector<at::Tensor> append(Step step, const std::vector<Access>& accesses,
                                         const std::optional<at::Generator>& generator);
+
+  /// Whether the steps that the calling thread appends are independent.
+  static bool& appends_independent_steps();
 
   /// Replaces a token by the state that it stands for, which takes all the draws before it.
   static void settle(const at::Generator& generator);

@@ -40,6 +40,10 @@ std::optional<int> parse_options(int argc, char** argv, Options& options) {
   app.add_option("--checkpoint-every", options.checkpoint_every, "Steps between checkpoints")
       ->check(positive)
       ->needs(checkpoints);
+  app.add_option("--memory-every", options.memory_every,
+                 "Steps between further checkpoints, in the hosts' memory")
+      ->check(positive)
+      ->needs(checkpoints);
   if (const auto status = parse_arguments(app, argc, argv)) {
     return status;
   }

@@ -20,6 +20,7 @@ struct Options {
   std::int64_t sample_bytes = 400;
   std::filesystem::path checkpoint_dir;
   std::int64_t checkpoint_every = 100;
+  std::int64_t memory_every = 0;  ///< 0 for never.
 };
 
 /// Returns the status to exit with instead, after `--help` or a mistake.

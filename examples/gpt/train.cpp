@@ -73,16 +73,18 @@ std::string memory_report(const fsdp::World& world) {
 // Returns the number of steps that are done.
 std::int64_t resume(const fsdp::TrainingState& state, const gpt::Options& options,
                     const fsdp::World& world) {
-  const auto latest = options.checkpoint_dir.empty()
+  const auto loaded = options.checkpoint_dir.empty()
                           ? std::nullopt
-                          : fsdp::latest_checkpoint(options.checkpoint_dir);
-  if (!latest) {
+                          : fsdp::load_latest_checkpoint(options.checkpoint_dir, state);
+  if (!loaded) {
     return 0;
   }
-  const fsdp::LoadedCheckpoint loaded = fsdp::load_checkpoint(*latest, state);
-  say(world, fmt::format("resuming from {}, which {} rank(s) saved", latest->string(),
-                         loaded.saved_ranks));
-  return loaded.step.value_or(0);
+  const std::int64_t step = loaded->step.value_or(0);
+  const std::string place = loaded->from_memory
+                                ? fmt::format("step {} in memory", step)
+                                : (options.checkpoint_dir / fmt::format("step-{}", step)).string();
+  say(world, fmt::format("resuming from {}, which {} rank(s) saved", place, loaded->saved_ranks));
+  return step;
 }
 
 // All ranks draw the step's windows alike, and each takes its own. So a run is the same on any
@@ -126,6 +128,8 @@ bool train(gpt::Gpt& model, const torch::Tensor& text, const gpt::Options& optio
         (stops || step % options.checkpoint_every == 0 || step == options.steps)) {
       saving = fsdp::save_checkpoint_async(options.checkpoint_dir / fmt::format("step-{}", step),
                                            state, {.step = step, .keep_last = 3});
+    } else if (options.memory_every > 0 && step % options.memory_every == 0) {
+      saving = fsdp::save_checkpoint_in_memory(options.checkpoint_dir, state, {.step = step});
     }
     if (stops) {
       saving.wait();

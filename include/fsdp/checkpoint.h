@@ -63,6 +63,9 @@ struct LoadedCheckpoint : LoadReport {
 
   /// This rank's saved `SaveOptions::rank_values`. It is empty if the number of ranks has changed.
   Values rank_values;
+
+  /// Whether `load_latest_checkpoint` has found it in the hosts' memory, and not on disk.
+  bool from_memory = false;
 };
 
 namespace detail {
@@ -86,7 +89,7 @@ class [[nodiscard]] PendingSave {
   /// Returns whether the save has ended, in success or failure. It doesn't wait or throw.
   [[nodiscard]] bool is_done() const;
 
-  /// Waits until the checkpoint is on disk. If the save failed, the first call throws the error.
+  /// Waits until the checkpoint is complete. If the save failed, the first call throws the error.
   /// One rank may call it without the others.
   void wait();
 
@@ -114,6 +117,17 @@ PendingSave save_checkpoint_async(const std::filesystem::path& folder, ModuleRef
                                   torch::optim::Optimizer& optimizer,
                                   const SaveOptions& options = {});
 
+/// Keeps a checkpoint in the memory of the job's hosts, for `load_latest_checkpoint` to resume from
+/// after a failure. Each rank's part stays on its own host, and another thread copies it to the
+/// next host while training goes on, so any one host may be lost. `parent` is the folder of the
+/// job's checkpoints on disk. Each save replaces the one before, and an exit with status 0 frees
+/// the memory.
+PendingSave save_checkpoint_in_memory(const std::filesystem::path& parent,
+                                      const TrainingState& state, const SaveOptions& options = {});
+PendingSave save_checkpoint_in_memory(const std::filesystem::path& parent, ModuleRef module,
+                                      torch::optim::Optimizer& optimizer,
+                                      const SaveOptions& options = {});
+
 /// Restores the given objects from a checkpoint, which may also hold others. The number of ranks,
 /// the mesh and the units may differ from those of the save, and a model may be plain. Nothing
 /// changes until everything that will be read has been checked.
@@ -124,6 +138,17 @@ LoadedCheckpoint load_checkpoint(const std::filesystem::path& folder, ModuleRef 
 LoadedCheckpoint load_checkpoint(const std::filesystem::path& folder, ModuleRef module,
                                  torch::optim::Optimizer& optimizer,
                                  const LoadOptions& options = {});
+
+/// Loads the job's checkpoint in memory, if the hosts still have all of one that was saved after
+/// the `latest_checkpoint` in `parent`, and otherwise that one. It returns nothing if there is
+/// neither.
+std::optional<LoadedCheckpoint> load_latest_checkpoint(const std::filesystem::path& parent,
+                                                       const TrainingState& state,
+                                                       const LoadOptions& options = {});
+std::optional<LoadedCheckpoint> load_latest_checkpoint(const std::filesystem::path& parent,
+                                                       ModuleRef module,
+                                                       torch::optim::Optimizer& optimizer,
+                                                       const LoadOptions& options = {});
 
 /// Returns the checkpoint in `parent` to resume from, if there is one. That is the last one saved
 /// with an optimizer, or if none has an optimizer, the last one saved. One rank may call it alone.

@@ -30,6 +30,7 @@
 #include <fsdp/differentiable.h>
 #include <fsdp/ema.h>
 #include <fsdp/error.h>
+#include <fsdp/fixed_route.h>
 #include <fsdp/full_parameters.h>
 #include <fsdp/fully_shard.h>
 #include <fsdp/grad_scaler.h>

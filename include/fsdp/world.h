@@ -69,8 +69,8 @@ class World {
   /// Returns the device that this rank trains on.
   [[nodiscard]] c10::Device device() const;
 
-  /// Returns the name of the backend, such as "nccl", "gloo" or "shm" (shared memory). It is "none"
-  /// for a single rank on the CPU.
+  /// Returns the name of the backend, such as "nccl", "gloo", "shm" (shared memory) or "shm+gloo".
+  /// It is "none" for a single rank on the CPU.
   [[nodiscard]] std::string backend() const;
 
   /// Sets how many bytes of gathered units may stay in memory, which saves gathering them again.

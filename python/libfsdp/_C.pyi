@@ -46,7 +46,7 @@ class World:
     def device(self) -> torch.device:
         """Returns the device that this rank trains on."""
     def backend(self) -> str:
-        """Returns the backend's name, such as "nccl", "gloo" or "shm" (shared memory)."""
+        """Returns the backend's name, such as "nccl", "gloo", "shm" or "shm+gloo"."""
     def set_resident_budget(self, bytes: int) -> None:
         """Sets how many bytes of gathered units may stay in memory, to save gathering them again.
 
@@ -190,6 +190,12 @@ class Join:
     def __init__(
         self, step: Callable[[], object] | None, by_active_ranks: bool, world: World, /
     ) -> None: ...
+    def close(self, failed: bool, /) -> None: ...
+
+class FixedRoute:
+    def __init__(self, world: World, /) -> None: ...
+    def end_step(self) -> None: ...
+    def is_fixed(self) -> bool: ...
     def close(self, failed: bool, /) -> None: ...
 
 class StopSignal:
@@ -394,11 +400,11 @@ class Subjects:
     ) -> None: ...
 
 class PendingSave:
-    """A save that `save_checkpoint_async` is running in the background."""
+    """A save that is running in the background."""
     def is_done(self) -> bool:
         """Returns whether the save has ended, in success or failure. It doesn't wait or raise."""
     def wait(self) -> None:
-        """Waits until the checkpoint is on disk. If the save failed, the first call raises.
+        """Waits until the checkpoint is complete. If the save failed, the first call raises.
 
         One rank may call it without the others.
         """
@@ -410,7 +416,7 @@ def save_checkpoint(
     values: dict[str, object],
     rank_values: dict[str, object],
     keep_last: int | None,
-    in_background: bool,
+    manner: str,
     /,
 ) -> PendingSave | None: ...
 def load_checkpoint(
@@ -418,8 +424,12 @@ def load_checkpoint(
     subjects: Subjects,
     strict: bool,
     review: Callable[[dict[str, Any], int], _Report],
+    latest: bool,
     /,
-) -> tuple[tuple[list[str], list[str], int | None, int, dict[str, Any], dict[str, Any]], int]: ...
+) -> (
+    tuple[tuple[list[str], list[str], int | None, int, dict[str, Any], dict[str, Any], bool], int]
+    | None
+): ...
 def latest_checkpoint(parent: _Path, /) -> pathlib.Path | None: ...
 def keep_last_checkpoints(parent: _Path, count: int, /) -> None: ...
 def load_pretrained(

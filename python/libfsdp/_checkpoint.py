@@ -7,7 +7,7 @@ calls, and they raise on every rank or on none.
 import pathlib
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, TypedDict, TypeVar, cast
+from typing import Any, Literal, TypedDict, TypeVar, cast
 
 import torch
 from torch import nn
@@ -61,6 +61,8 @@ class LoadedCheckpoint(LoadReport):
     values: dict[str, Any]
     #: This rank's saved `rank_values`. It is empty if the number of ranks has changed.
     rank_values: dict[str, Any]
+    #: Whether `load_latest_checkpoint` has found it in the hosts' memory, and not on disk.
+    from_memory: bool = False
 
 
 def _by_name(given: Item | Mapping[str, Item] | None) -> dict[str, Item]:
@@ -97,7 +99,7 @@ def _save(
     folder: Path,
     model: Models,
     optimizer: Optimizers,
-    in_background: bool,
+    manner: Literal["now", "in background", "in memory"],
     /,
     *,
     step: int | None = None,
@@ -119,7 +121,7 @@ def _save(
         own.update(pack(_MODEL + name, extra_state_of(module)))
     for name, (_, extra) in mirrors.items():
         own.update(pack(_OPTIMIZER + name, extra))
-    return _C.save_checkpoint(folder, subjects, step, values, rank_values, keep_last, in_background)
+    return _C.save_checkpoint(folder, subjects, step, values, rank_values, keep_last, manner)
 
 
 def save_checkpoint(
@@ -131,7 +133,7 @@ def save_checkpoint(
     every rank raises. Even if it is killed, the folder holds either the complete old checkpoint or
     the complete new one.
     """
-    _save(folder, model, optimizer, False, **options)
+    _save(folder, model, optimizer, "now", **options)
 
 
 def save_checkpoint_async(
@@ -142,7 +144,20 @@ def save_checkpoint_async(
     It returns once this rank's part of `model` and `optimizer` is copied to host memory. If the
     save fails, the result's `wait()` raises the error, or else the next save or load does.
     """
-    return cast(_C.PendingSave, _save(folder, model, optimizer, True, **options))
+    return cast(_C.PendingSave, _save(folder, model, optimizer, "in background", **options))
+
+
+def save_checkpoint_in_memory(
+    parent: Path, model: Models, optimizer: Optimizers = None, **options: Unpack[SaveOptions]
+) -> _C.PendingSave:
+    """Keeps a checkpoint in the hosts' memory, for `load_latest_checkpoint` to resume from.
+
+    Each rank's part of `model` and `optimizer` stays on its own host, and another thread copies it
+    to the next host while training goes on, so any one host may be lost. `parent` is the folder of
+    the job's checkpoints on disk. Each save replaces the one before, so there is no `keep_last`.
+    An exit with status 0 frees the memory. Every rank must call it.
+    """
+    return cast(_C.PendingSave, _save(parent, model, optimizer, "in memory", **options))
 
 
 def load_checkpoint(
@@ -162,6 +177,35 @@ def load_checkpoint(
     A damaged file raises `CheckpointError`, and state that doesn't fit raises `UsageError`. With
     `strict=False`, missing and unexpected keys are returned instead.
     """
+    return cast(LoadedCheckpoint, _load(folder, model, optimizer, strict, generators, latest=False))
+
+
+def load_latest_checkpoint(
+    parent: Path,
+    model: Models,
+    optimizer: Optimizers = None,
+    *,
+    strict: bool = True,
+    generators: Mapping[str, torch.Generator] | None = None,
+) -> LoadedCheckpoint | None:
+    """Resumes a job from memory or from disk, or returns None. Every rank must call it.
+
+    It loads the job's checkpoint in memory, if the hosts still have all of one that was saved after
+    the `latest_checkpoint` in `parent`, and otherwise that one. `model`, `optimizer`, `strict` and
+    `generators` are as for `load_checkpoint`.
+    """
+    return _load(parent, model, optimizer, strict, generators, latest=True)
+
+
+def _load(
+    folder: Path,
+    model: Models,
+    optimizer: Optimizers,
+    strict: bool,
+    generators: Mapping[str, torch.Generator] | None,
+    *,
+    latest: bool,
+) -> LoadedCheckpoint | None:
     models, optimizers = _by_name(model), _by_name(optimizer)
     mirrors = {name: mirror_optimizer(each, to_load=True) for name, each in optimizers.items()}
     subjects = _subjects(model, mirrors, generators)
@@ -182,7 +226,9 @@ def load_checkpoint(
             )
         return missing, unexpected
 
-    found, version = _C.load_checkpoint(folder, subjects, strict, review)
+    if (result := _C.load_checkpoint(folder, subjects, strict, review, latest)) is None:
+        return None
+    found, version = result
     loaded, (rank, ranks) = LoadedCheckpoint(*found), _place_of(model)
     own = loaded.rank_values if rank > 0 and ranks == loaded.saved_ranks else loaded.values
     for name, each in optimizers.items():

@@ -23,11 +23,13 @@ from ._checkpoint import (
     keep_last_checkpoints,
     latest_checkpoint,
     load_checkpoint,
+    load_latest_checkpoint,
     save_checkpoint,
     save_checkpoint_async,
+    save_checkpoint_in_memory,
 )
 from ._install import install
-from ._loops import StopSignal, join
+from ._loops import FixedRoute, StopSignal, join
 from ._memory import estimate_memory, memory_report
 from ._module import FSDPModule, UnshardHandle
 from ._optimizer_state import (
@@ -71,6 +73,7 @@ __all__ = [
     "CommError",
     "Error",
     "FSDPModule",
+    "FixedRoute",
     "FullParameters",
     "GradBucket",
     "GradFuture",
@@ -106,6 +109,7 @@ __all__ = [
     "keep_last_checkpoints",
     "latest_checkpoint",
     "load_checkpoint",
+    "load_latest_checkpoint",
     "load_optimizer_state_dict",
     "load_pretrained",
     "load_state_dict",
@@ -120,6 +124,7 @@ __all__ = [
     "replicate",
     "save_checkpoint",
     "save_checkpoint_async",
+    "save_checkpoint_in_memory",
     "save_pretrained",
     "seed_ranks",
     "shard_tensor",

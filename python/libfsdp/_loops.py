@@ -1,4 +1,4 @@
-"""For loops that end at different steps on different ranks, or on a signal."""
+"""Scopes around a training loop: for uneven steps, for a signal, and for a fixed route."""
 
 import signal
 from collections.abc import Callable, Iterable, Iterator
@@ -47,5 +47,23 @@ def StopSignal(
     exit with a status other than 0, or the launcher will think the job is done.
     """
     scope = _C.StopSignal(list(signals), world or init())
+    with closing(scope):
+        yield scope
+
+
+@contextmanager
+def FixedRoute(*, world: _C.World | None = None) -> Iterator[_C.FixedRoute]:
+    """For a loop whose steps all use the same units in the same order, and make the same calls.
+
+    Every rank enters the `with` block, and calls `end_step()` on its value after each step. Once
+    two steps in a row have been alike, its `is_fixed()` is true. A step then takes no vote, never
+    makes the host wait for the GPU, and uses the same buffers in the same order, so it can be
+    captured in a CUDA graph.
+
+    A rank whose step differs raises `CommError`, as do the others after it. So leave the block
+    before you evaluate, save or poll a `StopSignal`. The ranks compare their updates only at the
+    end of the block, which raises if they differ.
+    """
+    scope = _C.FixedRoute(world or init())
     with closing(scope):
         yield scope

@@ -3,7 +3,7 @@
 #include <catch2/generators/catch_generators.hpp>
 #include <numeric>
 
-#include "support/models.h"
+#include "support/saved.h"
 
 namespace fsdp::test {
 namespace {
@@ -179,6 +179,33 @@ TEST_CASE("a model on the meta device can be loaded, but not materialized", "[de
   state.insert("weight", torch::eye(3));
   load_state_dict(holder, state);
   REQUIRE(model->weight.cpu().equal(torch::eye(3)));
+}
+
+TEST_CASE("independent draws give the same weights on any number of ranks", "[deferred_init]") {
+  const auto build = [](int seed) {
+    torch::manual_seed(seed);
+    return deferred_init([] { return std::make_shared<Elaborate>(); }, {.independent_draws = true});
+  };
+  const auto alone = build(1);
+  materialize(alone);
+  REQUIRE(std::abs((alone->wide->weight.std().item<double>() * std::sqrt(3 * 600)) - 0.5) < 0.01);
+  const bool seeded_alike = GENERATE(true, false);
+  for (const Mesh& mesh : all_meshes()) {
+    const auto model = build(seeded_alike ? 1 : 1 + rank());
+    shard_children(model, {.mesh = mesh});
+    materialize(model);
+    require_same(full_state_dict(model), plain_state(*alone));
+  }
+}
+
+TEST_CASE("independent draws differ from layer to layer, and ranks share them", "[deferred_init]") {
+  torch::manual_seed(1);
+  Stack model = deferred_init([] { return Stack(2 * ranks(), 64); }, {.independent_draws = true});
+  shard_children(model);
+  const Stats cost = cost_of([&] { materialize(model); });
+  REQUIRE((cost.all_to_all_bytes > 0) == (ranks() > 1));
+  const StateDict state = full_state_dict(model);
+  REQUIRE_FALSE(state["layer0.weight"].eq(state["layer1.weight"]).any().item<bool>());
 }
 
 }  // namespace

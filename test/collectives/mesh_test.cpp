@@ -106,11 +106,11 @@ TEST_CASE("a mesh that doesn't fit is refused", "[mesh]") {
   Stack model;
   require_refusal([&] { shard(model, {.mesh = {.replicate = 2, .shard = ranks()}}); },
                   {"the mesh 2 x ", "doesn't fit"});
-  require_refusal([&] { shard(model, {.mesh = {.shard = 5}}); }, {"the mesh ? x 5"});
+  require_refusal([&] { shard(model, {.mesh = {.shard = 7}}); }, {"the mesh ? x 7"});
   require_refusal([&] { shard(model, {.mesh = {.replicate = 0}}); }, {"the mesh 0 x ?"});
   require_refusal([&] { shard(model, {.mesh = {.replicate = -1, .shard = -ranks()}}); },
                   {"doesn't fit"});
-  require_refusal([&] { shard(model, {.reshard_after_forward = 5}); }, {"is 5; expected"});
+  require_refusal([&] { shard(model, {.reshard_after_forward = 7}); }, {"is 7; expected"});
   require_refusal([&] { replicate(model, {.mesh = {.shard = 1}}); }, {"takes no mesh"});
   if (ranks() == 4) {
     const World own(own_groups());

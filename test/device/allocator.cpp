@@ -4,6 +4,7 @@
 #include <c10/core/DeviceGuard.h>
 #include <c10/core/impl/alloc_cpu.h>
 
+#include <algorithm>
 #include <array>
 #include <cstring>
 #include <map>
@@ -117,8 +118,12 @@ class CachingAllocator final : public c10::DeviceAllocator {
     auto& stats = stats_[stream.device_index()];
     stats.requested_bytes[0].increase(requested);
     stats.allocated_bytes[0].increase(bytes);
-    if (auto idle = idle_.extract({stream.device_index(), stream.id(), bytes})) {
-      return std::move(idle.mapped());
+    // The lowest address, as CUDA's takes it.
+    const auto [first, end] = idle_.equal_range({stream.device_index(), stream.id(), bytes});
+    if (const auto idle = std::ranges::min_element(
+            first, end, {}, [](const auto& entry) { return entry.second->data; });
+        idle != end) {
+      return std::move(idle_.extract(idle).mapped());
     }
     stats.reserved_bytes[0].increase(bytes);
     return std::make_unique<Block>(Block{flip_address(c10::alloc_cpu(bytes)), bytes, stream});

@@ -109,6 +109,14 @@ class Backend final : public c10d::Backend {
   [[nodiscard]] bool supportsCoalescing() const override { return true; }
   c10::intrusive_ptr<Options> getBackendOptions() override { return options_; }
 
+  bool supportsTensorAlloc(c10::DeviceIndex /*device*/) override { return true; }
+
+  at::Tensor allocateTensor(long size, at::TensorOptions options) override {
+    at::Tensor tensor = at::empty({size}, options);
+    Checker::instance().count_registered(static_cast<std::int64_t>(tensor.nbytes()));
+    return tensor;
+  }
+
   void eagerConnectSingleDevice(at::Device device) override {
     TORCH_CHECK(device.type() == kType && device.has_index(),
                 "a group needs a device with an index, and got ", device);

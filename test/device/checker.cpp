@@ -1,8 +1,10 @@
 #include "device/checker.h"
 
+#include <c10/util/hash.h>
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <bit>
 #include <iostream>
 #include <utility>
 
@@ -65,6 +67,7 @@ Checker::Allocation* Checker::find(const void* data) {
 void Checker::log_work(std::size_t timeline, const std::string& name, std::span<const Span> spans) {
   const std::uint64_t time = ++entry(timelines_[timeline].clock, timeline);
   for (const Span& span : spans) {
+    work_digest_ = c10::get_hash(work_digest_, name, std::bit_cast<std::uintptr_t>(span.begin));
     if (Allocation* const allocation = find(span.begin)) {
       log(*allocation, {span, timeline, time, name});
     } else if (is_on_device(span.begin)) {
@@ -264,6 +267,16 @@ std::int64_t Checker::kernels_on(c10::Stream stream) {
 void Checker::count_exposed_collective() {
   const std::scoped_lock lock(mutex_);
   ++counters_.exposed_collectives;
+}
+
+void Checker::count_registered(std::int64_t bytes) {
+  const std::scoped_lock lock(mutex_);
+  counters_.registered_bytes += bytes;
+}
+
+std::uint64_t Checker::take_work_digest() {
+  const std::scoped_lock lock(mutex_);
+  return std::exchange(work_digest_, 0);
 }
 
 Counters Checker::counters() {

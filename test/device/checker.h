@@ -83,7 +83,9 @@ class Checker {
 
   [[nodiscard]] std::int64_t kernels_on(c10::Stream stream);
   void count_exposed_collective();
+  void count_registered(std::int64_t bytes);
   [[nodiscard]] Counters counters();
+  std::uint64_t take_work_digest();
 
  private:
   static constexpr std::size_t kHost = 0;
@@ -125,6 +127,7 @@ class Checker {
   std::vector<std::string> faults_;
   bool host_waits_forbidden_ = false;
   Counters counters_;
+  std::uint64_t work_digest_ = 0;
 };
 
 }  // namespace fsdp::sim

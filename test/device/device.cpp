@@ -59,6 +59,10 @@ void forbid_host_waits(bool forbid) {
   Checker::instance().forbid_host_waits(forbid);
 }
 
+std::uint64_t take_work_digest() {
+  return Checker::instance().take_work_digest();
+}
+
 Counters counters() {
   return Checker::instance().counters();
 }

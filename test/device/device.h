@@ -27,7 +27,8 @@ std::vector<std::string> take_faults();
 /// While set, anything that makes the host wait for the device is a fault.
 void forbid_host_waits(bool forbid);
 
-/// Acts as if the calling thread's stream were being captured into a graph, or no longer.
+/// Acts as if the calling thread's stream were being captured into a graph, or no longer. Its work
+/// still runs, but an event that crosses the graph's edge, or that the host looks at, is a fault.
 void set_capturing(bool capturing);
 
 /// The work runs once, when the next kernel that uses a handle, a shard or a gradient has left the
@@ -41,8 +42,14 @@ struct Counters {
 
   /// Collectives that a stream waited for before it had been given any kernel to run meanwhile.
   std::int64_t exposed_collectives = 0;
+
+  /// Allocated through the backend, which NCCL would have registered.
+  std::int64_t registered_bytes = 0;
 };
 Counters counters();
+
+/// A digest of the kernels and collectives since the last call, with their addresses, in order.
+std::uint64_t take_work_digest();
 
 /// While one lives, the checker also sees what the thread's CPU operators do to pinned memory.
 /// Autograd's threads inherit that.

@@ -34,8 +34,18 @@ c10::Stream stream_on(c10::Device device, c10::StreamId id) {
   return c10::Stream(c10::Stream::UNSAFE, {kType, checked_index(device.index())}, id);
 }
 
-Clock& clock_of(void* event) {
-  return *static_cast<Clock*>(event);
+struct Event {
+  Clock clock;
+  bool is_captured = false;
+};
+
+// CUDA refuses to mix work inside a graph with work outside it.
+const Clock& clock_of(void* event, bool is_captured) {
+  const Event& recorded = *static_cast<const Event*>(event);
+  if (recorded.is_captured != is_captured) {
+    Checker::instance().fault("an event crosses the edge of a graph");
+  }
+  return recorded.clock;
 }
 
 struct Guard final : c10::impl::DeviceGuardImplInterface {
@@ -90,22 +100,24 @@ struct Guard final : c10::impl::DeviceGuardImplInterface {
   void record(void** event, const c10::Stream& stream, c10::DeviceIndex index,
               c10::EventFlag /*flag*/) const override {
     TORCH_CHECK(index < 0 || index == stream.device_index(), "the event is of another device");
-    destroyEvent(std::exchange(*event, new Clock(Checker::instance().record(stream))), index);
+    destroyEvent(
+        std::exchange(*event, new Event{Checker::instance().record(stream), is_capturing(stream)}),
+        index);
   }
   void destroyEvent(void* event, c10::DeviceIndex /*index*/) const noexcept override {
-    delete static_cast<Clock*>(event);
+    delete static_cast<Event*>(event);
   }
   void block(void* event, const c10::Stream& stream) const override {
     if (event != nullptr) {
-      Checker::instance().wait(stream, clock_of(event));
+      Checker::instance().wait(stream, clock_of(event, is_capturing(stream)));
     }
   }
   bool queryEvent(void* event) const override {
-    return event == nullptr || Checker::instance().has_happened(clock_of(event));
+    return event == nullptr || Checker::instance().has_happened(clock_of(event, false));
   }
   void synchronizeEvent(void* event) const override {
     if (event != nullptr) {
-      Checker::instance().wait_on_host(clock_of(event), "Event::synchronize");
+      Checker::instance().wait_on_host(clock_of(event, false), "Event::synchronize");
     }
   }
 };

@@ -4,7 +4,7 @@
 // "generate" goes on using the model when the others have left, and "linger" sleeps at the end.
 // "long" is no fault: it trains on random paths for 10,000 steps, and prints what the process
 // holds. Nor is "backend", which prints that, or "child", which has a forked child try to read the
-// model.
+// model. "stray" leaves a fixed route, and "wide" trains a model of 4 MB.
 
 #include <c10/util/env.h>
 #include <fsdp/fsdp.h>
@@ -82,6 +82,17 @@ void train_long(Layers& layers, torch::optim::SGD& optimizer, const fsdp::World&
   }
 }
 
+void train_on_a_fixed_route(Layers& layers, torch::optim::SGD& optimizer, bool strays) {
+  fsdp::FixedRoute route;
+  for (int step = 1; step <= 10; ++step) {
+    optimizer.zero_grad();
+    const std::vector path{0, strays && step == 6 ? 2 : 1};
+    forward(layers, path, torch::ones({4}, fsdp::init().device())).tanh().sum().backward();
+    optimizer.step();
+    route.end_step();
+  }
+}
+
 void read_in_a_child(const torch::Tensor& shard) {
   const pid_t child = ::fork();
   if (child == 0) {
@@ -104,17 +115,21 @@ void run(const std::string& fault, bool at_fault) {
     std::cout << world.backend() + "\n";
   }
   torch::manual_seed(0);
+  const std::int64_t width = fault == "wide" ? 512 : 4;
   Layers layers;
   torch::nn::Sequential model;
   for (int i = 0; i < 4; ++i) {
-    model->push_back(layers.emplace_back(4, 4));
+    model->push_back(layers.emplace_back(width, width));
   }
   fsdp::fully_shard(model, {.auto_wrap = fsdp::wrap::by_type<torch::nn::Linear>()});
   torch::optim::SGD optimizer(model->parameters(), 0.1);
-  const torch::Tensor input = torch::ones({4}, world.device());
+  const torch::Tensor input = torch::ones({width}, world.device());
   if (fault == "long") {
     train_long(layers, optimizer, world);
     return;
+  }
+  if (fault == "stray") {
+    train_on_a_fixed_route(layers, optimizer, at_fault);
   }
   for (int step = 1; step <= 4; ++step) {
     const bool now = step == 3 && at_fault;

@@ -1,7 +1,6 @@
 """soak.py FAULTS [SEED]: kills, freezes and cuts off the ranks of a job that torchrun restarts.
 
-The job is the example GPT on three ranks, over two hosts. Those are network namespaces with a veth
-pair between them, inside a user and a process namespace, so it needs no root and leaves nothing.
+The job is the example GPT on three ranks, over two hosts.
 """
 
 import os
@@ -15,9 +14,9 @@ from collections import Counter
 from contextlib import suppress
 from pathlib import Path
 
+from namespaces import ADDRESSES, make_hosts, start_apart
 from running import TIME_LIMIT, children_of, latest_step, run, wait_until
 
-ADDRESSES = ["10.77.0.1", "10.77.0.2"]
 RANKS_ON = [1, 2]
 STEPS_A_FAULT = 60
 WORDS = {"kill": "has died", "freeze": "has been silent", "cut": "has been silent"}
@@ -35,19 +34,6 @@ def weights_in(folder):
     merged = folder.with_suffix(".safetensors")
     run("fsdp-ckpt", "merge", folder / f"step-{latest_step(folder)}", merged)
     return merged.read_bytes()
-
-
-def make_hosts():
-    """Returns, for each, the words that run a command there."""
-    other = subprocess.Popen(["unshare", "--net", "sh", "-c", "echo; exec sleep inf"], stdout=-1)
-    other.stdout.readline()
-    hosts = [[], ["nsenter", "--net", "--target", other.pid]]
-    run("ip", "link", "add", "wire", "type", "veth", "peer", "name", "wire", "netns", other.pid)
-    for host, address in zip(hosts, ADDRESSES, strict=True):
-        run(*host, "ip", "address", "add", f"{address}/24", "dev", "wire")
-        for link in ["lo", "wire"]:
-            run(*host, "ip", "link", "set", link, "up")
-    return hosts
 
 
 def start_agent(host, number, command, log):
@@ -119,18 +105,17 @@ def soak(faults, dice, root):
     left = {path.read_text() for path in Path("/proc").glob("[0-9]*/comm")}
     assert "train-gpt\n" not in left
     assert "libfsdp" not in str(os.listdir("/dev/shm"))
-    run("fsdp-run", "-n", sum(RANKS_ON), *trainer(root / "unbroken", steps, every=steps))
+    # The order of a sum depends on which ranks share a host.
+    as_before = ["sh", "-c", f'FSDP_HOST=$((RANK >= {RANKS_ON[0]})) exec "$@"', "-"]
+    unbroken = trainer(root / "unbroken", steps, every=steps)
+    run("fsdp-run", "-n", sum(RANKS_ON), *as_before, *unbroken, GLOO_SOCKET_IFNAME="lo")
     assert weights_in(folder) == weights_in(root / "unbroken"), "the weights differ"
     counts = ", ".join(f"{count} {kind}" for kind, count in Counter(kinds).items())
     print(f"{faults} faults ({counts}) left the weights as they are after {steps} unbroken steps")
 
 
 def main():
-    if os.getpid() != 1:
-        apart = ["--map-root-user", "--net", "--pid", "--mount-proc", "--kill-child"]
-        os.execvp("unshare", ["unshare", *apart, sys.executable, *sys.argv])
-    os.environ.pop("GLOO_SOCKET_IFNAME", None)
-    os.environ |= {"OMP_NUM_THREADS": "1", "PATH": os.environ["PATH"] + ":/usr/sbin:/sbin"}
+    start_apart()
     with tempfile.TemporaryDirectory() as root:
         try:
             soak(int(sys.argv[1]), random.Random(sys.argv[2] if sys.argv[2:] else 0), Path(root))

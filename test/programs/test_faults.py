@@ -29,6 +29,7 @@ def survivors(fault, victim, timeout):
         ("kill", 0, f"rank 0 has died; {LAST_SEEN}"),
         ("orphan", 1, f"rank 1 has died; {LAST_SEEN}"),
         ("throw", 2, "rank 2 has exited with status 1; it was last in step 3"),
+        ("stray", 1, "this step has left the fixed route"),
         ("leave", 2, "rank 0 is finishing backward, but rank 2 is exiting"),
         ("drop", 2, "rank 0 is finishing backward, but rank 2 is exiting"),
     ],
@@ -59,6 +60,15 @@ def test_ranks_that_have_left_main_serve_one_that_still_generates():
     alone = run("fsdp-run", "-n", 1, "probe", "generate", 0).stdout
     assert alone.startswith("generated ")
     assert run("fsdp-run", "-n", 3, "probe", "generate", 0).stdout == alone
+
+
+def test_ranks_that_have_no_link_to_a_dead_one_name_it_too():
+    """Beyond 32 ranks, each is linked to only some."""
+    variables = torchrun_variables(35, FSDP_TIMEOUT=BEYOND_PATIENCE, OMP_NUM_THREADS="1")
+    with started(["probe", "kill", 34], variables) as ranks:
+        for status, output in outcomes(ranks[:-1]):
+            assert status == 1
+            assert f"rank 34 has died; {LAST_SEEN}" in output
 
 
 def test_a_rank_that_works_on_alone_after_the_others_is_no_fault():

@@ -7,6 +7,7 @@
 #include <numeric>
 #include <random>
 #include <ranges>
+#include <set>
 
 #include "support/scale.h"
 
@@ -273,6 +274,12 @@ TEST_CASE("a loop that outgrows the log is not learned") {
   Job job(1, std::vector<UnitPlan>(2, {.bytes = 1}));
   job.run_alike(uses(Need::Forward, straight(2, Scheduler::kMaxEvents)));
   REQUIRE(job.run_alike(uses(Need::Forward, {0})).gathers == 1);
+}
+
+TEST_CASE("a step over ten thousand units is learned") {
+  Job job(1, std::vector<UnitPlan>(10'000, {.bytes = 1}));
+  job.run_alike(training_step(straight(10'000)));
+  REQUIRE(job.run_alike(training_step(straight(10'000))).votes == 2);
 }
 
 TEST_CASE("merged logs share what they have in common") {

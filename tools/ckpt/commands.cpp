@@ -128,7 +128,7 @@ void inspect(const fs::path& path, bool list_tensors) {
   for (const auto& [name, tensor] : manifest.catalog.tensors) {
     if (list_tensors) {
       say(fmt::format("tensor '{}': {} in {} piece(s)", name, tensor.type.text(),
-                      tensor.pieces.size()));
+                      tensor.parts_with(tensor.type.rows()).size()));
     }
   }
 }

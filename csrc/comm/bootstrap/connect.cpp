@@ -136,7 +136,7 @@ Connection connect(const Launch& launch, std::optional<c10::Device> device,
     }
     connection.group =
         nccl ? maker.make_for_all(/*nccl=*/true) : maker.fastest_beside(connection.control);
-    if (traits_of(connection.group).shares_memory) {  // Votes don't queue behind data.
+    if (traits_of(connection.group).is_on_one_host) {  // Votes don't queue behind data.
       connection.control = maker.fastest_beside(connection.control);
     }
     connection.make_subgroup = maker.subgroups_like(connection.group);

@@ -1,6 +1,9 @@
 // Rank 0 opens a *session* with a new number. Each rank registers in the latest one, and rank 0
 // says when all have. If a rank finds its number registered already, the session is an earlier
 // attempt's.
+//
+// Only rank 0 reads the list of those that are there. The others poll its *summary*, whose length
+// doesn't grow with the ranks.
 
 #include "comm/bootstrap/rendezvous.h"
 
@@ -10,7 +13,6 @@
 
 #include <algorithm>
 #include <future>
-#include <map>
 #include <sstream>
 #include <thread>
 
@@ -23,6 +25,10 @@ namespace {
 
 using SteadyClock = std::chrono::steady_clock;
 
+// The summaries of a complete session. Any other gives the number present, and names the absent.
+constexpr const char* kOnOneHost = "all on one host";
+constexpr const char* kOnSeveralHosts = "all on several hosts";
+
 class Registration {
  public:
   Registration(Store store, int rank, int size)
@@ -32,52 +38,65 @@ class Registration {
   bool look() {
     const std::int64_t latest = store_->add("sessions", rank_ == 0 && number_ == 0 ? 1 : 0);
     if (latest != number_) {
-      number_ = latest;
-      networks_.clear();
-      session_ = c10::make_intrusive<c10d::PrefixStore>(std::to_string(latest), store_);
-      is_registered_ = session_->add(fmt::format("rank-{}", rank_), 1) == 1;
-      if (const std::string line = fmt::format("{} {}\n", rank_, network_identity());
-          is_registered_) {
-        session_->append("present", {line.begin(), line.end()});
-      }
+      enter(latest);
     }
-    if (!is_registered_) {
-      return false;
+    if (place_ > 0 && rank_ == 0) {
+      summary_ = summarize(session_->get_to_str("present"));
+      session_->set("summary", summary_);
+    } else if (place_ > 0 && session_->check({"summary"})) {
+      summary_ = session_->get_to_str("summary");
     }
-    const bool complete = session_->check({"complete"});
-    std::istringstream lines(session_->get_to_str("present"));
-    for (int rank = 0; lines >> rank;) {
-      lines >> networks_[rank];
-    }
-    if (rank_ == 0 && absent().empty()) {
-      session_->set("complete", "yes");
-      return true;
-    }
-    return complete;
+    return summary_ == kOnOneHost || summary_ == kOnSeveralHosts;
   }
 
   [[nodiscard]] Rendezvous result() const {
-    const auto is_here = [&](const auto& entry) { return entry.second == networks_.at(rank_); };
-    return {.store = session_, .single_host = std::ranges::all_of(networks_, is_here)};
+    return {.store = session_, .single_host = summary_ == kOnOneHost};
   }
 
   [[nodiscard]] std::string who_is_absent() const {
-    if (number_ != 0 && !is_registered_) {
+    if (number_ != 0 && place_ == 0) {
       return fmt::format("rank 0 did not arrive, or another process is rank {} too", rank_);
     }
-    const std::vector<int> ranks = is_registered_ ? absent() : std::vector<int>();
-    return describe_ranks(ranks.empty() ? std::vector{0} : ranks) + " did not arrive";
+    std::istringstream words(summary_);
+    std::int64_t present = 0;
+    std::string absent;
+    std::getline(words >> present >> std::ws, absent);
+    // A summary that lacks this rank is an earlier attempt's.
+    return (place_ > 0 && present >= place_ ? absent : "rank 0") + " did not arrive";
   }
 
  private:
-  [[nodiscard]] std::vector<int> absent() const {
-    std::vector<int> ranks;
-    for (int rank = 0; rank < size_; ++rank) {
-      if (!networks_.contains(rank)) {
-        ranks.push_back(rank);
+  void enter(std::int64_t number) {
+    number_ = number;
+    place_ = 0;
+    summary_.clear();
+    session_ = c10::make_intrusive<c10d::PrefixStore>(std::to_string(number), store_);
+    if (session_->add(fmt::format("rank-{}", rank_), 1) == 1) {
+      const std::string line = fmt::format("{} {}\n", rank_, network_identity());
+      session_->append("present", {line.begin(), line.end()});
+      place_ = session_->add("count", 1);
+    }
+  }
+
+  [[nodiscard]] std::string summarize(const std::string& present) const {
+    std::vector<std::string> networks(size_);
+    std::istringstream lines(present);
+    std::string network;
+    for (int rank = 0; lines >> rank >> network;) {
+      if (rank < size_) {
+        networks[rank] = network;
       }
     }
-    return ranks;
+    std::vector<int> absent;
+    for (int rank = 0; rank < size_; ++rank) {
+      if (networks[rank].empty()) {
+        absent.push_back(rank);
+      }
+    }
+    if (absent.empty()) {
+      return std::ranges::count(networks, networks[0]) == size_ ? kOnOneHost : kOnSeveralHosts;
+    }
+    return fmt::format("{} {}", size_ - absent.size(), describe_ranks(absent));
   }
 
   Store store_;
@@ -85,8 +104,8 @@ class Registration {
   int size_;
   std::int64_t number_ = 0;
   Store session_;
-  bool is_registered_ = false;
-  std::map<int, std::string> networks_;
+  std::int64_t place_ = 0;  // In the order of arrival, from 1. It is 0 until it has registered.
+  std::string summary_;
 };
 
 }  // namespace

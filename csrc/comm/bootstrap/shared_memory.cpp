@@ -5,7 +5,6 @@
 #include <mutex>
 #include <system_error>
 
-#include "comm/health/address.h"
 #include "comm/shm/backend.h"
 #include "comm/transport/control.h"
 #include "support/fail.h"
@@ -15,15 +14,19 @@ namespace {
 
 // Every rank takes the step. Returns the first one's complaint, or nothing.
 std::string on_every_rank(ControlChannel& channel, const std::function<void()>& step) {
-  std::string own;
+  Message own;
   try {
     step();
   } catch (const std::system_error& error) {
-    own = fmt::format("on rank {}, {}", channel.rank(), error.what());
+    own = signed_by(channel.rank(), message_of(error.what()));
   }
-  const std::vector<std::string> all = channel.exchange_text(own);
-  const auto first = std::ranges::find_if_not(all, &std::string::empty);
-  return first == all.end() ? "" : *first;
+  for (const Message& complaint : channel.distinct(own)) {
+    if (!complaint.empty()) {
+      return fmt::format("on rank {}, {}", complaint[0],
+                         text_of({complaint.begin() + 1, complaint.end()}));
+    }
+  }
+  return "";
 }
 
 }  // namespace
@@ -34,28 +37,34 @@ Backend share_memory(const Backend& gloo, const std::string& choice,
   if (channel.size() == 1) {
     return gloo;
   }
-  const std::vector<std::string> choices = channel.exchange_text(choice);
-  const std::vector<std::string> hosts = channel.exchange_text(network_identity());
+  const std::vector<Message> choices = channel.distinct(message_of(choice));
+  std::vector<int> hosts = hosts_of(channel);
+  const int host = hosts[channel.rank()];
   std::string obstacle;
-  if (std::ranges::count(choices, "gloo") > 0) {
+  if (std::ranges::count(choices, message_of("gloo")) > 0) {
     obstacle = "it is gloo on another rank";
-  } else if (std::ranges::count(hosts, hosts.front()) < channel.size()) {
-    obstacle = "the ranks are on several hosts";
+  } else if (std::ranges::max(hosts) + 1 == channel.size()) {
+    return gloo;  // No two ranks have any memory to share.
   }
   const bool was_expected = obstacle.empty();
   std::unique_ptr<shm::Ring> ring;
   if (obstacle.empty()) {
-    obstacle = on_every_rank(channel,
-                             [&] { ring = std::make_unique<shm::Ring>(channel.rank(), timeout); });
+    const auto place = std::count(hosts.begin(), hosts.begin() + channel.rank(), host);
+    obstacle = on_every_rank(channel, [&] { ring = std::make_unique<shm::Ring>(place, timeout); });
   }
   if (obstacle.empty()) {
-    const std::vector<std::string> addresses = channel.exchange_text(ring->address());
+    std::vector<std::string> addresses;
+    for (std::size_t rank = 0; const std::string& each : channel.exchange_text(ring->address())) {
+      if (hosts[rank++] == host) {
+        addresses.push_back(each);
+      }
+    }
     obstacle = on_every_rank(channel, [&] { ring->connect(addresses); });
   }
   if (obstacle.empty()) {
-    return shm::make_backend(std::move(ring), gloo);
+    return shm::make_backend(std::move(ring), gloo, std::move(hosts));
   }
-  if (std::ranges::count(choices, shm::kName) > 0) {
+  if (std::ranges::count(choices, message_of(shm::kName)) > 0) {
     fail("FSDP_BACKEND is shm, but {}", obstacle);
   }
   if (static std::once_flag once; was_expected && channel.rank() == 0) {

@@ -7,9 +7,9 @@
 
 namespace fsdp::detail {
 
-/// Returns a new group over shared memory if all ranks of the Gloo group can have one, and else
-/// that group. They all call it. `choice` is FSDP_BACKEND: "gloo" rules it out, and "shm" makes it
-/// an error to go without.
+/// Returns a new group in which the ranks on each host share memory, if all ranks of the Gloo group
+/// can, and else that group. They all call it. `choice` is FSDP_BACKEND: "gloo" rules it out, and
+/// "shm" makes it an error to go without.
 Backend share_memory(const Backend& gloo, const std::string& choice,
                      std::chrono::milliseconds timeout);
 

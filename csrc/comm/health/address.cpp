@@ -100,7 +100,10 @@ std::string network_identity() {
   // Clones of one virtual machine share the first two.
   std::array<char, NI_MAXHOST> name{};
   ::gethostname(name.data(), name.size() - 1);
-  return std::to_string(std::hash<std::string>()(boot + network + name.data()));
+  // NOLINTNEXTLINE(concurrency-mt-unsafe): nothing of ours sets a variable.
+  const char* const chosen = std::getenv("FSDP_HOST");
+  return std::to_string(
+      std::hash<std::string>()(boot + network + name.data() + (chosen != nullptr ? chosen : "")));
 }
 
 std::string outward_address(const std::string& remote) {

@@ -11,7 +11,7 @@ namespace fsdp::detail {
 
 inline constexpr const char* kLoopback = "127.0.0.1";
 
-/// One word that is the same for processes which share a loopback interface.
+/// One word that is the same for processes which share a loopback interface and FSDP_HOST.
 std::string network_identity();
 
 /// An address of this host for other hosts to use: that of GLOO_SOCKET_IFNAME, or else the first

@@ -3,8 +3,8 @@
 #include <fmt/format.h>
 
 #include <algorithm>
-#include <utility>
-#include <vector>
+#include <ranges>
+#include <span>
 
 namespace fsdp::detail {
 namespace {
@@ -33,10 +33,6 @@ Standing standing_of(const Sighting& sighting) {
     return Standing::Silent;
   }
   return sighting.report->waiting ? Standing::Waiting : Standing::Busy;
-}
-
-bool is_culprit(const Sighting& sighting) {
-  return standing_of(sighting) <= Standing::Left;
 }
 
 std::string in_seconds(std::int64_t milliseconds) {
@@ -77,27 +73,33 @@ std::string describe_step(std::int64_t step) {
   return step == 0 ? "before the first step" : fmt::format("in step {}", step);
 }
 
-bool has_culprit(std::span<const Sighting> ranks) {
-  return std::ranges::any_of(ranks, is_culprit);
+bool is_culprit(const Sighting& sighting) {
+  return standing_of(sighting) <= Standing::Left;
 }
 
-std::string diagnose(std::span<const Sighting> ranks, int own_rank) {
-  constexpr std::size_t kMaxNamed = 8;
-  const bool only_culprits = has_culprit(ranks);
-  std::vector<std::pair<Standing, int>> named;
-  for (int rank = 0; rank < std::ssize(ranks); ++rank) {
-    if (rank != own_rank && (!only_culprits || is_culprit(ranks[rank]))) {
-      named.emplace_back(standing_of(ranks[rank]), rank);
-    }
+bool has_culprit(const Sightings& ranks) {
+  return std::ranges::any_of(std::views::values(ranks), is_culprit);
+}
+
+std::vector<int> by_suspicion(const Sightings& ranks) {
+  const auto keys = std::views::keys(ranks);
+  std::vector<int> order(keys.begin(), keys.end());
+  std::ranges::stable_sort(order, {}, [&](int rank) { return standing_of(ranks.at(rank)); });
+  return order;
+}
+
+std::string diagnose(Sightings ranks) {
+  if (has_culprit(ranks)) {
+    std::erase_if(ranks, [](const auto& entry) { return !is_culprit(entry.second); });
   }
-  std::ranges::sort(named);
+  const std::vector<int> order = by_suspicion(ranks);
+  const std::size_t named = std::min(order.size(), kMaxNamedRanks);
   std::string text;
-  for (const auto& [standing, rank] : std::span(named).first(std::min(named.size(), kMaxNamed))) {
+  for (const int rank : std::span(order).first(named)) {
     text += fmt::format("{}rank {} {}", text.empty() ? "" : "\n  ", rank,
-                        describe_standing(ranks[rank]));
+                        describe_standing(ranks.at(rank)));
   }
-  return named.size() > kMaxNamed ? fmt::format("{}\n  and {} more", text, named.size() - kMaxNamed)
-                                  : text;
+  return order.size() > named ? fmt::format("{}\n  and {} more", text, order.size() - named) : text;
 }
 
 }  // namespace fsdp::detail

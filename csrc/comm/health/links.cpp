@@ -50,18 +50,19 @@ void Links::add(Descriptor socket, int rank) {
   }
 }
 
-void Links::send(const Report& own, bool vital) {
+void Links::send(std::span<const Report> reports, bool vital) {
+  own_ = reports.front();
   for (auto& [socket, link] : links_) {
     if (link.rank >= 0) {
-      send_on(link, own, vital);
+      send_on(link, reports, vital);
     }
   }
 }
 
 // An error is left for `receive` to find, after whatever the peer had sent.
-void Links::send_on(Link& link, const Report& own, bool vital) {
+void Links::send_on(Link& link, std::span<const Report> reports, bool vital) {
   if (vital || link.unsent.empty()) {
-    link.unsent.append(reinterpret_cast<const char*>(&own), sizeof own);
+    link.unsent.append(reinterpret_cast<const char*>(reports.data()), reports.size_bytes());
   }
   const ssize_t sent =
       ::send(link.socket.get(), link.unsent.data(), link.unsent.size(), MSG_NOSIGNAL);
@@ -86,16 +87,16 @@ void Links::wake() const {
   ::eventfd_write(bell_.get(), 1);
 }
 
-void Links::admit(Link& link, int rank, const Report& own) {
+void Links::admit(Link& link, int rank) {
   link.rank = rank;
-  send_on(link, own, /*vital=*/true);
+  send_on(link, {&own_, 1}, /*vital=*/true);
   if (--callers_ == 0) {
     listener_ = Descriptor();
     std::erase_if(links_, [](const auto& entry) { return entry.second.rank < 0; });
   }
 }
 
-void Links::receive(int socket, const Report& own, const Listener& listener) {
+Links::News Links::receive(int socket, std::uint64_t token) {
   if (socket == listener_.get()) {
     Descriptor caller(::accept4(socket, nullptr, nullptr, SOCK_CLOEXEC | SOCK_NONBLOCK));
     if (!caller && (errno == EMFILE || errno == ENFILE)) {
@@ -105,7 +106,7 @@ void Links::receive(int socket, const Report& own, const Listener& listener) {
   }
   const auto found = links_.find(socket);
   if (found == links_.end()) {
-    return;
+    return {};
   }
   Link& link = found->second;
   std::array<char, sizeof(Report)> bytes{};
@@ -115,12 +116,12 @@ void Links::receive(int socket, const Report& own, const Listener& listener) {
   if (link.unread.size() == sizeof(Report)) {
     Report report;
     std::memcpy(&report, std::exchange(link.unread, {}).data(), sizeof report);
-    open = report.token == own.token;
+    open = report.token == token;
     if (open && link.rank < 0) {
-      admit(link, report.rank, own);
+      admit(link, report.rank);
     }
     if (open) {
-      listener.heard(report);
+      return {.report = report};
     }
   }
   if (!open) {
@@ -128,9 +129,10 @@ void Links::receive(int socket, const Report& own, const Listener& listener) {
     ::epoll_ctl(poller_.get(), EPOLL_CTL_DEL, socket, nullptr);
     links_.erase(socket);
     if (rank >= 0) {
-      listener.lost(rank);
+      return {.lost_rank = rank};
     }
   }
+  return {};
 }
 
 void Links::disown() {

@@ -2,8 +2,9 @@
 
 #include <chrono>
 #include <cstdint>
-#include <functional>
 #include <map>
+#include <optional>
+#include <span>
 #include <string>
 #include <vector>
 
@@ -12,7 +13,7 @@
 
 namespace fsdp::detail {
 
-/// A TCP connection to every other rank, which carries reports. Nothing but `await` blocks, and a
+/// A TCP connection to each neighbour, which carries reports. Nothing but `await` blocks, and a
 /// link that can't be made is left out. The caller locks around all else.
 class Links {
  public:
@@ -24,20 +25,21 @@ class Links {
 
   void connect(int rank, const std::string& address, std::uint16_t port);
 
-  /// Passes over a link that is still clogged with an earlier report, unless this one is `vital`.
-  void send(const Report& own, bool vital);
+  /// This rank's own comes first. It passes over a link that is still clogged with earlier reports,
+  /// unless these are `vital`.
+  void send(std::span<const Report> reports, bool vital);
 
   /// Returns the sockets that have news, once there are any, or after `wake`.
   [[nodiscard]] std::vector<int> await(std::chrono::milliseconds patience) const;
   void wake() const;
 
-  struct Listener {
-    std::function<void(const Report&)> heard;
-    std::function<void(int rank)> lost;
+  struct News {
+    std::optional<Report> report{};
+    std::optional<int> lost_rank{};
   };
 
-  /// Answers a new caller with `own`, if it has the same token.
-  void receive(int socket, const Report& own, const Listener& listener);
+  /// Drops a link whose reports lack the job's token.
+  News receive(int socket, std::uint64_t token);
 
   /// In a forked child, whose copies would keep the links open after the rank's death.
   void disown();
@@ -51,13 +53,14 @@ class Links {
   };
 
   void add(Descriptor socket, int rank);
-  void admit(Link& link, int rank, const Report& own);
-  static void send_on(Link& link, const Report& own, bool vital);
+  void admit(Link& link, int rank);
+  static void send_on(Link& link, std::span<const Report> reports, bool vital);
 
   Descriptor poller_;
   Descriptor bell_;
   Descriptor listener_;
   int callers_;
+  Report own_;                 // The last that was sent, to answer a new caller with.
   std::map<int, Link> links_;  // By socket.
 };
 

@@ -40,6 +40,10 @@ struct Report {
   std::int64_t still_ms = 0;  ///< Since it last began or finished anything.
   ReportLine doing;
   ReportLine reason;  ///< For its fate.
+
+  // Set by a rank that passes another's report on.
+  std::int64_t age_ms = 0;     ///< Since a neighbour of that rank vouched for it. Never 0 then.
+  std::int64_t silent_ms = 0;  ///< How long that neighbour had missed its reports, if it had.
 };
 
 }  // namespace fsdp::detail

@@ -6,9 +6,11 @@
 #include <csignal>
 #include <iostream>
 #include <random>
+#include <ranges>
 #include <sstream>
 
 #include "comm/health/address.h"
+#include "support/neighbours.h"
 
 namespace fsdp::detail {
 namespace {
@@ -37,13 +39,14 @@ std::thread thread_without_signals(const std::function<void()>& work) {
 
 }  // namespace
 
-Watch::Watch(int rank, Duration timeout, const std::string& remote, const Exchange& exchange)
-    : rank_(rank), timeout_(timeout) {
+Watch::Watch(int rank, int size, Duration timeout, const std::string& remote,
+             const Exchange& exchange)
+    : rank_(rank), timeout_(timeout), gossip_(rank, size, timeout) {
   shared_report_.report().rank = rank;
   shared_report_.report().doing.assign("starting");
-  meet_peers(remote, exchange);
-  if (links_) {
-    links_->send(shared_report_.report(), /*vital=*/true);
+  if (size > 1) {
+    meet_peers(size, remote, exchange);
+    send_reports(/*vital=*/true);
     thread_ = thread_without_signals([this] { run(); });
     add_process_listener(*this);
   }
@@ -56,52 +59,49 @@ Watch::~Watch() {
   }
 }
 
-void Watch::meet_peers(const std::string& remote, const Exchange& exchange) {
+void Watch::meet_peers(int size, const std::string& remote, const Exchange& exchange) {
   const std::vector<std::string> networks = exchange(network_identity());
-  const auto size = static_cast<int>(networks.size());
-  peers_.resize(size);
-  if (size == 1) {
-    return;
-  }
+  const std::vector<int> neighbours = neighbours_of(rank_, size);
   const bool one_host = std::ranges::count(networks, networks[0]) == size;
   const std::string own_address = one_host ? kLoopback : outward_address(remote);
-  links_ = std::make_unique<Links>(own_address, size - 1 - rank_);
+  links_ = std::make_unique<Links>(
+      own_address, std::ranges::count_if(neighbours, [&](int rank) { return rank > rank_; }));
   std::random_device random;
   const auto places =
       exchange(fmt::format("{} {} {} {}", std::uniform_int_distribution<std::uint64_t>()(random),
                            own_address, links_->port(), shared_report_.locator()));
-  for (int rank = 0; rank < size; ++rank) {
+  std::istringstream(places[0]) >> shared_report_.report().token;
+  for (const int rank : neighbours) {
     std::uint64_t token = 0;
     std::uint16_t port = 0;
     std::string address;
     std::string locator;
     std::istringstream(places[rank]) >> token >> address >> port >> locator;
-    if (rank == 0) {
-      shared_report_.report().token = token;
-    }
     if (rank < rank_) {
       links_->connect(rank, address, port);
     }
-    if (rank != rank_ && networks[rank] == networks[rank_]) {
-      peers_[rank].shared_report = SharedReport::view_of(locator);
+    if (networks[rank] == networks[rank_]) {
+      gossip_.share(rank, SharedReport::view_of(locator));
     }
   }
 }
 
 void Watch::stop(Fate fate, const std::string& reason) {
-  std::unique_lock lock(mutex_);
-  if (std::exchange(stopping_, true)) {
-    return;
+  {
+    const std::scoped_lock lock(mutex_);
+    if (std::exchange(stopping_, true)) {
+      return;
+    }
+    set_fate(fate, reason);
   }
-  announce(fate, reason);
+  send_reports(/*vital=*/true);
   links_->wake();
-  lock.unlock();
   thread_.join();
 }
 
 void Watch::note_exit(int status) {
   // The program's error may be that of a collective of its own, which names nobody.
-  if (const std::scoped_lock lock(mutex_); status != 0 && (bad_news_at_ || diagnosis_)) {
+  if (const std::scoped_lock lock(mutex_); status != 0 && (gossip_.bad_news_at() || diagnosis_)) {
     print_diagnosis();
   }
   stop(status == 0 ? Fate::Left : Fate::Exited, "has exited with status " + std::to_string(status));
@@ -118,12 +118,18 @@ void Watch::note_finished() {
   finished_ = true;
 }
 
+void Watch::before_fork() {
+  links_mutex_.lock();
+  mutex_.lock();
+}
+
 void Watch::after_fork(bool in_child) {
   if (in_child) {  // It must not speak for the rank.
     links_->disown();
     shared_report_.disown();
   }
   mutex_.unlock();
+  links_mutex_.unlock();
 }
 
 void Watch::dismiss() {
@@ -175,99 +181,103 @@ std::string Watch::explain(const std::string& reason, bool for_want_of_peers) {
   if (!links_) {
     return reason;
   }
-  announce(for_want_of_peers ? Fate::GaveUp : Fate::Failed, reason);
+  set_fate(for_want_of_peers ? Fate::GaveUp : Fate::Failed, reason);
+  lock.unlock();
+  send_reports(/*vital=*/true);
+  lock.lock();
   if (!for_want_of_peers) {
     return reason;
   }
   if (diagnosis_) {
     return *diagnosis_;
   }
-  const bool timed_out = !moved_ && now_ - moved_at_ + (2 * period()) >= timeout_;
+  const bool timed_out = !moved_ && gossip_.now() - moved_at_ + (2 * Gossip::kPeriod) >= timeout_;
   if (!timed_out) {
-    news_.wait_for(lock, kTimeForNews, [&] { return has_culprit(sightings()); });
+    news_.wait_for(lock, kTimeForNews, [&] { return has_culprit(gossip_.sightings()); });
   }
-  const std::vector<Sighting> ranks = sightings();
-  const std::string diagnosis = diagnose(ranks, rank_);
+  const Sightings ranks = gossip_.sightings();
+  const std::string diagnosis = diagnose(ranks);
   if (timed_out) {
     return fmt::format("timed out after {} ms: {}", timeout_.count(), diagnosis);
   }
   return has_culprit(ranks) ? diagnosis : fmt::format("{}\n  {}", reason, diagnosis);
 }
 
-void Watch::announce(Fate fate, const std::string& reason) {
+void Watch::set_fate(Fate fate, const std::string& reason) {
   if (Report& own = shared_report_.report(); own.fate == Fate::Alive) {
     const bool tired = finished_ && fate == Fate::GaveUp;
     own.reason.assign(tired ? "has finished, and no longer waits" : reason);
     own.fate = tired ? Fate::Left : fate;
-    links_->send(own, /*vital=*/true);
   }
 }
 
-// A rank sends at most 500 reports a second.
-Duration Watch::period() const {
-  return std::max(Duration(200), Duration(2 * peers_.size()));
+void Watch::send_reports(bool vital) {
+  const std::scoped_lock sending(links_mutex_);
+  std::unique_lock lock(mutex_);
+  std::vector<Report> reports = gossip_.rumours();
+  reports.insert(reports.begin(), shared_report_.report());
+  lock.unlock();
+  links_->send(reports, vital);
 }
 
 void Watch::run() {
   using Clock = std::chrono::steady_clock;
-  const Links::Listener listener{.heard = [this](const Report& report) { hear(report); },
-                                 .lost = [this](int rank) { lose(rank); }};
   for (Clock::time_point last = Clock::now();;) {
-    const auto patience = std::chrono::ceil<Duration>(last + period() - Clock::now());
+    const auto patience = std::chrono::ceil<Duration>(last + Gossip::kPeriod - Clock::now());
     const std::vector<int> sockets = links_->await(std::max(patience, Duration()));
-    std::unique_lock lock(mutex_);
-    if (stopping_) {
+    if (const std::scoped_lock lock(mutex_); stopping_) {
       return;
     }
-    for (const int socket : sockets) {
-      links_->receive(socket, shared_report_.report(), listener);
-    }
-    if (const Clock::time_point now = Clock::now(); now - last >= period()) {
-      now_ += std::min(std::chrono::round<Duration>(now - std::exchange(last, now)), 2 * period());
-      tick(lock);
+    listen(sockets);
+    if (const Clock::time_point now = Clock::now(); now - last >= Gossip::kPeriod) {
+      tick(std::min(std::chrono::round<Duration>(now - std::exchange(last, now)),
+                    2 * Gossip::kPeriod));
     }
     news_.notify_all();
   }
 }
 
-void Watch::hear(const Report& report) {
-  Peer& peer = peers_.at(report.rank);
-  peer.report = report;
-  peer.heard_at = now_;
-  if (report.fate != Fate::Alive && report.fate != Fate::Left) {
-    bad_news_at_ = bad_news_at_.value_or(now_);
+void Watch::listen(const std::vector<int>& sockets) {
+  bool is_urgent = false;
+  for (const int socket : sockets) {
+    const std::scoped_lock receiving(links_mutex_);
+    const Links::News news = links_->receive(socket, shared_report_.report().token);
+    const std::scoped_lock lock(mutex_);
+    if (news.report) {
+      gossip_.hear(*news.report);
+    } else if (news.lost_rank) {
+      gossip_.lose(*news.lost_rank);
+    }
+    is_urgent |= gossip_.take_urgency();
+  }
+  if (is_urgent) {
+    send_reports(/*vital=*/true);
   }
 }
 
-// A link that never carried a report may have met a firewall, and says nothing of the rank.
-void Watch::lose(int rank) {
-  const Peer& peer = peers_[rank];
-  if (peer.report) {
-    Report last = peer.shared_report ? *peer.shared_report : *peer.report;
-    last.fate = last.fate == Fate::Alive ? Fate::Died : last.fate;
-    hear(last);
-  }
-}
-
-void Watch::tick(std::unique_lock<std::mutex>& lock) {
-  moved_at_ = std::exchange(moved_, false) ? now_ : moved_at_;
-  shared_report_.report().still_ms = (now_ - moved_at_).count();
-  links_->send(shared_report_.report(), /*vital=*/false);
-  if (tripped_at_ && now_ - *tripped_at_ >= kTimeToCollect) {
+void Watch::tick(Duration elapsed) {
+  std::unique_lock lock(mutex_);
+  gossip_.let_pass(elapsed);
+  const Duration now = gossip_.now();
+  moved_at_ = std::exchange(moved_, false) ? now : moved_at_;
+  shared_report_.report().still_ms = (now - moved_at_).count();
+  if (tripped_at_ && now - *tripped_at_ >= kTimeToCollect) {
     print_diagnosis();
   }
   // Also after this rank has had its error, since its GPU may still be waiting.
-  if (tripped_at_ || !must_trip()) {
-    return;
+  const bool trips = !tripped_at_ && must_trip();
+  std::vector<std::function<void()>> break_waits;
+  if (trips) {
+    tripped_at_ = now;
+    diagnosis_ = diagnose(gossip_.sightings());
+    if (!gossip_.bad_news_at()) {
+      diagnosis_ = fmt::format("timed out after {} ms: {}", timeout_.count(), *diagnosis_);
+    }
+    set_fate(Fate::GaveUp, "");
+    break_waits = break_waits_;
   }
-  tripped_at_ = now_;
-  diagnosis_ = diagnose(sightings(), rank_);
-  if (!bad_news_at_) {
-    diagnosis_ = fmt::format("timed out after {} ms: {}", timeout_.count(), *diagnosis_);
-  }
-  announce(Fate::GaveUp, "");
-  const std::vector<std::function<void()>> break_waits = break_waits_;
   lock.unlock();
+  send_reports(/*vital=*/trips);
   for (const auto& break_wait : break_waits) {
     break_wait();
   }
@@ -275,31 +285,20 @@ void Watch::tick(std::unique_lock<std::mutex>& lock) {
 
 // A wait may have begun up to a period before `moved_at_`.
 bool Watch::must_trip() const {
-  const auto is_long_silent = [&](const Peer& peer) {
-    return peer.report && peer.report->fate == Fate::Alive &&
-           now_ - peer.heard_at >= std::max(timeout_, 5 * period());
+  const auto is_long_silent = [&](const Sighting& sighting) {
+    return sighting.silence >= std::max(timeout_, 5 * Gossip::kPeriod);
   };
-  return (bad_news_at_ && now_ - *bad_news_at_ >= kGrace) ||
-         (waits_ > 0 && now_ - moved_at_ >= timeout_) ||
-         std::ranges::any_of(peers_, is_long_silent);
-}
-
-std::vector<Sighting> Watch::sightings() const {
-  std::vector<Sighting> ranks;
-  for (const Peer& peer : peers_) {
-    Sighting& sighting = ranks.emplace_back(Sighting{.report = peer.report});
-    if (peer.report && peer.report->fate == Fate::Alive && now_ - peer.heard_at >= 4 * period()) {
-      sighting = {.report = peer.shared_report ? *peer.shared_report : *peer.report,
-                  .silence = now_ - peer.heard_at};
-    }
-  }
-  return ranks;
+  const std::optional<Duration> bad_news_at = gossip_.bad_news_at();
+  const Sightings ranks = gossip_.sightings();
+  return (bad_news_at && gossip_.now() - *bad_news_at >= kGrace) ||
+         (waits_ > 0 && gossip_.now() - moved_at_ >= timeout_) ||
+         std::ranges::any_of(std::views::values(ranks), is_long_silent);
 }
 
 void Watch::print_diagnosis() {
   if (!std::exchange(told_, true)) {
     std::cerr << fmt::format("libfsdp, rank {}: the job can't go on: {}\n", rank_,
-                             diagnosis_.value_or(diagnose(sightings(), rank_)));
+                             diagnosis_.value_or(diagnose(gossip_.sightings())));
   }
 }
 

@@ -2,9 +2,9 @@
 
 // Knows where the other ranks are, so that a failure can name its cause.
 //
-// A thread in each rank sends the others a *report* five times a second. It uses links of its own,
-// since the groups that it must explain are the ones that are stuck. When a rank is gone, or a wait
-// outlasts the timeout, the watch *trips*: it breaks this rank's waits, which then throw.
+// A thread in each rank sends its neighbours a *report* five times a second. It uses links of its
+// own, since the groups that it must explain are the ones that are stuck. When a rank is gone, or a
+// wait outlasts the timeout, the watch *trips*: it breaks this rank's waits, which then throw.
 
 #include <chrono>
 #include <condition_variable>
@@ -18,7 +18,7 @@
 #include <thread>
 #include <vector>
 
-#include "comm/health/diagnosis.h"
+#include "comm/health/gossip.h"
 #include "comm/health/links.h"
 #include "comm/health/process_events.h"
 #include "comm/health/shared_report.h"
@@ -34,7 +34,7 @@ class Watch final : private ProcessListener {
   using Exchange = std::function<std::vector<std::string>(const std::string& own)>;
 
   /// Every rank makes one at the same time. `remote` is any other host of the job, or empty.
-  Watch(int rank, Duration timeout, const std::string& remote, const Exchange& exchange);
+  Watch(int rank, int size, Duration timeout, const std::string& remote, const Exchange& exchange);
   ~Watch() override;
   Watch(const Watch&) = delete;
   Watch& operator=(const Watch&) = delete;
@@ -70,36 +70,32 @@ class Watch final : private ProcessListener {
   std::string explain(const std::string& reason, bool for_want_of_peers);
 
  private:
-  struct Peer {
-    std::optional<Report> report;
-    std::shared_ptr<const Report> shared_report;
-    Duration heard_at{};
-  };
-
-  void meet_peers(const std::string& remote, const Exchange& exchange);
+  void meet_peers(int size, const std::string& remote, const Exchange& exchange);
   void run();
   void stop(Fate fate, const std::string& reason);
   void note_exit(int status) override;
-  void before_fork() override { mutex_.lock(); }
+  void before_fork() override;
   void after_fork(bool in_child) override;
   void count_wait(int change);
 
+  void listen(const std::vector<int>& sockets);
+  void tick(Duration elapsed);
+  void send_reports(bool vital);
+
   // These need the lock.
-  void hear(const Report& report);
-  void lose(int rank);
-  void announce(Fate fate, const std::string& reason);
-  void tick(std::unique_lock<std::mutex>& lock);
+  void set_fate(Fate fate, const std::string& reason);
   [[nodiscard]] bool must_trip() const;
-  [[nodiscard]] Duration period() const;
-  [[nodiscard]] std::vector<Sighting> sightings() const;
   void print_diagnosis();
 
   int rank_;
   Duration timeout_;
   SharedReport shared_report_;
-  std::unique_ptr<Links> links_;  // Null for a lone rank.
-  std::vector<Peer> peers_;
   std::vector<std::function<void()>> break_waits_;
+
+  // A step takes only the second lock, and so never waits for a socket. Whoever needs both takes
+  // them in this order.
+  std::mutex links_mutex_;
+  std::unique_ptr<Links> links_;  // Null for a lone rank.
 
   std::mutex mutex_;
   std::condition_variable news_;
@@ -110,9 +106,8 @@ class Watch final : private ProcessListener {
   bool moved_ = true;  // Since the last tick.
 
   // Times leave out those in which this process itself stood still, as under Ctrl-Z.
-  Duration now_{};
+  Gossip gossip_;
   Duration moved_at_{};
-  std::optional<Duration> bad_news_at_;
   std::optional<Duration> tripped_at_;
   std::optional<std::string> diagnosis_;  // From when it tripped.
   bool told_ = false;                     // Whether the program or the user has heard of a failure.

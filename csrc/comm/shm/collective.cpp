@@ -44,30 +44,6 @@ void copy_unless_there(char* to, const char* from, std::int64_t bytes) {
   }
 }
 
-// The first term is the owner's own, and so the only one that the total can be.
-void reduce(const Collective& call, std::span<const char* const> terms, std::int64_t count,
-            char* total) {
-  if (is_one_pass(call)) {
-    const double scale = call.op == Op::AVG ? 1.0 / static_cast<double>(terms.size()) : 1.0;
-    sum(terms, call.dtype, count, scale,
-        {.data = total, .dtype = call.output_dtype, .bypasses_cache = total != terms[0]});
-    return;
-  }
-  const compat::PlainScope scope;
-  copy_unless_there(total, terms[0], count * bytes_in(call.dtype));
-  at::Tensor result = compat::tensor_at(total, c10::kCPU, call.dtype, count);
-  for (const char* const data : terms.subspan(1)) {
-    const at::Tensor term = compat::tensor_at(data, c10::kCPU, call.dtype, count);
-    if (call.op == Op::SUM) {
-      result.add_(term);
-    } else if (call.op == Op::MIN) {
-      at::minimum_out(result, result, term);
-    } else {
-      at::maximum_out(result, result, term);
-    }
-  }
-}
-
 // From the owner backwards, as the pairwise transport adds them, so both give the same bits.
 Terms terms_at(std::span<const Buffers> ranks, int owner, std::int64_t offset) {
   Terms terms;
@@ -79,6 +55,29 @@ Terms terms_at(std::span<const Buffers> ranks, int owner, std::int64_t offset) {
 }
 
 }  // namespace
+
+void reduce(const Collective& call, std::span<const char* const> terms, std::int64_t elements,
+            char* total, std::int64_t ranks) {
+  if (is_one_pass(call)) {
+    const double scale = call.op == Op::AVG ? 1.0 / static_cast<double>(ranks) : 1.0;
+    sum(terms, call.dtype, elements, scale,
+        {.data = total, .dtype = call.output_dtype, .bypasses_cache = total != terms[0]});
+    return;
+  }
+  const compat::PlainScope scope;
+  copy_unless_there(total, terms[0], elements * bytes_in(call.dtype));
+  at::Tensor result = compat::tensor_at(total, c10::kCPU, call.dtype, elements);
+  for (const char* const data : terms.subspan(1)) {
+    const at::Tensor term = compat::tensor_at(data, c10::kCPU, call.dtype, elements);
+    if (call.op == Op::SUM) {
+      result.add_(term);
+    } else if (call.op == Op::MIN) {
+      at::minimum_out(result, result, term);
+    } else {
+      at::maximum_out(result, result, term);
+    }
+  }
+}
 
 void Collective::check() const {
   const bool is_plain = c10::isIntegralType(dtype, /*includeBool=*/true) || can_sum(dtype, dtype);
@@ -115,12 +114,12 @@ void Collective::do_task(std::span<const Buffers> ranks, int owner, std::int64_t
     copy_unless_there(output + first, ranks[root].input + first, end - first);
   } else if (kind == Kind::ReduceScatter) {
     reduce(*this, terms_at(ranks, owner, ((owner * count) + first) * width), end - first,
-           output + (first * bytes_in(output_dtype)));
+           output + (first * bytes_in(output_dtype)), std::ssize(ranks));
   } else {
     first = std::min(first + (owner * share), count);
     end = std::min(end + (owner * share), count);
     char* const total = output + (first * width);
-    reduce(*this, terms_at(ranks, owner, first * width), end - first, total);
+    reduce(*this, terms_at(ranks, owner, first * width), end - first, total, std::ssize(ranks));
     for (const Buffers& rank : ranks) {
       copy_unless_there(rank.output + (first * width), total, (end - first) * width);
     }

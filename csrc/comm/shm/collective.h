@@ -18,6 +18,15 @@ struct Buffers {
   char* output = nullptr;
 };
 
+/// A collective may have several, if together they make just one task. It then does the same to
+/// each, and the ranks meet only once for them all.
+struct Segment {
+  std::int64_t count = 0;
+  Buffers buffers{};
+};
+
+inline constexpr std::size_t kMaxSegments = 32;
+
 /// The same on every rank. It lies in shared memory as these bytes.
 struct Collective {
   enum class Kind : std::uint8_t { AllGather, ReduceScatter, AllReduce, Broadcast };
@@ -38,5 +47,10 @@ struct Collective {
   [[nodiscard]] std::int64_t tasks_in_share(int ranks) const;
   void do_task(std::span<const Buffers> ranks, int owner, std::int64_t task) const;
 };
+
+/// Combines that many elements of the terms by the operation, and divides an average by `ranks`.
+/// Only the first term may be the total too.
+void reduce(const Collective& call, std::span<const char* const> terms, std::int64_t elements,
+            char* total, std::int64_t ranks);
 
 }  // namespace fsdp::shm

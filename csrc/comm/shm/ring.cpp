@@ -1,6 +1,5 @@
 #include "comm/shm/ring.h"
 
-#include <c10/util/SmallVector.h>
 #include <linux/futex.h>
 #include <sched.h>
 #include <sys/syscall.h>
@@ -32,11 +31,17 @@ constexpr std::int64_t kTasksPerThread = 4;
 
 struct alignas(64) Ring::Slot {
   Collective collective;
-  std::int64_t input = 0;  // In its rank's arena.
-  std::int64_t output = 0;
   // Of the tasks in its rank's share.
   std::atomic<std::int64_t> claimed = 0;
   std::atomic<std::int64_t> finished = 0;
+
+  struct Place {
+    std::int64_t count = 0;
+    std::int64_t input = 0;  // In its rank's arena.
+    std::int64_t output = 0;
+  };
+  std::size_t segments = 0;
+  std::array<Place, kMaxSegments> places;
 };
 
 // When a rank posts number n, it has completed n - kMaxOpen. So all have posted that, and have
@@ -83,11 +88,14 @@ Ring::Slot& Ring::slot_of(std::size_t rank, std::int64_t number) const {
   return members_[rank].header->slots.at(number % (2 * kMaxOpen));
 }
 
-std::int64_t Ring::post(const Collective& collective, Buffers buffers) {
+std::int64_t Ring::post(const Collective& collective, std::span<const Segment> segments) {
   Slot& slot = slot_of(rank_, posted_);
   slot.collective = collective;
-  slot.input = buffers.input - arena_->base();
-  slot.output = buffers.output - arena_->base();
+  slot.segments = 0;
+  for (const auto& [count, buffers] : segments) {
+    slot.places.at(slot.segments++) = {count, buffers.input - arena_->base(),
+                                       buffers.output - arena_->base()};
+  }
   slot.claimed.store(0, std::memory_order_relaxed);
   slot.finished.store(0, std::memory_order_relaxed);
   own_->posted = ++posted_;
@@ -99,28 +107,46 @@ bool Ring::is_posted_by_all(std::int64_t number) const {
   return std::ranges::all_of(members_, [&](const Member& m) { return m.header->posted > number; });
 }
 
-void Ring::complete(std::int64_t number) {
+void Ring::await_posts(std::int64_t number) {
   await([&] { return is_posted_by_all(number); });
-  const Collective collective = slot_of(rank_, number).collective;
+  const Slot& own = slot_of(rank_, number);
+  for (std::size_t rank = 0; rank < members_.size(); ++rank) {
+    if (const Slot& slot = slot_of(rank, number);
+        slot.collective != own.collective || slot.segments != own.segments) {
+      throw CommError(fmt::format("rank {} of the group issued {}, and rank {} {}", rank_,
+                                  own.collective.describe(), rank, slot.collective.describe()));
+    }
+  }
+}
+
+c10::SmallVector<Buffers, 16> Ring::buffers_of(std::int64_t number, std::size_t segment) const {
   c10::SmallVector<Buffers, 16> buffers;
   for (std::size_t rank = 0; rank < members_.size(); ++rank) {
-    const Slot& slot = slot_of(rank, number);
-    if (slot.collective != collective) {
-      throw CommError(fmt::format("rank {} of the group issued {}, and rank {} {}", rank_,
-                                  collective.describe(), rank, slot.collective.describe()));
-    }
+    const Slot::Place& place = slot_of(rank, number).places.at(segment);
     char* const base = members_[rank].base.get();
-    buffers.push_back({.input = base + slot.input, .output = base + slot.output});
+    buffers.push_back({.input = base + place.input, .output = base + place.output});
   }
+  return buffers;
+}
+
+std::vector<Buffers> Ring::meet(const Collective& collective, Buffers own) {
+  const std::int64_t number = post(collective, own);
+  await_posts(number);
+  const auto buffers = buffers_of(number, 0);
+  return {buffers.begin(), buffers.end()};
+}
+
+void Ring::complete(std::int64_t number) {
+  await_posts(number);
+  const Collective collective = slot_of(rank_, number).collective;
   const std::int64_t tasks = collective.tasks_in_share(static_cast<int>(members_.size()));
-  compat::on_threads(tasks / kTasksPerThread, [&] { work_on(number, collective, buffers); });
+  compat::on_threads(tasks / kTasksPerThread, [&] { work_on(number, collective); });
   for (std::size_t rank = 0; rank < members_.size(); ++rank) {
     await([&] { return slot_of(rank, number).finished == tasks; });
   }
 }
 
-void Ring::work_on(std::int64_t number, const Collective& collective,
-                   std::span<const Buffers> buffers) {
+void Ring::work_on(std::int64_t number, const Collective& collective) {
   const auto size = static_cast<int>(members_.size());
   const std::int64_t tasks = collective.tasks_in_share(size);
   for (int distance = 0; distance < size; ++distance) {
@@ -131,7 +157,11 @@ void Ring::work_on(std::int64_t number, const Collective& collective,
       if (task >= tasks) {
         break;  // A peer took the last one.
       }
-      collective.do_task(buffers, owner, task);
+      for (std::size_t segment = 0; segment < slot.segments; ++segment) {
+        Collective one = collective;
+        one.count = slot.places.at(segment).count;
+        one.do_task(buffers_of(number, segment), owner, task);
+      }
       if (++slot.finished == tasks) {
         wake_sleepers();
       }

@@ -8,7 +8,9 @@
 // works for those behind.
 
 #include <c10/util/FunctionRef.h>
+#include <c10/util/SmallVector.h>
 
+#include <array>
 #include <atomic>
 #include <chrono>
 #include <cstdint>
@@ -35,16 +37,25 @@ class Ring {
 
   [[nodiscard]] Arena& arena() const { return *arena_; }
 
+  [[nodiscard]] int size() const { return static_cast<int>(members_.size()); }
+
   /// For the others' `connect`, which takes every rank's.
   [[nodiscard]] std::string address() const;
   void connect(const std::vector<std::string>& addresses);
 
   /// The buffers lie in the arena. Returns the collective's number, counted from 0.
-  std::int64_t post(const Collective& collective, Buffers buffers);
+  std::int64_t post(const Collective& collective, std::span<const Segment> segments);
+  std::int64_t post(const Collective& collective, Buffers buffers) {
+    return post(collective, std::array{Segment{collective.count, buffers}});
+  }
   [[nodiscard]] bool is_posted_by_all(std::int64_t number) const;
 
   /// Returns when every rank has its result. Call it in the order of the numbers.
   void complete(std::int64_t number);
+
+  /// For a caller that does the work itself, and has nothing open. Returns every rank's buffers,
+  /// once all have come with the same collective.
+  std::vector<Buffers> meet(const Collective& collective, Buffers own);
 
   /// Ends this rank's waits, and the others' waits for it.
   void close();
@@ -60,7 +71,10 @@ class Ring {
   };
 
   [[nodiscard]] Slot& slot_of(std::size_t rank, std::int64_t number) const;
-  void work_on(std::int64_t number, const Collective& collective, std::span<const Buffers> buffers);
+  void await_posts(std::int64_t number);
+  [[nodiscard]] c10::SmallVector<Buffers, 16> buffers_of(std::int64_t number,
+                                                         std::size_t segment) const;
+  void work_on(std::int64_t number, const Collective& collective);
   void await(c10::function_ref<bool()> is_over);
   void sleep_until(c10::function_ref<bool()> is_over);
   void wake_sleepers() const;

@@ -25,13 +25,19 @@ constexpr BackendTraits kGloo{.prefers_pairwise = true,
                               .can_be_made = true,
                               .has_host_timeout = true,
                               .break_waits = &compat::sever};
-constexpr BackendTraits kSharedMemory{
-    .shares_memory = true,
-    .has_host_timeout = true,
-    .can_sum = &shm::can_sum,
-    .copy_for_peers = &copy_to_shared_memory,
-    .make_fork_test = &test_for_inherited_arena,
-    .break_waits = [](c10d::Backend& backend) { backend.abort(); }};
+
+constexpr BackendTraits shared_memory_traits(bool is_on_one_host) {
+  return {.shares_memory = true,
+          .is_on_one_host = is_on_one_host,
+          .has_host_timeout = true,
+          .can_sum = &shm::can_sum,
+          .copy_for_peers = &copy_to_shared_memory,
+          .make_fork_test = &test_for_inherited_arena,
+          .break_waits = [](c10d::Backend& backend) { backend.abort(); }};
+}
+
+constexpr BackendTraits kSharedMemory = shared_memory_traits(/*is_on_one_host=*/true);
+constexpr BackendTraits kTwoLevel = shared_memory_traits(/*is_on_one_host=*/false);
 constexpr BackendTraits kFake{.is_fake = true};
 constexpr BackendTraits kUnknown{};
 
@@ -46,6 +52,9 @@ const BackendTraits& traits_of_backend(std::string_view name) {
   }
   if (name == shm::kName) {
     return kSharedMemory;
+  }
+  if (name == shm::kTwoLevelName) {
+    return kTwoLevel;
   }
   return name == "fake" ? kFake : kUnknown;
 }

@@ -17,8 +17,10 @@ struct BackendTraits {
   /// Its collectives are kernels, as NCCL's are. They take no CPU tensors, and wait for a dead peer
   /// until their communicator is aborted.
   bool runs_on_device = false;
-  /// Its ranks map one another's buffers, if those come from its `allocateTensor`.
+  /// The ranks on one host map one another's buffers, if those come from its `allocateTensor`.
   bool shares_memory = false;
+  /// So do all its ranks, and its all-gather is the quickest way to exchange a few words.
+  bool is_on_one_host = false;
   /// On the CPU, `send` and `recv` between all pairs beat its own all-gather and reduce-scatter.
   bool prefers_pairwise = false;
   /// A wait for one of its sends or receives can't be polled.

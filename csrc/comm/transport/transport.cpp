@@ -45,8 +45,10 @@ class StockTransport final : public Transport {
   Pending start_all_gather(Tensors full, Tensors pieces) override {
     Pending pending;
     // As bytes, segments of any dtypes go in one call, even those that the backend doesn't know.
-    std::ranges::transform(full, full.begin(), as_bytes);
-    std::ranges::transform(pieces, pieces.begin(), as_bytes);
+    if (!std::ranges::all_of(full, [](const at::Tensor& t) { return t.dtype() == at::kFloat; })) {
+      std::ranges::transform(full, full.begin(), as_bytes);
+      std::ranges::transform(pieces, pieces.begin(), as_bytes);
+    }
     if (coalesces(full)) {
       pending.add(backend().allgather_into_tensor_coalesced(full, pieces));
     } else {
@@ -60,8 +62,12 @@ class StockTransport final : public Transport {
   Pending start_reduce_scatter(Tensors pieces, Tensors full,
                                const at::Tensor& /*scratch*/) override {
     Pending pending;
-    std::ranges::transform(full, full.begin(), as_real);
-    std::ranges::transform(pieces, pieces.begin(), as_real);
+    for (std::size_t i = 0; i < full.size(); ++i) {
+      if (full[i].is_complex()) {
+        full[i] = as_real(full[i]);
+        pieces[i] = as_real(pieces[i]);
+      }
+    }
     if (coalesces(full)) {
       pending.add(backend().reduce_scatter_tensor_coalesced(pieces, full));
     } else {

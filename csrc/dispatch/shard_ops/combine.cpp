@@ -10,6 +10,7 @@
 
 #include "dispatch/shard_ops/element_wise.h"
 #include "dispatch/shard_ops/formula.h"
+#include "dispatch/shard_ops/gradient_norm.h"
 #include "dispatch/shard_ops/purpose.h"
 #include "engine/meeting.h"
 
@@ -159,9 +160,13 @@ bool try_to_combine(TrappedCall& call) {
     }
   }
   const Managed& first = first_sharded(call);
-  Meeting meeting(*first.engine,
-                  Proposal{.purpose = purpose_of(call), .is_optional = follows_from_shards(first)});
-  if (meeting.is_unanimous()) {
+  GradientNorm norm(call);
+  if (norm.finish_if_known()) {
+    return true;
+  }
+  Meeting meeting(*first.engine, Proposal{.purpose = purpose_of(call) + norm.plan(),
+                                          .is_optional = follows_from_shards(first)});
+  if (meeting.is_unanimous() && !norm.take_ahead(meeting)) {
     combine == Combine::Norms ? combine_norms(call, meeting) : combine_one(call, meeting);
   }
   return meeting.is_unanimous();

@@ -148,7 +148,7 @@ class RowCall {
     if (is_factor && !operand.written && engine_->size() > 1) {
       if (tensor.is_cpu()) {
         history.digest = hash_together(history.digest, digest_of(tensor));
-      } else {
+      } else if (!engine_->context().memory().streams().is_capturing()) {
         history.factors.push_back(std::make_shared<PendingDigest>(tensor));
       }
     }
@@ -291,8 +291,11 @@ Touch touch_of(const TrappedCall& call, const Operand& operand) {
 }
 
 bool try_on_rows(TrappedCall& call) {
+  if (!keeps_order(call)) {
+    return false;
+  }
   RowCall on_rows(call);
-  if (!keeps_order(call) || !on_rows.fits()) {
+  if (!on_rows.fits()) {
     return false;
   }
   on_rows.run();

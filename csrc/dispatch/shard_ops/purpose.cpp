@@ -14,7 +14,11 @@ std::string describe_call(std::string_view what, const Managed& managed) {
   return fmt::format("calling {} on {} in {}", what, managed.describe(), managed.unit->label());
 }
 
+// A fixed route repeats its purposes, and compares histories only when they reach the weights.
 std::string describe_sharded(const Managed& managed) {
+  if (managed.engine->agreement().coordinator().replay()) {
+    return "\n" + managed.describe();
+  }
   return fmt::format("\n{}, which other numbers or operators have made (digest {:x})",
                      managed.describe(), managed.contents.history.with_factors());
 }

@@ -58,8 +58,7 @@ void Agreement::require(const Unit& unit, Need need) {
   }
 }
 
-std::vector<Message> Agreement::meet(const std::string& purpose, const Message& payload,
-                                     MeetingKind kind) {
+Payloads Agreement::meet(const std::string& purpose, const Message& payload, MeetingKind kind) {
   // At the end of backward the host must not wait for work that it has only just queued.
   check_raw_writes(/*waits=*/kind != MeetingKind::FinishBackward);
   answer_all_reduces_before(purpose);

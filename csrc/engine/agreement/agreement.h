@@ -39,9 +39,9 @@ class Agreement {
   /// Returns once the ranks have issued the gather or the reduction that this one needs.
   void require(const Unit& unit, Need need);
 
-  /// Returns every rank's payload, by rank. See `Coordinator::meet` for the purpose's form.
-  std::vector<Message> meet(const std::string& purpose, const Message& payload = {},
-                            MeetingKind kind = MeetingKind::Other);
+  /// See `Coordinator::meet` for the purpose's form.
+  Payloads meet(const std::string& purpose, const Message& payload = {},
+                MeetingKind kind = MeetingKind::Other);
 
   /// A meeting that this rank can do without. Returns whether all ranks have come to it.
   bool propose(const std::string& purpose, const Message& request = {});

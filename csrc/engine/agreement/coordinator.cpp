@@ -6,6 +6,7 @@
 #include <set>
 #include <utility>
 
+#include "support/fail.h"
 #include "support/hash.h"
 
 namespace fsdp::detail {
@@ -21,7 +22,8 @@ enum Word : std::uint8_t {
   kKind,
   kWrites,
   kFactors,
-  kWishes,
+  kNeedsMore,
+  kStepsInBackward,
   kDroppedWords,
   kHeaderWords
 };
@@ -30,6 +32,11 @@ constexpr std::int64_t kNoWant = -1;
 
 MeetingKind kind_in(const Message& ballot) {
   return static_cast<MeetingKind>(ballot[kKind]);
+}
+
+bool purposes_differ(const std::vector<Message>& ballots) {
+  return std::ranges::any_of(
+      ballots, [&](const Message& ballot) { return ballot[kPurpose] != ballots[0][kPurpose]; });
 }
 
 }  // namespace
@@ -75,7 +82,12 @@ Coordinator::Outcome Coordinator::meet(const std::string& purpose, const Message
       continue;
     }
     if (result.purposes_agree) {
-      return {.payloads = std::move(result.payloads)};
+      std::ranges::sort(result.payloads);
+      const auto repeats = std::ranges::unique(result.payloads);
+      result.payloads.erase(repeats.begin(), repeats.end());
+      const bool suffice = result.payloads.size() == 1 || kind == MeetingKind::FinishBackward;
+      return {.payloads =
+                  Payloads(suffice ? std::move(result.payloads) : channel_.exchange(payload))};
     }
     if (result.kinds.contains(MeetingKind::Joined)) {
       return {.needs_joined_ranks = true};
@@ -126,39 +138,81 @@ bool Coordinator::decline(const std::vector<Message>& messages, const Vote& vote
   return is_declined;
 }
 
+// The words that a steady step repeats. Looking through all units for a parameter that was unfrozen
+// only saves a later vote, so a step does it once.
+Message Coordinator::ballot(std::optional<Event> want, std::uint64_t purpose, MeetingKind kind) {
+  const bool looks_at_all = std::exchange(has_just_met_, !want);
+  const bool needs_more =
+      want && units_->reducer().needs_more(looks_at_all ? std::nullopt : std::optional(want->unit));
+  Message words(kHeaderWords);
+  words[kWant] = want ? want->encode() : kNoWant;
+  words[kLogHash] = static_cast<std::int64_t>(scheduler_.ballot(want).log_hash);
+  words[kMode] = static_cast<std::int64_t>(units_->reduction_mode());
+  words[kPurpose] = static_cast<std::int64_t>(purpose);
+  words[kKind] = static_cast<std::int64_t>(kind);
+  words[kNeedsMore] = needs_more ? 1 : 0;
+  words[kStepsInBackward] = units_->steps_in_backward() ? 1 : 0;
+  return words;
+}
+
+// Completes this rank's ballot. The result is by rank where the senders must be counted, and else
+// has each different ballot once.
+std::vector<Message> Coordinator::exchange_ballots(Message& own, bool meets) {
+  if (replay_ && replay_->is_fixed()) {
+    if (const std::vector<Message>* const messages = replay_->replay(own)) {
+      return *messages;
+    }
+    fail(
+        "this step has left the fixed route. Inside an fsdp::FixedRoute scope every step must use "
+        "the same units and make the same calls as the one before. End the scope to do anything "
+        "else.");
+  }
+  ++votes_;
+  const Tracer::Span span(context_->tracer(), Tracer::Activity::Vote);
+  const Message repeatable = replay_ ? own : Message();
+  const auto [writes, factors] = writes_->log().digests(meets);
+  const Message dropped = units_->take_dropped();
+  own[kWrites] = static_cast<std::int64_t>(writes);
+  own[kFactors] = static_cast<std::int64_t>(factors);
+  own[kDroppedWords] = std::ssize(dropped);
+  own.insert(own.begin() + kHeaderWords, dropped.begin(), dropped.end());
+  std::vector<Message> messages = channel_.distinct(own);
+  const auto counts_senders = [differ = purposes_differ(messages)](const Message& message) {
+    return message[kDroppedWords] > 0 || (kind_in(message) == MeetingKind::Proposal && differ);
+  };
+  if (std::ranges::any_of(messages, counts_senders)) {
+    messages = channel_.exchange(own);
+  }
+  if (replay_) {
+    std::vector<Message> repeatables = messages;
+    for (Message& message : repeatables) {
+      message[kWrites] = message[kFactors] = 0;
+    }
+    replay_->record(repeatable, std::move(repeatables), context_->progress().doing());
+  }
+  return messages;
+}
+
 Coordinator::Vote Coordinator::vote(std::optional<Event> want, std::uint64_t purpose,
                                     const Message& payload, MeetingKind kind) {
-  ++votes_;
   if (!may_hold_copies_) {
     writes_->note_no_copies();
   }
-  const auto [writes, factors] = writes_->log().digests(/*meets=*/!want);
-  const Message dropped = units_->take_dropped();
-  Message own{want ? want->encode() : kNoWant,
-              static_cast<std::int64_t>(scheduler_.ballot(want).log_hash),
-              static_cast<std::int64_t>(units_->reduction_mode()),
-              static_cast<std::int64_t>(purpose),
-              static_cast<std::int64_t>(kind),
-              static_cast<std::int64_t>(writes),
-              static_cast<std::int64_t>(factors),
-              units_->reducer().wishes(),
-              std::ssize(dropped)};
-  own.insert(own.end(), dropped.begin(), dropped.end());
+  Message own = ballot(want, purpose, kind);
   own.insert(own.end(), payload.begin(), payload.end());
+  const std::vector<Message> messages = exchange_ballots(own, /*meets=*/!want);
 
   Vote result;
   std::vector<Ballot> ballots;
-  Message wishes;
-  const std::vector<Message> messages = [&] {
-    const Tracer::Span span(context_->tracer(), Tracer::Activity::Vote);
-    return channel_.exchange(own);
-  }();
+  bool any_needs_more = false;
+  bool all_step_in_backward = true;
   for (const Message& message : messages) {
     const bool wants = message[kWant] != kNoWant;
     ballots.push_back({.want = wants ? std::optional(Event::decode(message[kWant])) : std::nullopt,
                        .log_hash = static_cast<std::uint64_t>(message[kLogHash]),
                        .mode = static_cast<std::uint64_t>(message[kMode])});
-    wishes.push_back(message[kWishes]);
+    any_needs_more |= message[kNeedsMore] != 0;
+    all_step_in_backward &= message[kStepsInBackward] != 0;
     result.all_meet &= !wants;
     result.purposes_agree &= message[kPurpose] == own[kPurpose];
     result.kinds.insert(kind_in(message));
@@ -171,7 +225,7 @@ Coordinator::Vote Coordinator::vote(std::optional<Event> want, std::uint64_t pur
     result.payloads.emplace_back(end_of_dropped, message.end());
   }
 
-  units_->reducer().follow_wishes(wishes);
+  units_->reducer().follow_vote(any_needs_more, all_step_in_backward);
   for (const UnitId unit : result.removed) {
     scheduler_.remove_unit(unit, actions_);
     perform();
@@ -181,14 +235,16 @@ Coordinator::Vote Coordinator::vote(std::optional<Event> want, std::uint64_t pur
     return std::ranges::any_of(messages, [&](const Message& m) { return m[word] != own[word]; });
   };
   // The others may have gone on to their optimizer's step, so this is no time to compare writes.
-  if (result.kinds.contains(MeetingKind::Proposal) && differs_in(kPurpose)) {
+  if (result.kinds.contains(MeetingKind::Proposal) && !result.purposes_agree) {
     result.all_meet = false;
     result.declined = decline(messages, result);
     return result;
   }
   // Ranks that meet for different purposes are told of that instead.
   const bool differ = differs_in(kWrites) || (result.all_meet && differs_in(kFactors));
-  if (const bool compares = !result.all_meet || result.purposes_agree; compares && differ) {
+  if (replay_ && replay_->is_fixed()) {
+    writes_->log().keep_for_later(/*may_ask_device=*/!context_->memory().streams().is_capturing());
+  } else if (const bool compares = !result.all_meet || result.purposes_agree; compares && differ) {
     ControlChannel channel = context_->channel();
     result.other_writes = {Disagreement::Kind::Writes,
                            writes_->describe_difference(*units_, channel, result.all_meet)};
@@ -209,7 +265,7 @@ std::vector<EventLog> Coordinator::exchange_logs(const EventLog& own) {
   Message words(own.size());
   std::ranges::transform(own, words.begin(), &Event::encode);
   std::vector<EventLog> logs;
-  for (const Message& message : channel_.exchange(words)) {
+  for (const Message& message : channel_.distinct(words)) {
     std::ranges::transform(message, logs.emplace_back(message.size()).begin(), &Event::decode);
   }
   return logs;

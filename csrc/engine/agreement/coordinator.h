@@ -11,8 +11,10 @@
 
 #include "engine/agreement/disagreement.h"
 #include "engine/agreement/meeting_kind.h"
+#include "engine/agreement/payloads.h"
 #include "engine/agreement/row_exchange.h"
 #include "engine/agreement/shard_writes.h"
+#include "engine/agreement/vote_replay.h"
 #include "engine/local/unit_registry.h"
 #include "schedule/scheduler.h"
 
@@ -23,7 +25,7 @@ class Coordinator {
  public:
   /// How a meeting has ended. One of these is set.
   struct Outcome {
-    std::vector<Message> payloads{};  ///< By rank.
+    Payloads payloads{};
     std::optional<Disagreement> disagreement{};
     bool needs_joined_ranks = false;  ///< They are at the end of `fsdp::join`, and must come too.
     bool declined = false;            ///< Not all ranks have come to a proposal.
@@ -55,6 +57,9 @@ class Coordinator {
   /// Whether anything may have been gathered since `release_all`. All ranks give the same answer.
   [[nodiscard]] bool may_hold_copies() const { return may_hold_copies_; }
 
+  /// Set inside a `FixedRoute` scope.
+  [[nodiscard]] std::optional<VoteReplay>& replay() { return replay_; }
+
   [[nodiscard]] std::int64_t votes() const { return votes_; }
 
  private:
@@ -62,6 +67,8 @@ class Coordinator {
 
   Vote vote(std::optional<Event> want, std::uint64_t purpose, const Message& payload,
             MeetingKind kind);
+  Message ballot(std::optional<Event> want, std::uint64_t purpose, MeetingKind kind);
+  std::vector<Message> exchange_ballots(Message& own, bool meets);
   bool decline(const std::vector<Message>& messages, const Vote& vote);
   std::vector<EventLog> exchange_logs(const EventLog& own);
   void perform();
@@ -73,7 +80,9 @@ class Coordinator {
   ControlChannel channel_;
   Scheduler scheduler_;
   Actions actions_;
+  std::optional<VoteReplay> replay_;
   bool may_hold_copies_ = false;
+  bool has_just_met_ = true;
   std::int64_t votes_ = 0;
 };
 

@@ -77,8 +77,8 @@ JoinStatus JoinScope::own_status(MeetingKind kind) const {
     return status;
   }
   for (const Unit* const unit : live_units()) {
-    status.reductions += static_cast<char>('0' + (unit->settings.sync ? 1 : 0) +
-                                           (unit->settings.all_reduce ? 2 : 0));
+    status.reductions += static_cast<char>('0' + (unit->settings().sync ? 1 : 0) +
+                                           (unit->settings().all_reduce ? 2 : 0));
     for (std::size_t index = 0; index < unit->size(); ++index) {
       const at::Tensor shard = (*unit)[index].shard.lock();
       status.gradients += static_cast<char>(state_of(*unit, index));
@@ -125,8 +125,8 @@ void JoinScope::follow(const JoinStatus& lead) {
   auto gradient = lead.gradients.begin();
   for (Unit* const unit : live_units()) {
     const int bits = *reduction++ - '0';
-    unit->settings.sync = bits % 2 == 1;
-    unit->settings.all_reduce = bits >= 2;
+    unit->change_settings().sync = bits % 2 == 1;
+    unit->change_settings().all_reduce = bits >= 2;
     for (std::size_t index = 0; index < unit->size(); ++index) {
       const auto state = static_cast<GradientState>(*gradient++);
       if (state == GradientState::Absent || state == GradientState::Zeroed) {

@@ -40,7 +40,7 @@ at::Tensor RowExchange::gather(const RowRequest& request, const Unit& unit,
 void RowExchange::serve(const RowRequest& request, bool is_own) {
   const std::shared_ptr<Unit> unit = units_->find(request.unit);
   const at::Tensor rows = unit ? find_rows(*unit, request.index, request.identity) : at::Tensor();
-  if (std::ranges::count(context_->channel().exchange({rows.defined() ? 1 : 0}), Message{0}) == 0) {
+  if (std::ranges::count(context_->channel().distinct({rows.defined() ? 1 : 0}), Message{0}) == 0) {
     units_->finish_reductions();
     const at::Tensor bytes = gather(request, *unit, rows);
     answer_ = is_own ? bytes : answer_;

@@ -8,6 +8,7 @@ namespace fsdp::detail {
 
 void WriteLog::note(ParameterId parameter, std::uint64_t digest) {
   const std::scoped_lock lock(mutex_);
+  merge_if_long();
   Entries& writes = current().writes;
   if (writes.empty() || writes.back().first != parameter) {
     writes.emplace_back(parameter, 0);
@@ -65,6 +66,32 @@ std::pair<ParameterId, int> WriteLog::first_difference(ControlChannel& channel, 
     }
   }
   throw std::logic_error("libfsdp: equal writes have different digests");
+}
+
+void WriteLog::keep_for_later(bool may_ask_device) {
+  const std::scoped_lock lock(mutex_);
+  auto factor = notes_.factors.begin();
+  for (; may_ask_device && factor != notes_.factors.end() && factor->second->is_ready(); ++factor) {
+    factors_.emplace_back(factor->first, factor->second->get());
+  }
+  notes_.factors.erase(notes_.factors.begin(), factor);
+  merge_if_long();
+}
+
+// Sums lose nothing that the ranks compare.
+void WriteLog::merge_if_long() {
+  constexpr std::size_t kShort = 65'536;
+  if (notes_.writes.size() + factors_.size() < std::max(merge_at_, kShort)) {
+    return;
+  }
+  for (Entries* const entries : {&notes_.writes, &factors_}) {
+    std::map<ParameterId, std::uint64_t> sums;
+    for (const auto& [place, digest] : *entries) {
+      sums[place] += digest;
+    }
+    entries->assign(sums.begin(), sums.end());
+  }
+  merge_at_ = 8 * (notes_.writes.size() + factors_.size());
 }
 
 void WriteLog::postpone() {

@@ -34,6 +34,9 @@ class WriteLog {
 
   void clear(bool all_meet);
 
+  /// In place of a comparison. It keeps the log from growing, and waits for nothing.
+  void keep_for_later(bool may_ask_device);
+
   /// Steps in backward come at other moments on each rank, so a vote may fall between two ranks'.
   /// What is noted from `postpone` on is therefore compared only after `resume`.
   void postpone();
@@ -47,11 +50,13 @@ class WriteLog {
     std::vector<std::pair<ParameterId, std::shared_ptr<const PendingDigest>>> factors;
   };
 
+  void merge_if_long();
   Notes& current() { return postponed_ ? *postponed_ : notes_; }
 
   std::mutex mutex_;
   Notes notes_;
   Entries factors_;
+  std::size_t merge_at_ = 0;
   std::optional<Notes> postponed_;
 };
 

@@ -122,9 +122,10 @@ void BackwardPass::start(bool has_batch) {
     if (step_) {
       fail_on(context_->rank(), "backward can't step an optimizer inside fsdp::join");
     }
-    const std::vector<Message> ranks =
+    const Payloads ranks =
         agreement_->meet("starting backward", {has_batch ? 1 : 0}, MeetingKind::StartBackward);
-    join.start_backward(static_cast<int>(std::ranges::count(ranks, Message{1})));
+    const auto with_batch = std::ranges::count(ranks.all(), Message{1});
+    join.start_backward(static_cast<int>(with_batch) * (ranks.are_alike() ? context_->size() : 1));
   }
   units_->reducer().begin_pass();
 }
@@ -157,11 +158,13 @@ Reducer::Hooked BackwardPass::finish() {
   const GraphLog::Discarded discarded =
       agreement_->join().is_open() ? GraphLog::Discarded() : graphs_.discarded();
   own.push_back(discarded.forwards);
-  std::vector<Message> arrivals = agreement_->meet(
-      fmt::format(
-          "finishing backward\nno_sync, all-reduce and stepping settings with the digest {:x}",
-          units_->reduction_mode()),
-      own, MeetingKind::FinishBackward);
+  std::vector<Message> arrivals =
+      agreement_
+          ->meet(fmt::format("finishing backward\nno_sync, all-reduce and stepping settings with "
+                             "the digest {:x}",
+                             units_->reduction_mode()),
+                 own, MeetingKind::FinishBackward)
+          .all();
   const bool discard_alike = std::ranges::all_of(
       arrivals, [&](const Message& message) { return message.back() == discarded.forwards; });
   std::ranges::for_each(arrivals, &Message::pop_back);
@@ -184,8 +187,10 @@ Reducer::Hooked BackwardPass::finish() {
 
 void BackwardPass::check_skipped_backwards(const GraphLog::Discarded& discarded) {
   const std::vector<Message> skipped =
-      agreement_->meet("counting skipped backwards",
-                       {is_skipped_backward(discarded, *units_) ? discarded.forwards : 0});
+      agreement_
+          ->meet("counting skipped backwards",
+                 {is_skipped_backward(discarded, *units_) ? discarded.forwards : 0})
+          .all();
   if (const auto [least, most] = std::ranges::minmax_element(skipped); *least != *most) {
     agreement_->fail_together(fmt::format(
         "rank {} has run a forward with gradients and skipped its backward, and rank {} has not, "
@@ -243,7 +248,7 @@ void BackwardPass::step_other_units() {
     for (const auto& [id, unit] : units_->all()) {
       Tensors& shards = by_unit.emplace_back();
       for (std::size_t i = 0;
-           i < unit->size() && unit->settings.early && unit->reduction() == Need::Reduce; ++i) {
+           i < unit->size() && unit->settings().early && unit->reduction() == Need::Reduce; ++i) {
         shards.push_back((*unit)[i].shard.lock());
       }
     }
@@ -318,7 +323,7 @@ void BackwardPass::forget_unreduced(const Unit& unit, std::size_t index) {
 void BackwardPass::set_sync(Unit& unit, bool ReduceSettings::* setting, bool value) {
   const std::scoped_lock lock(context_->mutex());
   context_->refuse_in_backward("changing how gradients are reduced");
-  unit.settings.*setting = value;
+  unit.change_settings().*setting = value;
 }
 
 void BackwardPass::recover_if_failed() {

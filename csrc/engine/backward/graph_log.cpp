@@ -17,7 +17,7 @@ void GraphLog::note_use(const Parameter& parameter) {
   if (&parameter == first_ && forwards_.size() < kMaxForwards) {
     forwards_.push_back({.grad_reads = compat::shard_grad_reads()});
   }
-  first_forward_of_.try_emplace(&parameter, std::ssize(forwards_) - 1);
+  first_forward_of_.emplace(&parameter, std::ssize(forwards_) - 1);
 }
 
 void GraphLog::forget_uses() {

@@ -5,10 +5,10 @@
 // ahead of it.
 
 #include <ATen/core/Tensor.h>
+#include <c10/util/flat_hash_map.h>
 
 #include <cstdint>
 #include <set>
-#include <unordered_map>
 #include <unordered_set>
 #include <vector>
 
@@ -48,7 +48,7 @@ class GraphLog {
 
   const Parameter* first_ = nullptr;
   std::vector<Forward> forwards_;
-  std::unordered_map<const Parameter*, std::int64_t> first_forward_of_;
+  ska::flat_hash_map<const Parameter*, std::int64_t> first_forward_of_;
   std::set<int> tasks_;
   std::int64_t discarded_ = 0;
   std::vector<at::Tensor> leaves_;

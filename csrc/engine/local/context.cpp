@@ -26,12 +26,14 @@ void Context::admit(bool trains) {
             "a sharded model was used in a forked child, but its memory is the parent's. Give the "
             "child a plain copy, made with fsdp::refresh_copy.");
   }
-  if (memory_.streams().is_capturing()) {
+  const bool is_capturing = memory_.streams().is_capturing();
+  if (is_capturing && !may_capture_) {
     fail_on(rank(),
-            "a sharded model or its world was used during the capture of a CUDA graph. The ranks "
-            "agree on the host what to gather, and where, so a replay would read memory that is no "
-            "longer the model's. Capture only code that uses no sharded parameter or gradient.");
+            "a sharded model or its world was used during the capture of a CUDA graph, but the "
+            "ranks still agree on the host what to gather, and where. Capture a step inside an "
+            "fsdp::FixedRoute scope, once that is_fixed().");
   }
+  has_been_captured_ |= is_capturing;
   threads_.admit(rank(), trains);
   end_saving();
   memory_.streams().enter();
@@ -82,6 +84,15 @@ void Context::synchronize() {
 void Context::refuse_in_backward(const char* what) const {
   if (compat::graph_task_id() != compat::kNoGraphTask) {
     fail_on(rank(), "{} is not possible during backward", what);
+  }
+}
+
+void Context::refuse_in_capture(const char* optimizer) {
+  if (memory_.streams().is_capturing()) {
+    fail_on(rank(),
+            "{} can't be captured in a CUDA graph, since it counts its steps on the host. Step it "
+            "after each replay, or use an optimizer that can be captured.",
+            optimizer);
   }
 }
 

@@ -94,6 +94,12 @@ class Context {
 
   void refuse_in_backward(const char* what) const;
 
+  /// Only a step that needs nothing of the host can go into a CUDA graph.
+  void allow_capture(bool allow) { may_capture_ = allow; }
+  void refuse_in_capture(const char* optimizer);
+  /// If so, a replay may change the shards at any time, and the host doesn't see it.
+  [[nodiscard]] bool has_been_captured() const { return has_been_captured_; }
+
   [[nodiscard]] bool has_failed() const { return failure_.has_value(); }
 
   /// If so, what the program has read from its GPU may rest on half a collective, and no error has
@@ -112,6 +118,8 @@ class Context {
   Memory memory_;
   ControlChannel channel_;
   bool is_in_comm_hook_ = false;
+  bool may_capture_ = false;
+  bool has_been_captured_ = false;
   std::optional<std::string> failure_;
   bool has_thrown_ = false;  // Whether the failure has reached the program.
 };

@@ -9,9 +9,8 @@ Progress::Progress(const Connection& connection) {
   ControlChannel channel(connection.control);
   try {
     watch_ = std::make_shared<Watch>(
-        channel.rank(), connection.timeout, connection.store_host, [&](const std::string& own) {
-          return channel.is_fake() ? std::vector{own} : channel.exchange_text(own);
-        });
+        channel.rank(), channel.is_fake() ? 1 : channel.size(), connection.timeout,
+        connection.store_host, [&](const std::string& own) { return channel.exchange_text(own); });
   } catch (const std::exception& error) {
     fail_on<CommError>(channel.rank(), "not every rank came to make the world: {}",
                        reason_of(error));

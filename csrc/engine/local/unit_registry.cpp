@@ -51,8 +51,8 @@ void UnitRegistry::perform(Action action) {
     } else {
       // A comm hook does the whole reduction, even if an older route lists only the reduce-scatter.
       reducer_.reduce(unit,
-                      /*is_partial=*/action.kind == Action::Kind::Scatter && !unit.settings.hook,
-                      [this](const Message& own) { return context_->channel().exchange(own); });
+                      /*is_partial=*/action.kind == Action::Kind::Scatter && !unit.settings().hook,
+                      [this](const Message& own) { return context_->channel().distinct(own); });
     }
   });
 }
@@ -61,17 +61,24 @@ void UnitRegistry::finish_reductions() {
   context_->communicate_with_hooks([&] { reducer_.finish_all(); });
 }
 
-std::uint64_t UnitRegistry::reduction_mode() const {
+// A new unit has the default settings, and so leaves it as it is.
+const UnitRegistry::Mode& UnitRegistry::mode() {
+  if (mode_.settings_version == Unit::settings_version()) {
+    return mode_;
+  }
+  mode_ = {.settings_version = Unit::settings_version()};
   std::vector<std::int64_t> exceptions;
   for (const auto& [id, unit] : units_) {
     if (const auto need = unit->reduction(); need != Need::Reduce) {
       exceptions.push_back(Event{.need = need.value_or(Need::Reshard), .unit = id}.encode());
     }
-    if (unit->settings.early) {
+    if (unit->settings().early) {
       exceptions.push_back(-1 - id);
+      mode_.steps_in_backward = true;
     }
   }
-  return stable_hash(exceptions);
+  mode_.digest = stable_hash(exceptions);
+  return mode_;
 }
 
 void UnitRegistry::drop(Unit& unit) noexcept {
@@ -110,6 +117,7 @@ void UnitRegistry::remove(UnitId id) {
   gatherer_.forget(unit);
   context_->communicate_with_hooks([&] { reducer_.forget(unit); });
   units_.erase(id);
+  mode_ = {};
   context_->memory().trim();
 }
 

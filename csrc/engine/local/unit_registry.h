@@ -42,7 +42,8 @@ class UnitRegistry {
 
   /// A digest of the `no_sync`, all-reduce and `StepInBackward` settings, which is the scheduler's
   /// `Ballot::mode`.
-  [[nodiscard]] std::uint64_t reduction_mode() const;
+  [[nodiscard]] std::uint64_t reduction_mode() { return mode().digest; }
+  [[nodiscard]] bool steps_in_backward() { return mode().steps_in_backward; }
 
   /// This rank's model is gone. The unit stays until it is gone on every rank.
   void drop(Unit& unit) noexcept;
@@ -54,10 +55,19 @@ class UnitRegistry {
   void remove(UnitId id);
 
  private:
+  struct Mode {
+    std::int64_t settings_version = -1;
+    std::uint64_t digest = 0;
+    bool steps_in_backward = false;
+  };
+
+  const Mode& mode();
+
   Context* context_;
   std::map<UnitId, std::shared_ptr<Unit>> units_;
   UnitId next_id_ = 0;
   Message dropped_;
+  Mode mode_;
   Gatherer gatherer_;
   Reducer reducer_;
 };

@@ -1,5 +1,6 @@
 #include "state/checkpoint/background.h"
 
+#include <algorithm>
 #include <cstdio>
 #include <cstdlib>
 #include <future>
@@ -90,6 +91,13 @@ void wait_for_background() {
   if (last) {
     static_cast<void>(last->failure.get());
   }
+}
+
+bool has_unheard_failure() {
+  wait_for_background();
+  const std::scoped_lock lock(background().mutex);
+  return std::ranges::any_of(background().unheard,
+                             [](const auto& save) { return save->failure.get() != nullptr; });
 }
 
 void report_failed_saves(Peers& peers) {

@@ -16,6 +16,9 @@ PendingSave run_in_background(std::function<void()> work);
 /// It throws nothing, so a rank may call it alone.
 void wait_for_background();
 
+/// Waits, and returns whether a save has failed and nobody has been told.
+bool has_unheard_failure();
+
 /// Throws on every rank if an earlier save has failed, and some rank has not been told.
 void report_failed_saves(Peers& peers);
 

@@ -140,14 +140,13 @@ class CheckpointLoad {
 
   void read_values(const Json& details) {
     const int rank = session_->rank();
-    const Json::array_t& ranks = list_in(details.at("ranks"));
     result_.step = folder_.manifest().step;
-    result_.saved_ranks = static_cast<int>(ranks.size());
+    result_.saved_ranks = static_cast<int>(folder_.manifest().catalog.files.size());
     result_.values = values_in(details.at("values"), value_tensor_name);
     if (result_.saved_ranks == session_->peers().size()) {
-      result_.rank_values = values_in(ranks[rank].at("values"), [&](const std::string& key) {
-        return rank_value_tensor_name(rank, key);
-      });
+      result_.rank_values = values_in(
+          details_of_rank(folder_.manifest(), rank).at("values"),
+          [&](const std::string& key) { return own_tensor_name(rank, rank_value_key(key)); });
     }
   }
 
@@ -192,7 +191,8 @@ class CheckpointLoad {
         return;
       }
       const bool same_ranks = result_.saved_ranks == peers.size();
-      const at::Tensor state = fetch(generator_tensor_name(same_ranks ? peers.rank() : 0, name));
+      const at::Tensor state =
+          fetch(own_tensor_name(same_ranks ? peers.rank() : 0, generator_key(name)));
       at::Generator trial = generator.clone();
       const bool was_alike = saved.at(name).at("same_on_all_ranks").get<bool>();
       if (!(same_ranks || (alike_now && was_alike)) || !takes_state(trial, state)) {

@@ -15,4 +15,10 @@ using LoadReview = std::function<void(LoadedCheckpoint& found, std::int64_t vers
 LoadedCheckpoint load_reviewed(const std::filesystem::path& folder, const TrainingState& state,
                                const LoadOptions& options, const LoadReview& review);
 
+/// The same for `load_latest_checkpoint`.
+std::optional<LoadedCheckpoint> load_latest_reviewed(const std::filesystem::path& parent,
+                                                     const TrainingState& state,
+                                                     const LoadOptions& options,
+                                                     const LoadReview& review);
+
 }  // namespace fsdp::detail

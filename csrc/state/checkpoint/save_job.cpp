@@ -3,20 +3,10 @@
 #include <chrono>
 
 #include "compat/generator.h"
-#include "state/files/history.h"
 #include "state/values.h"
 
 namespace fsdp::detail {
 namespace {
-
-// All of them are in a checkpoint's way, since PyTorch's reader would take them for its pieces.
-std::vector<std::string> safetensors_in(const fs::path& folder) {
-  std::error_code absent;
-  std::vector<std::string> names =
-      fs::is_directory(folder, absent) ? names_in(folder) : std::vector<std::string>();
-  std::erase_if(names, [](const std::string& name) { return !name.ends_with(kSafetensors); });
-  return names;
-}
 
 at::Tensor checked_value(const std::string& key, const at::Tensor& tensor) {
   if (!tensor.defined() || tensor.layout() != at::kStrided || tensor.is_meta() ||
@@ -59,12 +49,15 @@ Json positions_of(Peers& peers, const TrainingState& state) {
   return positions;
 }
 
+[[noreturn]] void refuse_second(const std::string& name) {
+  fail("two tensors would be saved as '{}'. Give their models or optimizers other names.", name);
+}
+
 }  // namespace
 
-SaveJob::SaveJob(Session& session, const fs::path& folder, const Subjects& subjects,
-                 const TrainingState& state, const SaveOptions& options)
+SaveJob::SaveJob(Session& session, const Subjects& subjects, const TrainingState& state,
+                 const SaveOptions& options)
     : rank_(session.rank()),
-      keep_last_(options.keep_last),
       report_{{"tensors", Json::object()}},
       manifest_{.catalog = {}, .step = options.step} {
   Peers& peers = session.peers();
@@ -99,55 +92,51 @@ SaveJob::SaveJob(Session& session, const fs::path& folder, const Subjects& subje
       add_optimizer(name, items);
     }
     for (const auto& [name, bytes] : random) {
-      add_own(generator_tensor_name(rank_, name), bytes);
+      add_own(generator_key(name), bytes);
     }
     report_["values"] = add_values(options.rank_values, [&](const auto& key, const auto& tensor) {
-      add_own(rank_value_tensor_name(rank_, key), tensor);
+      add_own(rank_value_key(key), tensor);
     });
     if (rank_ == 0) {
-      manifest_.details["values"] = add_values(
-          options.values,
-          [&](const auto& key, const auto& tensor) { add_own(value_tensor_name(key), tensor); });
-      clear_leftovers_of_series(folder, options.step);
-      staging_ = std::make_unique<Staging>(folder, kCheckpointFolder, safetensors_in(folder));
-      folder_ = fs::absolute(folder);  // The working directory may change during the save.
+      manifest_.details["values"] = add_values(options.values, [&](const auto& key,
+                                                                   const auto& tensor) {
+        add(value_tensor_name(key), {.name = key, .type = TensorType::of(tensor), .local = tensor});
+      });
     }
   });
-  staging_folder_ = peers.exchange(staging_ ? staging_->path() : "").front();
 }
 
 // The copies of a mesh take turns, so that all ranks write alike.
 void SaveJob::add(const std::string& name, const Item& item) {
   require_storable(name, item.type.dtype);
-  Catalog::Tensor tensor{.type = item.type, .pieces = {}};
-  const auto add_piece = [&](int writer, const Box& box) {
-    Piece& piece = tensor.pieces.emplace_back(Piece::of_rows(writer, item.type, item.type.rows()));
+  const auto piece_of = [&](int writer, const Box& box) {
+    Piece piece = Piece::of_rows(writer, item.type, item.type.rows());
     if (!piece.sizes.empty()) {
       std::ranges::copy(box.origin, piece.origin.begin());
       std::ranges::copy(box.sizes, piece.sizes.begin());
     }
-    if (writer == rank_) {
-      entries_.push_back({name, {item.type.dtype, piece.sizes}, piece.origin});
-      tensors_.push_back(item.local_or_zeros());
-    }
+    return piece;
   };
+  std::vector<Piece> pieces;  // Only rank 0 lists the other ranks'.
   if (!item.is_cut() || item.type.bytes() == 0) {
-    add_piece(0, {{0}, {item.type.rows().count}});
+    pieces.push_back(piece_of(0, {{0}, {item.type.rows().count}}));
   } else {
-    const MeshShape& mesh = item.unit->groups().mesh;
-    const auto copy = static_cast<int>((item.unit->id() + item.index) % mesh.copies.size());
-    for (int holder = 0; holder < mesh.holders.size(); ++holder) {
+    const UnitGroups& groups = item.unit->groups();
+    const auto copy = static_cast<int>((item.unit->id() + item.index) % groups.copies->size());
+    const int first = rank_ == 0 ? 0 : groups.holders->rank();
+    for (int holder = first; holder < (rank_ == 0 ? groups.holders->size() : first + 1); ++holder) {
       if (const Box box = item.part_of(holder); box.cells() > 0) {
-        add_piece(mesh.rank_of(copy, holder), box);
+        pieces.push_back(piece_of(groups.mesh.rank_of(copy, holder), box));
       }
     }
   }
-  add_to_catalog(name, std::move(tensor));
-}
-
-void SaveJob::add_to_catalog(const std::string& name, Catalog::Tensor tensor) {
-  if (rank_ == 0 && !manifest_.catalog.tensors.emplace(name, std::move(tensor)).second) {
-    fail("two tensors would be saved as '{}'. Give their models or optimizers other names.", name);
+  if (const auto own = std::ranges::find(pieces, rank_, &Piece::file); own != pieces.end()) {
+    entries_.push_back({name, {item.type.dtype, own->sizes}, own->origin});
+    tensors_.push_back(item.local_or_zeros());
+  }
+  if (rank_ == 0 &&
+      !manifest_.catalog.tensors.try_emplace(name, item.type, as_runs(std::move(pieces))).second) {
+    refuse_second(name);
   }
 }
 
@@ -162,11 +151,12 @@ void SaveJob::add_optimizer(const std::string& name, const OptimizerItems& items
   }
 }
 
-void SaveJob::add_own(const std::string& name, const at::Tensor& tensor) {
+void SaveJob::add_own(const std::string& key, const at::Tensor& tensor) {
+  const std::string name = own_tensor_name(rank_, key);
   require_storable(name, tensor.scalar_type());
   entries_.push_back({name, TensorType::of(tensor)});
   tensors_.push_back(tensor);
-  report_["tensors"][name] = json_of(entries_.back().type);
+  report_["tensors"][key] = json_of(entries_.back().type);
 }
 
 void SaveJob::take_snapshot() {
@@ -175,62 +165,40 @@ void SaveJob::take_snapshot() {
   }
 }
 
-void SaveJob::run(Peers& peers) {
-  std::string report;
-  peers.together([&] {
-    if (!is_present(staging_folder_)) {
-      fail<CheckpointError>(
-          "can't find '{}', which rank 0 has just made. All ranks must share the file system.",
-          staging_folder_.string());
-    }
-    SafetensorsWriter writer(staging_folder_ / piece_file_name(rank_), std::move(entries_),
-                             SafetensorsWriter::Kind::Pieces);
-    for (std::size_t i = 0; i < tensors_.size(); ++i) {
-      writer.append(i, std::exchange(tensors_[i], {}));
-    }
-    const Seal seal = writer.finish();
-    report_.update({{"bytes", seal.bytes}, {"header_checksum", seal.header_checksum}});
-    report = report_.dump();
-  });
-  const std::vector<std::string> reports = peers.exchange(report);
-  peers.together([&] {
-    if (rank_ == 0) {
-      commit(reports);
-    }
-  });
+void SaveJob::write(File file) {
+  SafetensorsWriter writer(std::move(file), std::move(entries_), SafetensorsWriter::Kind::Pieces);
+  for (std::size_t i = 0; i < tensors_.size(); ++i) {
+    writer.append(i, std::exchange(tensors_[i], {}));
+  }
+  const Seal seal = writer.finish();
+  report_.update({{"bytes", seal.bytes}, {"header_checksum", seal.header_checksum}});
 }
 
-void SaveJob::commit(const std::vector<std::string>& reports) {
-  std::vector<std::string> files;
-  Json& ranks = manifest_.details["ranks"] = Json::array();
-  for (int rank = 0; rank < std::ssize(reports); ++rank) {
-    const Json report = Json::parse(reports[rank]);
-    const Seal seal{.bytes = report.at("bytes"), .header_checksum = report.at("header_checksum")};
-    manifest_.catalog.files.push_back({files.emplace_back(piece_file_name(rank)), seal});
-    ranks.push_back({{"values", report.at("values")}});
-    for (const auto& [name, json] : object_in(report.at("tensors"))) {
-      const TensorType type = type_in(json);
-      add_to_catalog(name, {type, {Piece::of_rows(rank, type, type.rows())}});
+void SaveJob::add_file(int rank, Json report) {
+  const Seal seal{.bytes = report.at("bytes"), .header_checksum = report.at("header_checksum")};
+  manifest_.catalog.files.push_back({piece_file_name(rank), seal});
+  for (const auto& [key, type] : object_in(report.at("tensors"))) {
+    if (manifest_.catalog.tensors.contains(own_tensor_name(rank, key))) {
+      refuse_second(own_tensor_name(rank, key));
     }
   }
+  add_details_of_next_rank(manifest_, {{"values", std::move(report.at("values"))},
+                                       {"tensors", std::move(report.at("tensors"))}});
+}
+
+Manifest& SaveJob::finish(Peers& peers) {
+  std::string report;
+  peers.together([&] { report = report_.dump(); });
+  const std::vector<std::string> reports = peers.exchange(report);
+  peers.together([&] {
+    for (int rank = 0; rank_ == 0 && rank < peers.size(); ++rank) {
+      add_file(rank, Json::parse(reports[rank]));
+    }
+  });
   manifest_.saved_at = std::chrono::duration_cast<std::chrono::microseconds>(
                            std::chrono::system_clock::now().time_since_epoch())
                            .count();
-  if (const auto file = first_incomplete(staging_folder_, manifest_.catalog.files)) {
-    fail<CheckpointError>("'{}' was written, but rank 0 doesn't find it whole", file->string());
-  }
-  manifest_.sequence = next_sequence(folder_);
-  staging_->commit(files, [&](const fs::path& path, const std::string& prefix) {
-    write_manifest(path, manifest_, prefix);
-  });
-  if (keep_last_) {
-    try {
-      prune_series(folder_, manifest_.step, *keep_last_);
-    } catch (const CheckpointError& error) {
-      fail<CheckpointError>("'{}' is saved, but an older checkpoint could not be removed: {}",
-                            folder_.string(), reason_of(error));
-    }
-  }
+  return manifest_;
 }
 
 }  // namespace fsdp::detail

@@ -56,7 +56,7 @@ KeyNames names_under(const Catalog& catalog, const std::string& prefix) {
 }  // namespace
 
 SavedFolder::SavedFolder(Session& session, const fs::path& path) : path_(path) {
-  session.peers().together([&] { manifest_ = read_any(path); });
+  session.peers().together([&] { manifest_ = read_any(path, session.rank()); });
   const bool same = session.peers().agree_on(fingerprint_of(manifest_));
   session.peers().together([&] {
     if (!same) {

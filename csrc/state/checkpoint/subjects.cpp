@@ -69,12 +69,12 @@ std::string value_tensor_name(const std::string& key) {
   return "libfsdp.values." + key;
 }
 
-std::string rank_value_tensor_name(int rank, const std::string& key) {
-  return fmt::format("libfsdp.rank{}.values.{}", rank, key);
+std::string rank_value_key(const std::string& key) {
+  return "values." + key;
 }
 
-std::string generator_tensor_name(int rank, const std::string& generator) {
-  return fmt::format("libfsdp.rank{}.generators.{}", rank, generator);
+std::string generator_key(const std::string& generator) {
+  return "generators." + generator;
 }
 
 }  // namespace fsdp::detail

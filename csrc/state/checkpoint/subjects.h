@@ -33,9 +33,11 @@ inline constexpr std::string_view kUserGenerator = "user.";
 
 std::string_view bytes_in(const at::Tensor& contiguous);
 
-// The names of tensors that belong to no model or optimizer.
+/// The name of a tensor among the values.
 std::string value_tensor_name(const std::string& key);
-std::string rank_value_tensor_name(int rank, const std::string& key);
-std::string generator_tensor_name(int rank, const std::string& generator);
+
+// For `own_tensor_name`.
+std::string rank_value_key(const std::string& key);
+std::string generator_key(const std::string& generator);
 
 }  // namespace fsdp::detail

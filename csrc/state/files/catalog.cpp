@@ -3,6 +3,7 @@
 #include <c10/util/accumulate.h>
 
 #include <algorithm>
+#include <ranges>
 
 #include "state/files/checksum.h"
 #include "state/files/pickled_file.h"
@@ -16,6 +17,28 @@ bool overlap(const Piece& a, const Piece& b) {
       return false;
     }
   }
+  return true;
+}
+
+// Returns false unless the part is the run's next.
+bool extend(Piece& run, const Piece& next) {
+  const Piece last = run.part(run.parts - 1);
+  const auto dim = static_cast<std::size_t>(std::ranges::mismatch(last.origin, next.origin).in1 -
+                                            last.origin.begin());
+  const auto step = static_cast<std::int64_t>(next.file - last.file);
+  if (dim == last.origin.size() || last.sizes != next.sizes || next.file <= last.file ||
+      (run.parts > 1 && (dim != run.dim || step != run.file_step))) {
+    return false;
+  }
+  Sizes expected = last.origin;
+  expected[dim] += last.sizes[dim];
+  if (next.origin != expected) {
+    return false;
+  }
+  run.sizes[dim] += next.sizes[dim];
+  ++run.parts;
+  run.file_step = step;
+  run.dim = dim;
   return true;
 }
 
@@ -83,6 +106,47 @@ Piece Piece::of_rows(std::size_t file, const TensorType& whole, RowRange rows) {
     piece.sizes[0] = rows.count;
   }
   return piece;
+}
+
+Piece Piece::part(std::int64_t number) const {
+  Piece one{.file = file + (number * file_step), .origin = origin, .sizes = sizes};
+  if (parts > 1) {
+    one.sizes[dim] /= parts;
+    one.origin[dim] += number * one.sizes[dim];
+  }
+  return one;
+}
+
+std::vector<Piece> Catalog::Tensor::parts_with(RowRange rows) const {
+  std::vector<Piece> found;
+  for (const Piece& piece : pieces) {
+    const RowRange common = piece.rows().intersect(rows);
+    if (common.count == 0 || c10::multiply_integers(piece.sizes) == 0) {
+      continue;
+    }
+    const std::int64_t each = piece.part(0).rows().count;
+    const std::int64_t first = (common.first - piece.rows().first) / each;
+    const std::int64_t last =
+        piece.dim == 0 ? (common.end() - 1 - piece.rows().first) / each : piece.parts - 1;
+    for (std::int64_t number = first; number <= last; ++number) {
+      found.push_back(piece.part(number));
+    }
+  }
+  return found;
+}
+
+std::vector<Piece> as_runs(std::vector<Piece> parts) {
+  std::ranges::sort(parts, [](const Piece& a, const Piece& b) {
+    return std::ranges::lexicographical_compare(std::views::reverse(a.origin),
+                                                std::views::reverse(b.origin));
+  });
+  std::vector<Piece> runs;
+  for (Piece& part : parts) {
+    if (runs.empty() || !extend(runs.back(), part)) {
+      runs.push_back(std::move(part));
+    }
+  }
+  return runs;
 }
 
 void check_tiling(const Catalog& catalog, Catalog::Tensor& tensor) {

@@ -12,10 +12,18 @@
 
 namespace fsdp::detail {
 
+/// A box of a tensor. It may be a *run* of equal parts that lie end to end along one dimension, in
+/// evenly spaced files. So a tensor has a few of these, however many ranks have written it.
 struct Piece {
-  std::size_t file = 0;
+  std::size_t file = 0;  ///< Of the first part.
   Sizes origin;
   Sizes sizes;
+
+  std::int64_t parts = 1;
+  std::int64_t file_step = 0;
+  std::size_t dim = 0;
+
+  [[nodiscard]] Piece part(std::int64_t number) const;
 
   /// Whole rows of a tensor.
   static Piece of_rows(std::size_t file, const TensorType& whole, RowRange rows);
@@ -29,6 +37,9 @@ struct Catalog {
   struct Tensor {
     TensorType type;
     std::vector<Piece> pieces;
+
+    /// The single parts that have some of the rows, and any bytes.
+    [[nodiscard]] std::vector<Piece> parts_with(RowRange rows) const;
   };
 
   struct Listing {
@@ -46,6 +57,9 @@ struct Catalog {
 
   [[nodiscard]] fs::path path_of(std::size_t file) const { return folder / files[file].name; }
 };
+
+/// Joins single parts into runs, where it can.
+std::vector<Piece> as_runs(std::vector<Piece> parts);
 
 /// Sorts the pieces by row. Throws Malformed unless they hold each element exactly once.
 void check_tiling(const Catalog& catalog, Catalog::Tensor& tensor);

@@ -51,6 +51,10 @@ File File::create(const fs::path& path) {
   return {path, O_WRONLY | O_CREAT | O_EXCL, "create"};
 }
 
+File File::reuse(const fs::path& path) {
+  return {path, O_WRONLY | O_CREAT, "create"};
+}
+
 File File::open_folder(const fs::path& path) {
   return {path, O_RDONLY | O_DIRECTORY, "open the folder"};
 }
@@ -105,6 +109,19 @@ void File::write(std::int64_t offset, std::string_view bytes) const {
     } else if (count == 0 || errno != EINTR) {
       fail_to("write", path_, count == 0 ? ENOSPC : errno);
     }
+  }
+}
+
+void File::shorten_to(std::int64_t bytes) const {
+  if (size() > bytes && ::ftruncate(descriptor_, bytes) != 0) {
+    fail_to("write", path_, errno);
+  }
+}
+
+void File::allocate(std::int64_t bytes) const {
+  shorten_to(bytes);
+  if (const int error = size() == bytes ? 0 : ::posix_fallocate(descriptor_, 0, bytes)) {
+    fail_to("write", path_, error);
   }
 }
 

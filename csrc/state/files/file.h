@@ -25,6 +25,8 @@ class File {
   static File open(const fs::path& path);
   /// For writing. It must not exist.
   static File create(const fs::path& path);
+  /// For writing. If it exists, its contents stay, and so do the pages or blocks that hold them.
+  static File reuse(const fs::path& path);
   static File open_folder(const fs::path& path);
 
   File(File&& other) noexcept;
@@ -38,6 +40,10 @@ class File {
   void read(std::int64_t offset, void* data, std::int64_t bytes) const;
   [[nodiscard]] std::string read_text(std::int64_t offset, std::int64_t bytes) const;
   void write(std::int64_t offset, std::string_view bytes) const;
+
+  void shorten_to(std::int64_t bytes) const;
+  /// Gives it that size, with room for all of it.
+  void allocate(std::int64_t bytes) const;
 
   // Two hints: to allocate the blocks all at once, and to begin writing to disk before `sync`.
   void reserve(std::int64_t bytes) const;

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <charconv>
+#include <functional>
 
 #include "state/files/checksum.h"
 
@@ -46,7 +47,7 @@ void check_envelope(const fs::path& path, const Json& json, bool is_intact) {
 }
 
 // A file, and then a start and a length for each dimension up to the last that is cut.
-Json json_of_piece(const Piece& piece, const TensorType& whole) {
+Json json_of_box(const Piece& piece, const TensorType& whole) {
   Json entry{piece.file, piece.rows().first, piece.rows().count};
   for (auto dim = 1;
        dim < std::ssize(whole.sizes) &&
@@ -57,7 +58,15 @@ Json json_of_piece(const Piece& piece, const TensorType& whole) {
   return entry;
 }
 
-Piece piece_in(const Json& entry, const TensorType& whole, const Catalog& catalog) {
+Json json_of_piece(const Piece& piece, const TensorType& whole) {
+  Json box = json_of_box(piece, whole);
+  if (piece.parts == 1) {
+    return box;
+  }
+  return {{"box", box}, {"parts", piece.parts}, {"dim", piece.dim}, {"file_step", piece.file_step}};
+}
+
+Piece box_in(const Json& entry, const TensorType& whole, const Catalog& catalog) {
   const Sizes numbers = counts_in(entry);
   const Sizes limits = whole.sizes_of_rows(whole.rows().count);
   const std::size_t depth = numbers.size() / 2;
@@ -75,6 +84,50 @@ Piece piece_in(const Json& entry, const TensorType& whole, const Catalog& catalo
     piece.sizes[dim] = numbers[(2 * dim) + 2];
   }
   return piece;
+}
+
+Piece piece_in(const Json& entry, const TensorType& whole, const Catalog& catalog) {
+  if (!entry.is_object()) {
+    return box_in(entry, whole, catalog);
+  }
+  Piece run = box_in(entry.at("box"), whole, catalog);
+  run.parts = count_in(entry.at("parts"));
+  run.dim = count_in(entry.at("dim"));
+  run.file_step = count_in(entry.at("file_step"));
+  const auto later_files = static_cast<std::int64_t>(catalog.files.size() - 1 - run.file);
+  if (run.parts < 2 || run.file_step < 1 || run.parts - 1 > later_files / run.file_step ||
+      run.dim >= run.sizes.size() || run.sizes[run.dim] % run.parts != 0) {
+    throw Malformed("the piece {} is out of range", entry.dump());
+  }
+  return run;
+}
+
+// Calls the function with each entry of `details.ranks`, and the ranks that it stands for.
+void for_each_run_of_ranks(const Manifest& manifest,
+                           const std::function<void(const Json&, RowRange)>& visit) {
+  std::int64_t first = 0;
+  for (const Json& entry : list_in(manifest.details.at("ranks"))) {
+    const std::int64_t count = count_in(entry.value("count", Json(1)));
+    if (count > std::ssize(manifest.catalog.files) - first) {
+      throw Malformed("it has more ranks than files");
+    }
+    visit(entry, {std::exchange(first, first + count), count});
+  }
+}
+
+void list_own_tensors(Manifest& manifest, RowRange wanted) {
+  for_each_run_of_ranks(manifest, [&](const Json& entry, RowRange ranks) {
+    const Json tensors = entry.value("tensors", Json::object());
+    ranks = ranks.intersect(wanted);
+    for (const auto& [key, json] : object_in(tensors)) {
+      Catalog::Tensor tensor{.type = type_in(json), .pieces = {}};
+      check_magnitude(tensor.type);
+      for (std::int64_t rank = ranks.first; rank < ranks.end(); ++rank) {
+        tensor.pieces = {Piece::of_rows(rank, tensor.type, tensor.type.rows())};
+        manifest.catalog.tensors[own_tensor_name(static_cast<int>(rank), key)] = tensor;
+      }
+    }
+  });
 }
 
 Catalog::Tensor catalogued_in(const Json& json, const Catalog& catalog) {
@@ -133,18 +186,6 @@ Manifest read_manifest_file(const fs::path& path) {
   return manifest;
 }
 
-// Empty unless the folder has a manifest of ours. Other programs have files of that name too.
-std::string beginning_of_manifest(const fs::path& folder) {
-  constexpr auto kBytes =
-      static_cast<std::int64_t>(kCheckedFrom + kSequenceOpening.size() + kMaxSequenceDigits);
-  if (std::error_code absent; !fs::is_regular_file(folder / kManifestFile, absent)) {
-    return {};
-  }
-  const File file = File::open(folder / kManifestFile);
-  const std::string text = file.read_text(0, std::min(file.size(), kBytes));
-  return text.starts_with(kOpening) ? text : "";
-}
-
 // Only ours have checksums.
 bool is_our_piece(const fs::path& path) {
   try {
@@ -166,6 +207,32 @@ std::string optimizer_tensor_name(const std::string& optimizer, const std::strin
   return model_tensor_name(optimizer, "state." + key);
 }
 
+std::string own_tensor_name(int rank, const std::string& key) {
+  return fmt::format("libfsdp.rank{}.{}", rank, key);
+}
+
+const Json& details_of_rank(const Manifest& manifest, int rank) {
+  const Json* found = nullptr;
+  for_each_run_of_ranks(manifest, [&](const Json& entry, RowRange ranks) {
+    found = rank >= ranks.first && rank < ranks.end() ? &entry : found;
+  });
+  if (found == nullptr) {
+    throw Malformed("it says nothing of rank {}", rank);
+  }
+  return *found;
+}
+
+void add_details_of_next_rank(Manifest& manifest, Json details) {
+  Json& ranks = manifest.details["ranks"];
+  details["count"] = ranks.empty() ? Json(1) : ranks.back().at("count");
+  if (!ranks.empty() && ranks.back() == details) {
+    ranks.back()["count"] = count_in(details.at("count")) + 1;
+  } else {
+    details["count"] = 1;
+    ranks.push_back(std::move(details));
+  }
+}
+
 std::string piece_file_name(int rank) {
   return fmt::format("{}{:05}{}", kPiecePrefix, rank, kSafetensors);
 }
@@ -174,6 +241,17 @@ bool is_piece_file(const std::string& name) {
   return name.starts_with(kPiecePrefix) && name.ends_with(kSafetensors) &&
          name.find_first_not_of("0123456789", kPiecePrefix.size()) ==
              name.size() - kSafetensors.size();
+}
+
+std::string beginning_of_manifest(const fs::path& folder) {
+  constexpr auto kBytes =
+      static_cast<std::int64_t>(kCheckedFrom + kSequenceOpening.size() + kMaxSequenceDigits);
+  if (std::error_code absent; !fs::is_regular_file(folder / kManifestFile, absent)) {
+    return {};
+  }
+  const File file = File::open(folder / kManifestFile);
+  const std::string text = file.read_text(0, std::min(file.size(), kBytes));
+  return text.starts_with(kOpening) ? text : "";
 }
 
 bool is_checkpoint(const fs::path& folder) {
@@ -214,7 +292,7 @@ std::int64_t sequence_of(const fs::path& folder) {
   return sequence;
 }
 
-void write_manifest(const fs::path& path, const Manifest& manifest, const std::string& prefix) {
+std::string text_of_manifest(const Manifest& manifest, const std::string& prefix) {
   Json json{{"format", kFormatName},
             {"version", kFormatVersion},
             {"step", manifest.step ? Json(*manifest.step) : Json()},
@@ -242,14 +320,19 @@ void write_manifest(const fs::path& path, const Manifest& manifest, const std::s
     fail<CheckpointError>("the manifest would have {} bytes; the limit is {}", rest.size(),
                           kMaxManifestBytes);
   }
-  const std::string text = fmt::format("{}{}{}", kOpening, checksum_of(rest), rest);
-  interpreting(path, [&] { check_json_limits(text, kMaxManifestValues); });
-  write_whole(path, text);
+  std::string text = fmt::format("{}{}{}", kOpening, checksum_of(rest), rest);
+  interpreting(kManifestFile, [&] { check_json_limits(text, kMaxManifestValues); });
+  return text;
 }
 
-Manifest read_any(const fs::path& path) {
+Manifest read_any(const fs::path& path, std::optional<int> rank) {
   if (is_checkpoint(path)) {
-    return read_manifest(path);
+    Manifest manifest = read_manifest(path);
+    interpreting(manifest.path(), [&] {
+      list_own_tensors(manifest, {0, rank ? 1 : std::ssize(manifest.catalog.files)});
+      list_own_tensors(manifest, {rank.value_or(0), 1});
+    });
+    return manifest;
   }
   if (is_our_piece(path) || path.filename() == kManifestFile) {
     fail<CheckpointError>("'{}' is only a part of a checkpoint. Pass its folder.", path.string());

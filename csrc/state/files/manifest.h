@@ -39,15 +39,27 @@ struct Manifest {
 // From an object's name and a key to the name of the tensor in the files.
 std::string model_tensor_name(const std::string& model, const std::string& key);
 std::string optimizer_tensor_name(const std::string& optimizer, const std::string& key);
+/// For one that a single rank has, such as its generator's state.
+std::string own_tensor_name(int rank, const std::string& key);
+
+/// Its own `values` and `tensors`. Ranks in a row that have the same share an entry. Throws
+/// Malformed.
+const Json& details_of_rank(const Manifest& manifest, int rank);
+void add_details_of_next_rank(Manifest& manifest, Json details);
 
 std::string piece_file_name(int rank);
 
 /// Whether it has a piece's name, which the user's own file may have too.
 bool is_piece_file(const std::string& name);
 
+/// Its first bytes, with its checksum. Empty unless it is ours: other programs have files of that
+/// name too.
+std::string beginning_of_manifest(const fs::path& folder);
+
 /// Whether the folder holds a manifest or a piece that we wrote, perhaps a damaged one.
 bool is_checkpoint(const fs::path& folder);
 
+/// Its catalog leaves out the ranks' own tensors.
 Manifest read_manifest(const fs::path& folder);
 
 /// The files that the manifest at that path lists.
@@ -57,7 +69,7 @@ std::vector<Catalog::Listing> read_listings(const fs::path& path);
 std::int64_t sequence_of(const fs::path& folder);
 
 /// The prefix goes before the name of each file.
-void write_manifest(const fs::path& path, const Manifest& manifest, const std::string& prefix);
+std::string text_of_manifest(const Manifest& manifest, const std::string& prefix = {});
 
 inline constexpr FolderKind kCheckpointFolder{.word = "checkpoint",
                                               .list_name = kManifestFile,
@@ -65,7 +77,8 @@ inline constexpr FolderKind kCheckpointFolder{.word = "checkpoint",
                                               .read_list = read_listings};
 
 /// A checkpoint's manifest. For other safetensors files, one with no checksum that has their
-/// catalog, and all their tensors as the model "".
-Manifest read_any(const fs::path& path);
+/// catalog, and all their tensors as the model "". Given a rank, it lists the own tensors of only
+/// that rank and rank 0.
+Manifest read_any(const fs::path& path, std::optional<int> rank = std::nullopt);
 
 }  // namespace fsdp::detail

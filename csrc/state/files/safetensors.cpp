@@ -127,11 +127,11 @@ std::string header_checksum_of(const File& file) {
   return checksum_of(read_header_text(file));
 }
 
-SafetensorsWriter::SafetensorsWriter(const fs::path& path, std::vector<Entry> entries, Kind kind)
+SafetensorsWriter::SafetensorsWriter(File file, std::vector<Entry> entries, Kind kind)
     : entries_(std::move(entries)),
       progress_(entries_.size()),
       kind_(kind),
-      file_(File::create(path)) {
+      file_(std::move(file)) {
   // With the widest dtypes first, every tensor is aligned.
   std::vector<std::size_t> order(entries_.size());
   std::iota(order.begin(), order.end(), 0);
@@ -147,11 +147,13 @@ SafetensorsWriter::SafetensorsWriter(const fs::path& path, std::vector<Entry> en
   }
   const std::string text = header();
   header_bytes_ = std::ssize(text);  // The checksums won't change its length.
-  interpreting(path, [&] { check_json_limits(std::string_view(text).substr(kLengthBytes)); });
+  interpreting(file_.path(),
+               [&] { check_json_limits(std::string_view(text).substr(kLengthBytes)); });
   if (header_bytes_ - kLengthBytes > kMaxHeaderBytes) {
-    fail<CheckpointError>("the header of '{}' would have {} bytes; the limit is {}", path.string(),
-                          header_bytes_, kMaxHeaderBytes);
+    fail<CheckpointError>("the header of '{}' would have {} bytes; the limit is {}",
+                          file_.path().string(), header_bytes_, kMaxHeaderBytes);
   }
+  file_.shorten_to(header_bytes_ + end);
   file_.reserve(header_bytes_ + end);
 }
 

@@ -52,7 +52,10 @@ class SafetensorsWriter {
     Pieces,  ///< With origins, as torch.distributed.checkpoint reads them, and checksums.
   };
 
-  SafetensorsWriter(const fs::path& path, std::vector<Entry> entries, Kind kind);
+  SafetensorsWriter(const fs::path& path, std::vector<Entry> entries, Kind kind)
+      : SafetensorsWriter(File::create(path), std::move(entries), kind) {}
+  /// It replaces whatever the file holds.
+  SafetensorsWriter(File file, std::vector<Entry> entries, Kind kind);
 
   /// The entry's next rows, on any device and in any dtype. A piece must come all at once.
   void append(std::size_t entry, const at::Tensor& rows);

@@ -119,12 +119,9 @@ template <typename Visit>
 void TensorStore::for_each_part(const std::string& name, RowRange rows, const Visit& visit) {
   const Catalog::Tensor& tensor = catalog_->tensors.at(name);
   about_tensor(name, [&] {
-    for (const Piece& piece : tensor.pieces) {
+    for (const Piece& piece : tensor.parts_with(rows)) {
       const RowRange part = piece.rows().intersect(rows);
       const TensorType type{.dtype = tensor.type.dtype, .sizes = piece.sizes};
-      if (part.count == 0 || type.bytes() == 0) {
-        continue;
-      }
       const File& file = open(piece.file);
       const auto& held = known_.at(piece.file).header.tensors;
       const auto stored = held.find(name);
@@ -164,11 +161,18 @@ void TensorStore::check(const std::string& name, RowRange rows) {
 }
 
 void TensorStore::check_files(std::size_t first, std::size_t stride) {
-  for (const auto& [name, tensor] : catalog_->tensors) {
-    for (const Piece& piece : tensor.pieces) {
-      if (piece.file % stride == first && !known_.contains(piece.file)) {
-        about_tensor(name, [&] { open(piece.file); });
+  for (std::size_t file = first; file < catalog_->files.size(); file += stride) {
+    try {
+      if (!known_.contains(file)) {
+        open(file);
       }
+    } catch (const CheckpointError&) {  // Again, to name a tensor that it should hold.
+      for (const auto& [name, tensor] : catalog_->tensors) {
+        if (std::ranges::count(tensor.parts_with(tensor.type.rows()), file, &Piece::file) > 0) {
+          about_tensor(name, [&] { open(file); });
+        }
+      }
+      throw;
     }
   }
 }

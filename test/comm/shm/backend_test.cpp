@@ -125,7 +125,25 @@ TEST_CASE("every collective, at every size, in shared memory or outside it", "[b
   }
 }
 
-TEST_CASE("shared memory gives the bits that the pairwise transport gives", "[backend]") {
+TEST_CASE("segments of any sizes go in one call", "[backend]") {
+  const auto transport = detail::stock_transport(new_shared_group());
+  std::vector<std::int64_t> counts(shm::kMaxSegments + 5, 3);
+  counts[2] = 0;
+  counts[4] = kLongPiece;
+  std::vector<Tensor> full;
+  std::vector<Tensor> pieces;
+  for (const std::int64_t count : counts) {
+    full.push_back(numbers_of(rank(), count * ranks(), at::kFloat) + std::ssize(full));
+    pieces.push_back(torch::empty({count}));
+  }
+  transport->reduce_scatter(pieces, full, {}).wait();
+  transport->all_gather(full, pieces).wait();
+  for (std::int64_t i = 0; i < std::ssize(counts); ++i) {
+    REQUIRE(full[i].equal((numbers_of_all(counts[i] * ranks(), at::kFloat) + i).sum(0)));
+  }
+}
+
+TEST_CASE("shared memory gives the bits that the pairwise transport gives", "[backend][one_host]") {
   const auto reduced_by = [](const std::shared_ptr<detail::Transport>& transport) {
     const Tensor full = (torch::arange(1000 * ranks()) + (0.37 * rank())).sin().exp();
     const Tensor piece = torch::empty({1000});

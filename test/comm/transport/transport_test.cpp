@@ -38,6 +38,18 @@ TEST_CASE("both transports gather and reduce several segments", "[transport]") {
   REQUIRE(torch::equal(pieces[1], whole[2].chunk(ranks())[rank()] * weights));
 }
 
+TEST_CASE("the control channel gives each different message once", "[transport]") {
+  using detail::Message;
+  detail::ControlChannel channel(new_gloo_group());
+  for (const int length : {1, 22, 23, 2000, 1}) {
+    REQUIRE(channel.distinct(Message(length, 7)) == std::vector<Message>(1, Message(length, 7)));
+    const std::vector<Message> found = channel.distinct(Message(length, rank() % 2));
+    REQUIRE(std::ssize(found) == std::min(ranks(), 2));
+    REQUIRE(found.front() == Message(length, 0));
+    REQUIRE(found.back() == Message(length, ranks() > 1 ? 1 : 0));
+  }
+}
+
 TEST_CASE("the control channel carries messages of any lengths", "[transport]") {
   detail::ControlChannel channel(new_gloo_group());
   for (const int scale : {0, 1, 15, 16, 3000, 2}) {

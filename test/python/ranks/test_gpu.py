@@ -52,6 +52,44 @@ def test_capture_into_a_graph_is_refused_by_name():
     model(x).sum().backward()
 
 
+@same
+def test_a_whole_step_is_captured_and_replayed(run):
+    """The test device has no graphs. It runs the step while it captures, and checks its events."""
+    world = libfsdp.init(group=dist.new_group()) if run.sharded else None
+    model = run.shard(Net(), world=world)  # A capture changes its world for good.
+    optimizer = torch.optim.SGD(model.parameters(), 0.1, momentum=0.9)
+    inputs = {rank: batch(rank) for rank in run.ranks}
+    warm_up, replays = 4, 3
+
+    def step():
+        optimizer.zero_grad()
+        run.mean(lambda rank: model(inputs[rank]).square().mean()).backward()
+        optimizer.step()
+
+    def repeat(work, first, end):
+        for number in range(first, end):
+            for rank, tensor in inputs.items():
+                tensor.copy_(batch(rank, number))
+            work()
+
+    if not run.sharded:
+        repeat(step, 0, warm_up + replays)
+        return model
+    with libfsdp.FixedRoute(world=world) as route:
+        repeat(lambda: (step(), route.end_step()), 0, warm_up)
+        assert route.is_fixed()
+        if DEVICE == "cuda":
+            graph = torch.cuda.CUDAGraph()
+            with torch.cuda.graph(graph, capture_error_mode="thread_local"):
+                step()
+            repeat(graph.replay, warm_up, warm_up + replays)
+        else:
+            GPUS.set_capturing(True)
+            repeat(lambda: (step(), route.end_step()), warm_up, warm_up + replays)
+            GPUS.set_capturing(False)
+    return model
+
+
 def test_leaving_the_device_is_refused():
     model = sharded_net()
     with refused("can't leave its device"):
