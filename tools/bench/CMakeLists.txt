@@ -20,3 +20,13 @@ target_link_libraries(bench-worker PRIVATE fsdp::fsdp gpt_model bench-link)
 add_executable(bench-llama llama_worker.cpp)
 set_example_options(bench-llama)
 target_link_libraries(bench-llama PRIVATE llama_parts)
+
+# Only `tools/dev bench` builds these two.
+add_executable(bench-scale EXCLUDE_FROM_ALL scale_worker.cpp)
+add_executable(bench-simulation EXCLUDE_FROM_ALL simulation.cpp)
+target_include_directories(bench-simulation PRIVATE ${PROJECT_SOURCE_DIR}/csrc)
+target_link_libraries(bench-simulation PRIVATE nlohmann_json::nlohmann_json)
+foreach(program bench-scale bench-simulation)
+  set_example_options(${program})
+  target_link_libraries(${program} PRIVATE fsdp::fsdp)
+endforeach()

@@ -6,6 +6,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+from beside_steps import compare_clipping, time_saves_in_memory
 from capped import train_under_a_cap
 from chart import draw
 from checkpoints import compare_checkpoints
@@ -15,6 +16,7 @@ from imagined import compare_overhead, compare_overlap
 from largest import find_largest
 from moe import compare_experts
 from muon import compare_muon
+from scale import show_growth
 from steps import compare_steps
 
 SHAPES = {
@@ -31,8 +33,11 @@ PARTS = {
     "step": "a training step under each library",
     "overlap": "a step behind a slow link",
     "overhead": "the host's time for a unit, on c10d's fake group",
+    "clip": "LibTorch's clipping of gradients beside ours",
+    "scale": "the growth with the number of ranks, and of units",
     "plans": "Llama 3 on up to 4,096 ranks",
     "checkpoints": "saves and loads, in TMPDIR",
+    "in-memory": "a checkpoint in the hosts' memory",
     "drop-in": "torch.distributed.checkpoint and whole weights, from Python",
     "exported": "a Llama from torch.export, beside the same in C++ and in Python",
     "moe": "a mixture of experts with expert parallelism, from Python",
@@ -81,10 +86,16 @@ def main() -> None:
         compare_overlap(name, shape, arguments.steps)
     for shape in shapes_for("overhead", "thin").values():
         compare_overhead(shape, arguments.steps)
+    for name, shape in shapes_for("clip", "tiny").items():
+        compare_clipping(name, shape, arguments.device, arguments.ranks)
+    if "scale" in parts and arguments.device == "cpu":
+        show_growth()
     if "plans" in parts:
         importlib.import_module("plans").plan_llamas()  # Few parts need torch in this process.
     for name, shape in shapes_for("checkpoints", "wide").items():
         compare_checkpoints(name, shape, arguments.device, arguments.ranks)
+    for name, shape in shapes_for("in-memory", "medium").items():
+        time_saves_in_memory(name, shape, arguments.device, arguments.ranks)
     for name, shape in shapes_for("drop-in", "medium").items():
         compare_drop_in(name, shape, arguments.device, arguments.ranks)
     if shapes := shapes_for("exported", "tiny", "medium"):

@@ -8,6 +8,8 @@ standard input, and prints the seconds that took, a figure, and its peak memory 
   link SPEED    sets the slow group's bytes a second; the seconds are its busy time until now
   save FOLDER   saves the model and the optimizer; the figure is the sum of the weights' squares
   load FOLDER   loads them; the same figure
+  keep FOLDER   C++ only: saves them in memory, and waits; the figure is the call's own seconds
+  clip WHOSE    C++ only: clips by the `stock` function or by ours; the figure is the norm
   update        Python only: steps the optimizer again; the same figure
   stream DTYPE  Python only: makes each weight whole in turn; the figure sums their first rows
   export FOLDER saves the model as a Hugging Face folder; the figure is the extra bytes at the peak
@@ -138,7 +140,7 @@ def launch(
     *,
     alone: bool = False,
 ) -> Contender:
-    """With `alone`, only rank 0 is started."""
+    """With `alone`, only rank 0 is started. In a variable, `{rank}` stands for the rank."""
     job = (variables or {}) | {
         "LOCAL_SIZE": str(ranks),
         "WORLD_SIZE": str(ranks),
@@ -156,7 +158,8 @@ def launch(
     processes: list[subprocess.Popen[str]] = []
     stack.callback(stop, processes, job["MASTER_PORT"])
     for rank in map(str, range(1 if alone else ranks)):
-        environment = os.environ | job | {"RANK": rank, "LOCAL_RANK": rank}
+        own = {key: value.replace("{rank}", rank) for key, value in job.items()}
+        environment = os.environ | own | {"RANK": rank, "LOCAL_RANK": rank}
         processes.append(
             subprocess.Popen(
                 command, env=environment, text=True, stdin=subprocess.PIPE, stdout=subprocess.PIPE
@@ -176,6 +179,7 @@ def start(
     *,
     optimizer: str = "fused",
     group: str = "real",
+    variables: dict[str, str] | None = None,
 ) -> Contender:
     """Trains the GPT. In a group that is not real, rank 0 runs alone."""
     entry = ENTRIES[name]
@@ -184,5 +188,5 @@ def start(
     sizes = map(str, (shape.width, shape.blocks, shape.tokens, shape.batch))
     program = python if entry.in_python else ["bench-worker"]
     command = [*program, entry.library, optimizer, group, device, *sizes]
-    variables = entry.variables | {"DS_ACCELERATOR": device}
+    variables = entry.variables | {"DS_ACCELERATOR": device} | (variables or {})
     return launch(stack, name, command, ranks, variables, alone=group != "real")

@@ -10,6 +10,7 @@
 #include <fmt/format.h>
 #include <fsdp/fsdp.h>
 #include <malloc.h>
+#include <torch/nn/utils/clip_grad.h>
 #include <torch/optim/adamw.h>
 #include <torch/optim/sgd.h>
 #include <torch/utils.h>
@@ -65,6 +66,24 @@ Outcome export_model(const std::string& folder, gpt::Gpt& model, c10::Device dev
   const std::int64_t before = high_water();
   const double seconds = timed([&] { fsdp::save_pretrained(folder, model); });
   return {.seconds = seconds, .figure = static_cast<double>(high_water() - before)};
+}
+
+Outcome keep_in_memory(const std::string& folder, gpt::Gpt& model,
+                       torch::optim::Optimizer& optimizer) {
+  fsdp::PendingSave save;
+  const double call =
+      timed([&] { save = fsdp::save_checkpoint_in_memory(folder, model, optimizer); });
+  return {.seconds = call + timed([&] { save.wait(); }), .figure = call};
+}
+
+Outcome clip(gpt::Gpt& model, bool by_stock) {
+  constexpr double kBelowAnyNorm = 1e-3;
+  Outcome outcome;
+  outcome.seconds = timed([&] {
+    outcome.figure = by_stock ? torch::nn::utils::clip_grad_norm_(model.parameters(), kBelowAnyNorm)
+                              : fsdp::clip_grad_norm(model, kBelowAnyNorm).item<double>();
+  });
+  return outcome;
 }
 
 double seconds_a_vote() {
@@ -158,6 +177,10 @@ void run(const std::vector<std::string>& arguments) {
       votes_in_step = world.stats().votes - votes_before;
     } else if (verb == "vote") {
       outcome = {.seconds = seconds_a_vote(), .figure = static_cast<double>(votes_in_step)};
+    } else if (verb == "clip") {
+      outcome = clip(model, /*by_stock=*/folder == "stock");
+    } else if (verb == "keep") {
+      outcome = keep_in_memory(folder, model, *optimizer);
     } else if (verb == "link") {
       set_link_bandwidth(std::stod(folder));
       outcome.seconds = take_link_seconds();
