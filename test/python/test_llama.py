@@ -140,6 +140,8 @@ def with_other_weights(folder):
 def heads(count, key_value):
     return SIZES | {
         "hidden_size": 4 * count,
+        # With larger weights, a few steps magnify fp32's rounding to 1e-4, also in one process.
+        "initializer_range": (4 * count) ** -0.5,
         "num_attention_heads": count,
         "num_key_value_heads": key_value,
     }
