@@ -180,6 +180,13 @@ TEST_CASE("differentiable collectives and Muon's exchanges", "[.ordering]") {
   require_no_faults();
 }
 
+TEST_CASE("ranks send each other the parameters that they have drawn", "[.ordering]") {
+  Stack model = deferred_init([] { return Stack(2); }, {.independent_draws = true});
+  shard(model);
+  materialize(model);
+  require_no_faults();
+}
+
 TEST_CASE("a gradient is gathered, and scaled by a number on the device", "[.ordering]") {
   Stack model(1);
   shard(model);

@@ -20,8 +20,13 @@ WAIT = re.compile(
     r"(\.|->)((?:wait(?:_on_host)?|before_free|(?<=streams\(\)\.)(?:enter|leave|finish_uploads))"
     r"\((?:[^()]|\(\))*\));"
 )
-# Its waits are the host's, for CPU tensors.
-NOT_ON_STREAMS = {"csrc/comm/transport/control.cpp"}
+# Their waits are the host's, for CPU tensors.
+NOT_ON_STREAMS = {
+    "csrc/comm/shm/two_level.cpp",
+    "csrc/comm/transport/control.cpp",
+    "csrc/compat/gloo.cpp",
+    "csrc/state/peers.cpp",
+}
 SWITCH = """
 #include <cstdlib>
 namespace mutant {
@@ -52,8 +57,7 @@ def mutate():
         if name.startswith("csrc/python/") or name in NOT_ON_STREAMS:
             continue
         if (mutated := WAIT.sub(switched, text)) != text:
-            # The state module communicates only through meetings.
-            assert name.endswith(".cpp") and not name.startswith("csrc/state/"), name
+            assert name.endswith(".cpp"), name
             source += f'#line 1 "{name}"\n{mutated}'
     return source, places
 
