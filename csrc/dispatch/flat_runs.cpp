@@ -28,7 +28,11 @@ const Managed* find_updatable(const at::Tensor& tensor) {
   return lie_alike(tensor.grad(), tensor) && !is_consumed(tensor.grad()) ? shard : nullptr;
 }
 
-void update_shards(std::span<const ShardUpdate> updates, c10::function_ref<void()> work) {
+void update_shards(const char* optimizer, std::span<const ShardUpdate> updates,
+                   c10::function_ref<void()> work) {
+  if (!updates.empty()) {
+    find_sharded(updates.front().shard)->engine->context().refuse_in_capture(optimizer);
+  }
   for (const auto& [shard, history] : updates) {
     const Managed& managed = *find_sharded(shard);
     note_shard_write(*managed.engine);

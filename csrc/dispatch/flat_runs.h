@@ -24,11 +24,13 @@ at::Tensor run_from(const at::Tensor& first, std::int64_t count);
 const Managed* find_updatable(const at::Tensor& tensor);
 
 /// Runs work that updates such shards behind the trap's back, and does for it what the trap would.
-/// Each has the digest of its update. The work runs in a `PlainScope`.
+/// Each has the digest of its update. The work runs in a `PlainScope`, and can't be captured in a
+/// CUDA graph: the refusal names the optimizer.
 struct ShardUpdate {
   at::Tensor shard;
   History history;
 };
-void update_shards(std::span<const ShardUpdate> updates, c10::function_ref<void()> work);
+void update_shards(const char* optimizer, std::span<const ShardUpdate> updates,
+                   c10::function_ref<void()> work);
 
 }  // namespace fsdp::detail

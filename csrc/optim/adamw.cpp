@@ -16,7 +16,6 @@
 #include "compat/gpus.h"
 #include "dispatch/flat_runs.h"
 #include "dispatch/shard_ops/row_access.h"
-#include "engine/engine.h"
 #include "support/hash.h"
 
 namespace fsdp::optim {
@@ -240,12 +239,7 @@ std::vector<at::Tensor> step_group(const OptimizerParamGroup& group, States& sta
       updates.push_back({parameter, prepare_update(each, options)});
     }
   }
-  if (!updates.empty()) {
-    detail::find_sharded(updates.front().shard)
-        ->engine->context()
-        .refuse_in_capture("optim::AdamW");
-  }
-  detail::update_shards(updates, [&] { step_fused(fused, options, states); });
+  detail::update_shards("optim::AdamW", updates, [&] { step_fused(fused, options, states); });
   for (const Stepped& each : fused) {
     for (std::size_t which = 0; each.shard != nullptr && which < moments_under(options); ++which) {
       detail::set_history(each.moment(which),

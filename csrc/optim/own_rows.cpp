@@ -107,10 +107,7 @@ void step_in_one_world(const std::vector<OwnRows>& all, const RowStep& step,
       purpose += step.communicates ? "\n" + own.shard->describe() : "";
     }
   }
-  if (!updates.empty()) {
-    all.front().shard->engine->context().refuse_in_capture(step.optimizer);
-  }
-  update_shards(updates, [&] {
+  update_shards(step.optimizer, updates, [&] {
     std::optional<Meeting> meeting;
     if (step.communicates && !updates.empty()) {
       meeting.emplace(*all.front().shard->engine, purpose);
