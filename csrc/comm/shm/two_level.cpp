@@ -18,6 +18,7 @@
 #include "comm/shm/runner.h"
 #include "compat/dispatch.h"
 #include "support/align.h"
+#include "support/hosts.h"
 #include "support/interpreter.h"
 
 namespace fsdp::shm {
@@ -66,10 +67,12 @@ class Stages {
         gloo_(std::move(gloo)),
         rank_(gloo_->getRank()),
         hosts_(std::move(hosts)),
-        members_(std::ranges::max(hosts_) + 1) {
-    for (int rank = 0; rank < std::ssize(hosts_); ++rank) {
-      places_.push_back(members_[hosts_[rank]].size());
-      members_[hosts_[rank]].push_back(rank);
+        members_(detail::members_of(hosts_)),
+        places_(hosts_.size()) {
+    for (const std::vector<int>& ranks : members_) {
+      for (std::size_t place = 0; place < ranks.size(); ++place) {
+        places_[ranks[place]] = place;
+      }
     }
   }
 

@@ -62,8 +62,6 @@ void note_resumed(const std::string& job, const std::shared_ptr<Engine>& engine,
 
 /// For both: the path that names the job, as rank 0 has it.
 std::string job_of(Peers& peers, const fs::path& parent);
-/// The ranks of each host.
-std::vector<std::vector<int>> members_of(const std::vector<int>& hosts);
 /// All of the file's bytes, in place.
 at::Tensor map_file(const fs::path& path);
 

@@ -10,6 +10,7 @@
 
 #include "state/checkpoint/in_memory.h"
 #include "state/files/checksum.h"
+#include "support/hosts.h"
 
 namespace fsdp::detail {
 namespace {

@@ -9,6 +9,7 @@
 
 #include "state/checkpoint/background.h"
 #include "state/checkpoint/in_memory.h"
+#include "support/hosts.h"
 
 namespace fsdp::detail {
 
@@ -112,14 +113,6 @@ std::string job_of(Peers& peers, const fs::path& parent) {
   std::string job;
   peers.together([&] { job = peers.rank() == 0 ? resolved(parent) : ""; });
   return peers.from(0, job);
-}
-
-std::vector<std::vector<int>> members_of(const std::vector<int>& hosts) {
-  std::vector<std::vector<int>> members(std::ranges::max(hosts) + 1);
-  for (int rank = 0; rank < std::ssize(hosts); ++rank) {
-    members[hosts[rank]].push_back(rank);
-  }
-  return members;
 }
 
 at::Tensor map_file(const fs::path& path) {
